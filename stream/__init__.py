@@ -1,0 +1,18 @@
+"""Stored streams of features: open them, import them, or wrap arrays as one."""
+
+from stream.errors import InputError
+from stream.importers.importing import import_split
+from stream.store.in_place import from_arrays
+from stream.store.model import Split, Store
+from stream.store.opening import open_store
+from stream.synth import synthesise
+
+__all__ = [
+    "InputError",
+    "Split",
+    "Store",
+    "from_arrays",
+    "import_split",
+    "open_store",
+    "synthesise",
+]

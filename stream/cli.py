@@ -1,0 +1,118 @@
+"""The `feature-store` command."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stream import import_split, open_store, synthesise
+from stream.store.export import export_store
+from stream.store.model import SPLITS
+from stream.store.opening import verify_store
+from stream.store.summary import describe
+from stream.terminal import print_table, printable, reporting
+
+_store = click.argument("store", type=click.Path(path_type=Path))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="replay-stream")
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Make and inspect stores: folders of features and labels that replay-stream replays."""
+    context.with_resource(reporting())
+
+
+def _show(store: Path, description: dict[str, Any]) -> None:
+    splits = description["splits"]
+    kind = ", synthetic" if description["synthetic"] else ""
+    click.echo(
+        printable(f"{store}: {description['dim']}-d, {description['classes']:,} classes{kind}")
+    )
+    rows = [
+        [
+            name,
+            *(f"{s[key]:,}" for key in ("rows", "classes", "shards")),
+            s["dtype"],
+            ", ".join(s["columns"]),
+        ]
+        for name, s in splits.items()
+    ]
+    print_table(["split", "rows", "classes", "shards", "type", "columns"], rows, left=(0, 4, 5))
+
+
+@main.command("import")
+@_store
+@click.option("--split", type=click.Choice(SPLITS), default="train", show_default=True)
+@click.option("--features", metavar="FILE", required=True, help="A row of numbers for each sample.")
+@click.option("--labels", metavar="FILE", help="Integers or text.  [default: a part named 'label']")
+@click.option("--ids", metavar="FILE", help="A name for each row.")
+@click.option("--times", metavar="FILE", help="Numbers or ISO dates, for --ir stream:H.")
+@click.option("--groups", metavar="FILE", help="Each row's user, album or camera.")
+@click.option("--norms", metavar="FILE", help="Each row's length before it was normalised.")
+@click.option("--replace", is_flag=True, help="Replace the split if it exists.")
+@click.option("--append", is_flag=True, help="Add the rows to the end of the split.")
+@click.option(
+    "--header/--no-header",
+    default=None,
+    help="Whether text files start with column names.  [default: detected]",
+)
+@click.option("--shard-rows", type=click.IntRange(1), help="Rows a shard.  [default: up to 128 MB]")
+def import_(store: Path, replace: bool, append: bool, **options: Any) -> None:
+    """Import .npy, .npz, HDF5 or delimited text as a split of STORE.
+
+    \b
+    Each FILE may be written as:
+      data.npy         a file
+      data.npz:NAME    an array, dataset or column in it
+      NAME             the same, in the features file; -1 is a table's last column
+      'part*.npy'      several files, in number order (1, 2, 10)
+    """
+    if replace and append:
+        raise click.UsageError("Pass --replace or --append, not both.")
+    import_split(store, mode="replace" if replace else "append" if append else "create", **options)
+    _show(store, describe(open_store(store)))
+
+
+@main.command()
+@_store
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with how each split was made.")
+def info(store: Path, as_json: bool) -> None:
+    """Show the splits of STORE."""
+    description = describe(open_store(store))
+    if as_json:
+        click.echo(json.dumps(description, indent=2))
+    else:
+        _show(store, description)
+
+
+@main.command()
+@_store
+def verify(store: Path) -> None:
+    """Read all of STORE and check it against its checksums."""
+    rows = sum(map(len, verify_store(store).splits.values()))
+    click.echo(printable(f"{store}: OK, {rows:,} rows."))
+
+
+@main.command()
+@_store
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
+@click.option("--replace", is_flag=True, help="Replace files of the same names.")
+def export(store: Path, folder: Path, replace: bool) -> None:
+    """Write STORE to DIR as SPLIT_features.npy, SPLIT_labels.npy and so on."""
+    for path in export_store(open_store(store), folder, replace):
+        click.echo(printable(str(path)))
+
+
+@main.command()
+@_store
+@click.option("--rows", type=click.IntRange(1), required=True, help="Rows of the train split.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--dim", type=click.IntRange(1), default=256, show_default=True)
+@click.option("--classes", type=click.IntRange(1), default=712, show_default=True)
+@click.option("--replace", is_flag=True, help="Replace all splits of an existing store.")
+def synth(store: Path, **options: Any) -> None:
+    """Write a synthetic stream shaped like CLOC: skewed classes, bursts and drift."""
+    synthesise(store, **options)
+    _show(store, describe(open_store(store)))

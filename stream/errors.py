@@ -1,0 +1,35 @@
+"""The one error type that carries a message to the user."""
+
+import difflib
+from collections.abc import Iterable
+from numbers import Integral
+
+
+class InputError(ValueError):
+    """A file, option or array cannot be used. The message says where, why and what to do."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, and lists them all."""
+    names = list(known)
+    listed = ", ".join(names if len(names) <= 12 else [*names[:6], "...", *names[-5:]])
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'? The choices are: {listed}."
+    return f"The choices are: {listed}."
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if int(value) >= 2**62:
+        raise InputError(f"{name} is too large: {value}. Keep it below 2^62.")
+    return int(value)
+
+
+def one_of(name: str, value: object, known: Iterable[str]) -> str:
+    names = list(known)
+    if value not in names:
+        raise InputError(f"Unknown {name} '{value}'. {suggest(str(value), names)}")
+    return str(value)

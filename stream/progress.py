@@ -1,0 +1,68 @@
+"""Notes and progress. Both go to the `replay_stream` logger, or to a bar on a terminal."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+log = logging.getLogger("replay_stream")
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Task:
+    """Time left follows `work`, which need not grow evenly with the rows."""
+
+    def __init__(self, work: float, show: Callable[[float, str], None]) -> None:
+        self.status = ""
+        self._work, self._show = max(work, 1), show
+        self._rows, self._done = 0, 0.0
+        self._started = time.perf_counter()
+
+    def advance(self, rows: int, work: float | None = None) -> None:
+        self._rows += rows
+        self._done += rows if work is None else work
+        elapsed = max(time.perf_counter() - self._started, 1e-6)
+        share = min(self._done / self._work, 1)
+        parts = [f"{share:.0%}"]
+        if self._rows:
+            parts.append(f"{self._rows:,} rows at {self._rows / elapsed:,.0f} rows/s")
+        if share:
+            parts.append(f"{timedelta(seconds=round(elapsed * (1 - share) / share))} left")
+        self._show(share, ", ".join(filter(None, [*parts, self.status])))
+
+
+@contextmanager
+def _bar(label: str) -> Iterator[Callable[[float, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    label_column = TextColumn("{task.description}", markup=False)
+    text_column = TextColumn("{task.fields[text]}", markup=False)
+    with Progress(label_column, BarColumn(12), text_column, console=Console(stderr=True)) as bar:
+        task = bar.add_task(label, total=1, text="")
+        yield lambda share, text: bar.update(task, completed=share, text=text)
+
+
+@contextmanager
+def _lines(label: str) -> Iterator[Callable[[float, str], None]]:
+    shown, unshown = time.monotonic(), ""
+
+    def show(_share: float, text: str) -> None:
+        nonlocal shown, unshown
+        unshown = text
+        if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            log.info("%s: %s", label, text)
+            shown, unshown = time.monotonic(), ""
+
+    yield show
+    if unshown:
+        log.info("%s: %s", label, unshown)
+
+
+@contextmanager
+def progress(label: str, work: float) -> Iterator[Task]:
+    on_terminal = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+    with (_bar if on_terminal else _lines)(label) as show:
+        yield Task(work, show)

@@ -1,0 +1,1 @@
+"""Stored streams: the HDF5 store, and the same view of .npy folders and arrays."""

@@ -1,0 +1,123 @@
+"""Streams that are used where they lie: arrays in memory, and folders of .npy files."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stream.errors import InputError, one_of
+from stream.store.checks import (
+    check_feature_shape,
+    check_row_counts,
+    check_widths,
+    checked_column,
+    checked_features,
+    column_rows,
+    rows_of,
+)
+from stream.store.columns import COLUMNS
+from stream.store.features import Features, Part
+from stream.store.model import SPLITS, Pieces, Split, Store, where
+from stream.store.npy import mapped_npy
+
+_FEATURE_FILE = re.compile(rf"(|.*_)({'|'.join(SPLITS)})_features\.npy")
+_CHECKED_VALUES = 2**22
+SplitArrays = tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike]
+
+
+def _split(name: str, arrays: Mapping[str, tuple[str, Part]]) -> Split:
+    """`arrays` gives, for "features" and each column, its name in messages and its values."""
+    columns = dict(arrays)
+    source, features = columns.pop("features")
+    check_feature_shape(source, features.shape, features.dtype)
+    for role, (other, column) in columns.items():
+        count = column_rows(other, role, column.shape)
+        check_row_counts(source, features.shape[0], other, role, count)
+
+    def pieces(role: str) -> Pieces:
+        other, column = columns[role]
+        yield checked_column(column[:].reshape(-1), role, rows_of(other))
+
+    return Split(name, Features([features]), tuple(columns), source, pieces)
+
+
+def _store(splits: Mapping[str, Split], path: Path | None) -> Store:
+    check_widths({where(split): split.features.shape[1] for split in splits.values()})
+    return Store({name: splits[name] for name in SPLITS if name in splits}, path)
+
+
+def _array(values: ArrayLike, name: str) -> tuple[str, NDArray[Any]]:
+    try:
+        return name, np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} cannot be made a numpy array: {error}") from None
+
+
+def from_arrays(
+    features: ArrayLike,
+    labels: ArrayLike,
+    *,
+    times: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    test: SplitArrays | None = None,
+    pretrain: SplitArrays | None = None,
+) -> Store:
+    """A stream over arrays: `features` (rows, dim) and one label a row. Nothing is copied.
+
+    `test` and `pretrain` are each (features, labels), or a dict of "features", "labels" and any of
+    "times", "groups", "ids" and "norms".
+
+    >>> len(from_arrays([[0.0, 1.0], [1.0, 0.0]], ["cat", "dog"])["train"])
+    2
+    """
+    train = {"features": features, "labels": labels, "times": times, "groups": groups}
+    splits = {}
+    for name, given in (("pretrain", pretrain), ("train", train), ("test", test)):
+        if given is None:
+            continue
+        if isinstance(given, tuple | list) and len(given) == 2:
+            given = {"features": given[0], "labels": given[1]}
+        if not isinstance(given, Mapping) or any(
+            given.get(r) is None for r in ("features", "labels")
+        ):
+            raise InputError(f"{name} needs features and labels, as a pair or in a dict.")
+        arrays = {
+            one_of("column", role, ("features", *COLUMNS)): _array(
+                values, f"the {name} {role} array"
+            )
+            for role, values in given.items()
+            if values is not None
+        }
+        splits[name] = _split(name, arrays)
+        source, matrix = arrays["features"]
+        step = max(1, _CHECKED_VALUES // matrix.shape[1])
+        for first in range(0, len(matrix), step):
+            checked_features(matrix[first : first + step], rows_of(source, first))
+    return _store(splits, None)
+
+
+def _npy_split(name: str, features: Path, prefix: str) -> Split:
+    paths = {role: features.with_name(f"{prefix}{role}.npy") for role in COLUMNS}
+    if not paths["labels"].exists():
+        raise InputError(f"{paths['labels']} is missing. Put the labels of {features.name} there.")
+    found = {role: path for role, path in paths.items() if path.exists()} | {"features": features}
+    return _split(name, {role: (str(path), mapped_npy(path)) for role, path in found.items()})
+
+
+def open_npy_folder(path: Path) -> Store | None:
+    """The .npy files in the folder `path`, or those whose names start as `path` does, if any."""
+    folder = path if path.is_dir() else path.parent
+    matches = [m for f in sorted(folder.glob("*.npy")) if (m := _FEATURE_FILE.fullmatch(f.name))]
+    if folder != path:
+        matches = [match for match in matches if match[1] in (path.name, f"{path.name}_")]
+    prefixes = sorted({match[1] for match in matches})
+    if len(prefixes) > 1:
+        choices = ", ".join(str(folder / prefix.removesuffix("_")) for prefix in prefixes if prefix)
+        raise InputError(f"{folder} holds several sets of features. Name one of: {choices}.")
+    splits = {m[2]: _npy_split(m[2], folder / m[0], f"{m[1]}{m[2]}_") for m in matches}
+    if not splits and (path / "full_features.npy").exists():
+        splits = {"train": _npy_split("train", path / "full_features.npy", "")}
+    return _store(splits, folder) if splits else None

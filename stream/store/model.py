@@ -1,0 +1,68 @@
+"""A store and its splits, the same whether they come from shards, .npy files or arrays."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.errors import InputError
+from stream.store.columns import Coded, coded, joined
+from stream.store.features import Features
+
+SPLITS = ("pretrain", "train", "test", "query", "gallery")
+Pieces = Iterator[NDArray[Any] | Coded]
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Rows in order. `columns` names what they have besides features."""
+
+    name: str
+    features: Features = field(repr=False)
+    columns: tuple[str, ...]
+    _where: str = field(repr=False)
+    _pieces: Callable[[str], Pieces] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One value a row: "labels", "ids", "times", "groups" or "norms"."""
+        if name not in self.columns:
+            raise InputError(f"{self._where} has no {name}. Import it again with --{name}.")
+        pieces = list(self._pieces(name))
+        if len({(p.values if isinstance(p, Coded) else p).dtype for p in pieces}) > 1:
+            return coded_column(self, name).decoded()
+        return np.concatenate([p.decoded() if isinstance(p, Coded) else p for p in pieces])
+
+
+def coded_column(split: Split, name: str) -> Coded:
+    return joined(p if isinstance(p, Coded) else coded(p) for p in split._pieces(name))
+
+
+def where(split: Split) -> str:
+    """How messages name a split."""
+    return split._where
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Splits by name. `path` is None for arrays in memory."""
+
+    splits: Mapping[str, Split]
+    path: Path | None = None
+
+    def __getitem__(self, name: str) -> Split:
+        if name not in self.splits:
+            held = ", ".join(self.splits)
+            raise InputError(
+                f"{self.path or 'The stream'} has no '{name}' split, only: {held}. "
+                f"Add one with: feature-store import STORE --split {name}"
+            )
+        return self.splits[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.splits

@@ -1,0 +1,66 @@
+"""Opening and verifying what a path holds."""
+
+import os
+from pathlib import Path
+
+from stream.errors import InputError
+from stream.progress import progress
+from stream.store.checks import checked_features, rows_of
+from stream.store.features import Features
+from stream.store.in_place import open_npy_folder
+from stream.store.manifest import MANIFEST, SplitRecord, read_manifest
+from stream.store.model import Pieces, Split, Store, where
+from stream.store.shard import mapped_features, read_column, verify_shard
+from stream.store.writer import usual_shard_rows
+
+
+def _split(folder: Path, name: str, record: SplitRecord, dim: int) -> Split:
+    def pieces(column: str) -> Pieces:
+        return (read_column(folder, shard, column) for shard in record.shards)
+
+    features = Features([mapped_features(folder, shard, dim) for shard in record.shards])
+    return Split(name, features, record.columns, f"'{name}' in {folder}", pieces)
+
+
+def open_store(path: str | os.PathLike[str]) -> Store:
+    """Open a store, or a folder of .npy files in place. Nothing large is read."""
+    folder = Path(path)
+    if (folder / MANIFEST).is_file():
+        manifest = read_manifest(folder)
+        records = manifest.splits.items()
+        return Store({n: _split(folder, n, record, manifest.dim) for n, record in records}, folder)
+    if store := open_npy_folder(folder):
+        return store
+    if folder.is_dir():
+        problem = f"has no {MANIFEST}, and no files named like MODEL_DATASET_train_features.npy"
+    else:
+        problem = "is a file, not a store" if folder.exists() else "does not exist"
+    raise InputError(
+        f"{folder} {problem}. Make a store with: "
+        "feature-store import STORE --features FILE --labels FILE"
+    )
+
+
+def verify_store(folder: Path) -> Store:
+    """Read everything. Shards must match their checksums; .npy files must hold usable values."""
+    if not (folder / MANIFEST).is_file():
+        store = open_store(folder)
+        for split in store.splits.values():
+            step = usual_shard_rows(split.features.shape[1], split.features.dtype.itemsize)
+            for first in range(0, len(split), step):
+                checked_features(split.features[first : first + step], rows_of(where(split), first))
+            for column in split.columns:
+                split.column(column)
+        return store
+    manifest, faults = read_manifest(folder), []
+    shards = [shard for split in manifest.splits.values() for shard in split.shards]
+    with progress("Verifying", sum(shard.rows for shard in shards)) as task:
+        for shard in shards:
+            try:
+                verify_shard(folder, shard, manifest.dim)
+            except InputError as fault:
+                faults.append(str(fault))
+            task.advance(shard.rows)
+    if faults:
+        raise InputError("\n".join(faults))
+    return open_store(folder)

@@ -1,0 +1,92 @@
+"""One HDF5 shard: contiguous, page-aligned features, and a dataset for each column.
+
+A text column is a dataset of int32 indices into a second one, `<column>_text`.
+"""
+
+import hashlib
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.errors import InputError
+from stream.store.columns import Coded, coded
+from stream.store.features import MappedArray
+from stream.store.manifest import FORMAT, ShardRecord
+
+SHARDS = "shards"
+Batch = Mapping[str, NDArray[Any]]  # "features" and the columns, checked and of equal length.
+_RESTORE = "Restore it from a copy, or import the split again with --replace."
+
+
+def write_shard(path: Path, stem: str, batch: Batch) -> ShardRecord:
+    """Write and sync `path`. The record gives its final name: `stem` and its checksum's start."""
+    # Built in memory: HDF5 does not recover from a failed write, and a plain file does.
+    image = io.BytesIO()
+    features = batch["features"]
+    with h5py.File(image, "w", alignment_threshold=1, alignment_interval=4096) as shard:
+        shard.attrs["format"] = FORMAT
+        little_endian = features.dtype.newbyteorder("<")
+        offset = shard.create_dataset(
+            "features", data=features, dtype=little_endian
+        ).id.get_offset()
+        for name, column in batch.items():
+            if column.dtype == object:
+                texts, column = coded(column)
+                shard.create_dataset(f"{name}_text", data=texts, dtype=h5py.string_dtype())
+            if name != "features":
+                shard.create_dataset(name, data=column)
+    content = image.getbuffer()
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    digest = hashlib.sha256(content).hexdigest()
+    name = f"{stem}-{digest[:12]}.h5"
+    return ShardRecord(name, len(features), features.dtype.name, offset, len(content), digest)
+
+
+def mapped_features(folder: Path, record: ShardRecord, dim: int) -> MappedArray:
+    path = folder / SHARDS / record.file
+    if not path.is_file():
+        raise InputError(f"{path} is missing, so the store is incomplete. {_RESTORE}")
+    if (size := path.stat().st_size) != record.size:
+        raise InputError(f"{path} has {size:,} bytes and should have {record.size:,}. {_RESTORE}")
+    dtype = np.dtype(record.dtype).newbyteorder("<")
+    return MappedArray(path, record.offset, (record.rows, dim), dtype)
+
+
+def read_column(folder: Path, record: ShardRecord, name: str) -> NDArray[Any] | Coded:
+    path = folder / SHARDS / record.file
+    try:
+        # Shards never change, and locks fail on some cluster file systems.
+        with h5py.File(path, "r", locking=False) as shard:
+            column: NDArray[Any] = shard[name][:]
+            texts = shard[f"{name}_text"].asstr()[:] if f"{name}_text" in shard else None
+        if column.shape != (record.rows,):
+            raise ValueError(f"{len(column)} {name} for {record.rows} rows")
+        if texts is not None and not 0 <= column.min() <= column.max() < len(texts):
+            raise ValueError(f"{name} out of range")
+    except PermissionError:
+        raise
+    except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). {_RESTORE}") from None
+    return column if texts is None else Coded(texts, column)
+
+
+def verify_shard(folder: Path, record: ShardRecord, dim: int) -> None:
+    """Check the shard against its checksum, and the record against the shard."""
+    path = mapped_features(folder, record, dim).path
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
+            raise InputError(f"{path} does not match its checksum, so it is damaged. {_RESTORE}")
+    with h5py.File(path, "r", locking=False) as shard:
+        features = shard["features"]
+        found = features.shape, features.dtype.name, features.id.get_offset()
+    if found != ((record.rows, dim), record.dtype, record.offset):
+        raise InputError(f"The manifest misdescribes {path}. {_RESTORE}")

@@ -1,0 +1,74 @@
+"""What every command shares: notes on stderr, and one message in place of a traceback."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+from stream.errors import InputError
+from stream.progress import log
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or choose a folder on another disk.",
+    errno.EDQUOT: "Free some space, or choose a folder on another disk.",
+    errno.EACCES: "Check its permissions, or choose another place.",
+    errno.EROFS: "Choose a place that can be written.",
+}
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Wraps a command's body."""
+    handler, level = _ToStderr(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    # Schedulers stop a job with SIGTERM: unwind, so that partial files are removed.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    except InputError as error:
+        raise click.ClickException(printable(str(error))) from None
+    except BrokenPipeError:
+        raise  # click exits quietly.
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        place = f"{error.filename}: " if error.filename else ""
+        remedy = _REMEDIES.get(error.errno or 0, "Check the path and run the command again.")
+        raise click.ClickException(printable(f"{place}{cause}. {remedy}")) from None
+    except MemoryError:
+        raise click.ClickException("Out of memory. Try fewer rows, heads or neighbours.") from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+    """Columns other than those in `left` align right. Cells are plain text and are never cut."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, name in enumerate(header):
+        table.add_column(Text(name), justify="left" if column in left else "right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=100_000).print(table)
