@@ -1,0 +1,47 @@
+"""The features that a replay presents: which rows, in what order, and after what scaling."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from stream.errors import InputError
+from stream.scaler import FinallyScaled, OnlineScaled
+from stream.store.checks import MAX_ROWS
+from stream.store.model import Store
+from stream.view import Concatenated, Segment, View
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The learned rows are numbered through: `pretrain` under a warm start, then `train`."""
+
+    store: Store
+    warm_start: bool = False
+    restore_norms: bool = False
+    scale: bool = False
+
+    def segment(self, name: str) -> Segment:
+        split = self.store[name]
+        return Segment(split, split.column("norms") if self.restore_norms else None)
+
+    @cached_property
+    def learned_segments(self) -> list[Segment]:
+        names = ("pretrain", "train") if self.warm_start else ("train",)
+        if sum(len(self.store[name]) for name in names) > MAX_ROWS:
+            raise InputError(f"The stream passes the limit of {MAX_ROWS:,} rows. Cut it.")
+        return [self.segment(name) for name in names]
+
+    @property
+    def warm_rows(self) -> int:
+        return len(self.store["pretrain"]) if self.warm_start else 0
+
+    @cached_property
+    def learned(self) -> View:
+        raw = Concatenated(self.learned_segments)
+        return OnlineScaled(raw) if self.scale else raw
+
+    def test(self, rows: int) -> View:
+        """The test split, as seen after `rows` rows of `train`."""
+        raw = Concatenated([self.segment("test")])
+        if isinstance(self.learned, OnlineScaled):
+            return FinallyScaled(raw, self.learned, self.warm_rows + rows)
+        return raw

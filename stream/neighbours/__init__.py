@@ -1,0 +1,1 @@
+"""Label-free neighbour search, and the cache of its graphs."""

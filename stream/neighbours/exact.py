@@ -1,0 +1,126 @@
+"""The exact join of one block of queries with the rows before their horizons.
+
+Memory is read a few tiles at a time, newest first, and encoded on the way, in a frame fitted to
+the block. Encoding again for every block costs a few percent and keeps nothing that grows with the
+stream. Each thread takes a chunk of queries, so no two threads write to the same heap.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.neighbours.canonical import ranked
+from stream.neighbours.frame import Frame, cheapest_basis, frame_around, narrowed, placed
+from stream.neighbours.kernels import Filter
+from stream.neighbours.operands import (
+    Memory,
+    Queries,
+    as_memory,
+    as_queries,
+    prepared,
+    weights_of,
+)
+from stream.neighbours.register_tile import QUERIES
+from stream.scaler import CHECKPOINT_ROWS
+from stream.view import View, read_only
+
+_SAMPLED_QUERIES, _SAMPLED_MEMORY = 512, 2048
+_PAIRS_WORTH_NARROWING = 2**26
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How work is cut up. No choice here changes a result."""
+
+    tile_rows: int
+    tiles_at_once: int
+    chunk_queries: int
+
+    @classmethod
+    def fitting(cls, dim: int, queries: int, threads: int) -> "Tiling":
+        """Tiles of about 8 MB, and chunks whose codes stay in L2 but keep all threads busy."""
+        chunk = min(1008, 2**19 // dim, queries // (4 * threads)) // QUERIES * QUERIES
+        tile = min(8192, max(256, 2**21 // dim))
+        return cls(tile, min(2 * threads, 32), max(8 * QUERIES, chunk))
+
+
+@dataclass(frozen=True)
+class ExactSearch:
+    memory: View
+    k: int
+    cosine: bool
+    kernel: Filter
+    tiling: Tiling
+    pool: Executor
+
+    def _memory_sample(self, stop: int) -> NDArray[np.float32]:
+        """Short runs from all over the first `stop` rows, where the scaler can start cheaply."""
+        starts = range(0, stop, CHECKPOINT_ROWS)
+        starts = starts[:: -(-len(starts) // 32)]
+        length = _SAMPLED_MEMORY // len(starts)
+        runs = [self.memory.read(start, min(start + length, stop)) for start in starts]
+        return read_only(np.concatenate(runs))
+
+    def _fit(
+        self, values: NDArray[np.float32], horizons: NDArray[np.int64]
+    ) -> tuple[Frame, NDArray[np.float32] | None]:
+        """The frame for these queries, and the basis that narrows it, if one pays."""
+        sample = read_only(values[:: max(1, len(values) // _SAMPLED_QUERIES)].copy())
+        frame = frame_around(sample, weights_of(sample, self.cosine), self.cosine)
+        if horizons.sum() < _PAIRS_WORTH_NARROWING:
+            return frame, None
+        queries, memory = (
+            placed(rows, weights_of(rows, self.cosine), frame)[0]
+            for rows in (sample, self._memory_sample(int(horizons.max())))
+        )
+        # Limits start high, so on average they admit about twice the final k rows.
+        share = 2 * self.k / float(horizons.mean())
+        cost = self.kernel.survivor_cost * values.shape[1]
+        return frame, cheapest_basis(queries, memory, share, cost)
+
+    def __call__(
+        self,
+        values: NDArray[np.float32],
+        horizons: NDArray[np.int64],
+        advance: Callable[[int], None],
+    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """Queries (n, d) -> neighbours (n, k) and distances (n, k); -1 and inf where none.
+
+        `advance` is told how many pairs have been searched since it was last called.
+        """
+        kernel, tiling, pool = self.kernel, self.tiling, self.pool
+        frame, basis = self._fit(values, horizons)
+        stop = int(horizons.max())
+
+        def chunk_from(first: int) -> tuple[Queries, Any]:
+            part = slice(first, first + tiling.chunk_queries)
+            rows, in_frame, halves = prepared(values[part], frame)
+            codes = kernel.encode_queries(narrowed(in_frame, basis, frame), halves)
+            return as_queries(rows, horizons[part], self.k), codes
+
+        def tile_from(first: int) -> tuple[Memory, Any]:
+            tile = self.memory.read(first, min(first + tiling.tile_rows, stop))
+            rows, in_frame, halves = prepared(tile, frame)
+            codes = kernel.encode_memory(narrowed(in_frame, basis, frame), halves)
+            return as_memory(rows, first, self.k), codes
+
+        def scan(chunk: tuple[Queries, Any], tiles: list[tuple[Memory, Any]]) -> None:
+            for tile in tiles:
+                kernel.scan(*chunk, *tile, frame)
+
+        chunks = list(pool.map(chunk_from, range(0, len(values), tiling.chunk_queries)))
+        firsts = range(0, stop, tiling.tile_rows)[::-1]
+        searched = 0
+        for wave in range(0, len(firsts), tiling.tiles_at_once):
+            tiles = list(pool.map(tile_from, firsts[wave : wave + tiling.tiles_at_once]))
+            # Late chunks see the most rows: starting with them evens out the threads.
+            list(pool.map(scan, chunks[::-1], [tiles] * len(chunks)))
+            pairs = int(np.maximum(horizons - tiles[-1][0].first, 0).sum())
+            advance(pairs - searched)
+            searched = pairs
+        rows, distances = zip(*pool.map(lambda chunk: ranked(chunk[0].best), chunks), strict=True)
+        return np.concatenate(rows), np.concatenate(distances)

@@ -1,0 +1,109 @@
+"""The two sides of a search, queries and memory, as the compiled loops take them.
+
+Each row has an int16 code of length 32,000, which pins a pair's gap between two close bounds:
+
+    low_q + low_m  <=  gap + scale_q scale_m (code_q . code_m)  <=  high_q + high_m.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.compiled import compiled_loosely
+from stream.neighbours.canonical import NO_NEIGHBOUR, inverse_lengths, key_of
+from stream.neighbours.codes import aligned_zeros, round_up
+from stream.neighbours.frame import SHORTEST, Frame, placed
+from stream.neighbours.llvm import INT16_STEP
+
+WORD = 64  # Survivors are bits, in words of this many rows.
+SCALE, LOW, HIGH = range(3)
+_CODE_LENGTH = 32000
+
+
+class Rows(NamedTuple):
+    values: NDArray[np.float32]  # (n, d), read-only
+    weights: NDArray[np.float64]  # (n,): 1 / length under cosine, else 1
+    codes: NDArray[np.int16]  # (n, d padded)
+    terms: NDArray[np.float32]  # (n, 3): scale, low, high
+
+
+class Queries(NamedTuple):
+    """Rows whose neighbours are sought, and what has been found so far."""
+
+    rows: Rows
+    horizons: NDArray[np.int64]  # (n,): only rows before its horizon can be a query's neighbours
+    bounds: NDArray[np.float32]  # (n, k + 1): the k least upper bounds on gaps, descending, then 0
+    limits: NDArray[np.float32]  # (n,): no neighbour's gap is larger
+    best: NDArray[np.uint64]  # (n, k): heaps of confirmed neighbours
+
+
+class Memory(NamedTuple):
+    """Consecutive learned rows, from row `first`."""
+
+    rows: Rows
+    eligible: NDArray[np.uint64]  # A bit a row.
+    first: int
+
+
+def weights_of(values: NDArray[np.float32], cosine: bool) -> NDArray[np.float64]:
+    return inverse_lengths(values) if cosine else np.ones(len(values))
+
+
+@compiled_loosely
+def _encode(
+    rows: NDArray[np.float32], halves: NDArray[np.float32], slack: float, out: Rows
+) -> None:
+    _, weights, codes, terms = out
+    # Rounding moves a row by at most sqrt(d) / 2 steps, and 2 |q| |m| <= 2 (half_q + half_m).
+    margin = slack + 1.01 * np.sqrt(rows.shape[1]) / _CODE_LENGTH
+    for r in range(len(rows)):
+        row, code, half = rows[r], codes[r], halves[r]
+        scale = np.float32(max(np.sqrt(2 * max(half, 0)), SHORTEST) / _CODE_LENGTH)
+        inverse = np.float32(1) / scale
+        for i in range(len(row)):
+            code[i] = np.int32(np.rint(row[i] * inverse))
+        terms[r, SCALE] = scale
+        terms[r, LOW] = half * (1 - margin) - margin * SHORTEST**2
+        # The frame misplaces zero rows and overlong ones, so their gaps have no upper bound.
+        bounded = weights[r] > 0 and half >= 0
+        terms[r, HIGH] = half * (1 + margin) + SHORTEST**2 if bounded else np.inf
+
+
+def prepared(
+    values: NDArray[np.float32], frame: Frame
+) -> tuple[Rows, NDArray[np.float32], NDArray[np.float32]]:
+    """(n, d) -> rows to confirm with; placed rows (n, d) and low halves (n,) to filter with."""
+    n, dim = values.shape
+    codes = aligned_zeros((n, round_up(dim, INT16_STEP)), np.int16)
+    out = Rows(values, weights_of(values, frame.cosine), codes, np.empty((n, 3), np.float32))
+    rows, halves = placed(values, out.weights, frame)
+    _encode(rows, halves, frame.slack, out)
+    return out, rows, halves * np.float32(1 - frame.slack)
+
+
+def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> Queries:
+    best = np.full((len(horizons), k), NO_NEIGHBOUR)
+    bounds = np.full((len(horizons), k + 1), np.inf, np.float32)
+    bounds[:, -1] = 0
+    zero = rows.weights == 0
+    if zero.any():  # Under cosine a zero row is equally near to all: the earliest rows win.
+        earliest = np.arange(k, dtype=np.uint64)[::-1]  # Descending keys are a heap.
+        keys = np.uint64(key_of(1.0, 0)) + earliest
+        best[zero] = np.where(earliest < horizons[zero, None], keys, NO_NEIGHBOUR)
+    return Queries(rows, np.where(zero, 0, horizons), bounds, bounds[:, 0].copy(), best)
+
+
+def as_memory(rows: Rows, first: int, k: int) -> Memory:
+    """Of identical rows only the k earliest are eligible: no filter could tell the rest apart."""
+    eligible = np.zeros(round_up(len(rows.values), WORD), bool)
+    eligible[: len(rows.values)] = True
+    lengths = inverse_lengths(rows.values)
+    ordered = np.sort(lengths)
+    crowded = ordered[k:][ordered[k:] == ordered[:-k]]
+    copies: dict[bytes, int] = {}
+    for row in np.flatnonzero(np.isin(lengths, crowded)):
+        content = rows.values[row].tobytes()
+        copies[content] = copies.get(content, 0) + 1
+        eligible[row] = copies[content] <= k
+    return Memory(rows, np.packbits(eligible, bitorder="little").view(np.uint64), first)

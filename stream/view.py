@@ -1,0 +1,79 @@
+"""Rows as heads see them, before the metric: float32, with norms restored on request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.compiled import compiled
+from stream.store.checks import MAX_MAGNITUDE, checked_features, rows_of
+from stream.store.model import Split, where
+
+
+class View(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        """(stop - start, d), read-only and finite. Threads may call it at once."""
+
+
+def read_only(rows: NDArray[Any]) -> NDArray[Any]:
+    """Also spares numba a second compilation, since it tells the two kinds of array apart."""
+    rows = rows.view()
+    rows.flags.writeable = False
+    return rows
+
+
+@compiled
+def _widened(halves: NDArray[np.uint16]) -> NDArray[np.float32]:
+    """float16 bits (n,) -> float32 (n,). numba has no float16, and numpy's cast is slow."""
+    out = np.empty(len(halves), np.uint32)
+    for i in range(len(halves)):
+        size, sign = np.uint32(halves[i] & 0x7FFF), np.uint32(halves[i] & 0x8000)
+        bias = np.uint32(0x70000000 if size >= 0x7C00 else 0x38000000)
+        subnormal = np.float32(np.float32(np.int32(size)) * np.float32(2.0**-24)).view(np.uint32)
+        out[i] = (subnormal if size < 0x0400 else np.uint32((size << 13) + bias)) | (sign << 16)
+    return out.view(np.float32)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The rows of a split, each multiplied by its norm if `norms` is given."""
+
+    split: Split
+    norms: NDArray[np.float32] | None
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        rows = self.split.features[start:stop]
+        if rows.dtype == np.float16:
+            rows = _widened(read_only(rows.view(np.uint16).reshape(-1))).reshape(rows.shape)
+        if self.norms is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                rows = rows * self.norms[start:stop, None]
+        # Files opened in place have not been checked yet, and a shard may have been damaged since.
+        if not -MAX_MAGNITUDE <= rows.min() <= rows.max() <= MAX_MAGNITUDE:
+            checked_features(rows, rows_of(where(self.split), start))
+        return np.require(rows, requirements="A")
+
+
+@dataclass(frozen=True)
+class Concatenated:
+    segments: Sequence[Segment]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.segments))
+
+    def _pieces(self, start: int, stop: int) -> Iterator[NDArray[np.float32]]:
+        for segment in self.segments:
+            if max(start, 0) < min(stop, len(segment)):
+                yield segment.read(max(start, 0), min(stop, len(segment)))
+            start, stop = start - len(segment), stop - len(segment)
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        pieces = list(self._pieces(start, stop))
+        return read_only(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
