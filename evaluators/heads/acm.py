@@ -1,0 +1,39 @@
+"""ACM: Prabhu et al. 2023, Online Continual Learning Without the Storage Constraint."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.interface import Choice, Neighbours
+from evaluators.heads.voting import votes
+from stream import InputError
+
+
+@dataclass(frozen=True)
+class Acm:
+    """kNN, ties to the smallest label, with k chosen online among 1, 2, 4, ... up to `max_k`.
+
+    After every `period` learned rows it takes the k that predicted best on the last `window`.
+    """
+
+    max_k: int = 16
+    period: int = 1000
+    window: int = 1000
+    start_k: int = 2
+
+    def __post_init__(self) -> None:
+        if self.start_k & (self.start_k - 1):
+            raise InputError(f"acm's start_k must be a power of two, not {self.start_k}.")
+
+    @property
+    def k(self) -> int:
+        return 1 << (self.max_k.bit_length() - 1)
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(min(self.start_k, self.k).bit_length() - 1, self.period, self.window)
+
+    def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
+        ks = np.minimum(2 ** np.arange(self.k.bit_length()), neighbours.labels.shape[1])
+        return votes(*neighbours, ks, False, True)

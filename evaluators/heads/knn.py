@@ -1,0 +1,28 @@
+"""k nearest neighbours."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.interface import Neighbours
+from evaluators.heads.voting import votes
+
+
+@dataclass(frozen=True)
+class Knn:
+    """The majority of the k nearest learned rows.
+
+    A tie goes to the tied class with the nearest member, or to the smallest label.
+    """
+
+    k: int = 1
+    weights: Literal["uniform", "distance"] = "uniform"
+    ties: Literal["nearest", "smallest"] = "nearest"
+
+    choice = None
+
+    def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
+        ks = np.array([min(self.k, neighbours.labels.shape[1])])
+        return votes(*neighbours, ks, self.weights == "distance", self.ties == "smallest")

@@ -1,0 +1,1 @@
+"""Benchmarks: `scripts/benchmark NAME` runs one."""
