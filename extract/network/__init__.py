@@ -1,0 +1,1 @@
+"""Pixels to features. Only this package imports torch."""
