@@ -78,6 +78,8 @@ def _is_header(first: list[str], body: list[list[str]], wanted: set[str]) -> boo
     if any(name.lower() in _COLUMN_NAMES | wanted and name not in rest for name, rest in pairs):
         return True
     numeric = [name for name, rest in pairs if sum(map(_is_number, rest)) > 0.9 * len(rest)]
+    if not body and len(first) > 1:
+        numeric = first
     if sum(not _is_number(n) and n.lower() not in _MISSING for n in numeric) > len(numeric) / 2:
         return True
     # pandas numbers columns that have no names, and leaves its index's name empty.
@@ -138,7 +140,7 @@ def find_layout(
     )
     if not names and header is not False:
         names = next((f for _, f in _sample(comments, separator) if len(f) == width), [])
-    if len(names) == width - 1:  # R leaves the column of row names out of the header.
+    if names and len(names) == width - 1:  # R leaves the column of row names out of the header.
         names = ["", *names]
     names = [*names, *[""] * width][:width] if names else []
     return Layout(separator, sample[0][0], width, names, _has_decimal_commas(rows, separator))

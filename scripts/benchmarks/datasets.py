@@ -1,0 +1,47 @@
+"""The streams that benchmarks run on, all 256-d and of unit length."""
+
+import gzip
+from pathlib import Path
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+from stream import Store, import_split, open_store, synthesise
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+DIM = 256
+
+
+def _stored(folder: Path, features: NDArray[np.float32], labels: NDArray[np.uint8]) -> Store:
+    unit = features / np.linalg.norm(features, axis=1, keepdims=True)
+    np.savez(file := folder.with_suffix(".npz"), features=unit, labels=labels)
+    import_split(folder, file)
+    return open_store(folder)
+
+
+def fashion(folder: Path, rows: int, source: Path) -> Store:
+    """Fashion-MNIST (Zalando Research, MIT): the square roots of the pixels, reduced by PCA."""
+    files = [source / f"train-{name}-ubyte.gz" for name in ("images-idx3", "labels-idx1")]
+    if not all(file.exists() for file in files):
+        raise click.ClickException(
+            f"Fashion-MNIST is not in {source}. Run `apt-get install dataset-fashion-mnist`, "
+            "or pass --fashion-mnist with a folder of its .gz files."
+        )
+    images, labels = (np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8) for file in files)
+    pixels = np.sqrt(images[16:].reshape(-1, 784) / np.float32(255))
+    pixels -= pixels.mean(axis=0)
+    directions = np.linalg.eigh(pixels.T @ pixels).eigenvectors[:, : -DIM - 1 : -1]
+    return _stored(folder, (pixels @ directions)[:rows], labels[8:][:rows])
+
+
+def isotropic(folder: Path, rows: int) -> Store:
+    """Synthetic Gaussian noise: no direction leads, so the filter cannot be narrowed."""
+    rng = np.random.default_rng(0)
+    return _stored(folder, rng.standard_normal((rows, DIM), np.float32), np.zeros(rows, np.uint8))
+
+
+def synthetic(folder: Path, rows: int, classes: int = 712) -> Store:
+    """The train split of `feature-store synth`."""
+    synthesise(folder, rows, classes=classes)
+    return Store({"train": open_store(folder)["train"]}, folder)

@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from evaluators.cli import main as replay_main
+from stream.cli import main as store_main
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not DATA.is_dir():
+        pytest.skip("the real data sets are not in ../shared/data")
+    return DATA
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("user-cache")
+    monkeypatch.setattr("stream.neighbours.cache.user_cache_folder", lambda: folder)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("stream.neighbours.graph.BLOCK_ROWS", 100)
+
+
+class Command:
+    def __init__(self, main):
+        self.main = main
+
+    def run(self, *arguments):
+        return CliRunner().invoke(self.main, list(map(str, arguments)), catch_exceptions=False)
+
+    def __call__(self, *arguments):
+        result = self.run(*arguments)
+        assert result.exit_code == 0, result.output
+        return result
+
+    def error(self, *arguments):
+        """The message of a command that must fail."""
+        result = self.run(*arguments)
+        assert result.exit_code != 0
+        assert result.stdout == ""
+        assert result.stderr.count("Error:") == 1
+        return result.stderr
+
+
+@pytest.fixture
+def feature_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(store_main)
+
+
+@pytest.fixture
+def replay_stream(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(replay_main)

@@ -1,0 +1,94 @@
+"""The definitions as plain float64 loops. Nothing here imports the product."""
+
+import numpy as np
+
+
+def horizon(row, batch, delay):
+    return max(0, row // batch * batch - delay)
+
+
+def distances(query, memory, metric):
+    query, memory = query.astype(np.float64), memory.astype(np.float64)
+    if metric == "euclidean":
+        return np.sqrt(((memory - query) ** 2).sum(axis=1)).astype(np.float32)
+    lengths = np.sqrt((memory**2).sum(axis=1)) * np.sqrt((query**2).sum())
+    gaps = 1 - (memory * query).sum(axis=1) / np.where(lengths > 0, lengths, 1)
+    return np.where(gaps > 2.0**-48, gaps, 0).astype(np.float32)
+
+
+def nearest(query, memory, k, metric):
+    apart = distances(query, memory, metric)
+    order = np.argsort(apart, kind="stable")[:k]
+    return order, apart[order]
+
+
+def graph(queries, memory, horizons, k, metric):
+    rows, apart = np.full((len(queries), k), -1), np.full((len(queries), k), np.inf, np.float32)
+    for i, (query, h) in enumerate(zip(queries, horizons, strict=True)):
+        found, gaps = nearest(query, memory[:h], k, metric)
+        rows[i, : len(found)], apart[i, : len(found)] = found, gaps
+    return rows, apart
+
+
+def vote(labels, apart, weights="uniform", ties="nearest"):
+    totals = {}
+    for label, distance in zip(labels, map(float, apart), strict=True):
+        if weights == "uniform":
+            weight = 1
+        elif apart[0] == 0:
+            weight = distance == 0
+        else:
+            weight = 1 / distance
+        totals[label] = totals.get(label, 0) + weight
+    tied = [label for label, total in totals.items() if total == max(totals.values())]
+    return None if not tied else min(tied) if ties == "smallest" else tied[0]
+
+
+def knn(query, x, y, metric, k=1, **rule):
+    rows, apart = nearest(query, x, k, metric)
+    return vote([y[row] for row in rows], apart, **rule)
+
+
+def blind(learned, window=1):
+    recent = list(learned[-window:])[::-1]
+    return max(recent, key=recent.count, default=None)
+
+
+def scaled(x, held_out):
+    """Rows standardised by the rows up to them, and held-out rows by all."""
+    x = x.astype(np.float64)
+
+    def by(rows, values):
+        deviation = rows.std(axis=0)
+        return ((values - rows.mean(axis=0)) / np.where(deviation > 0, deviation, 1)).astype("f")
+
+    return np.array([by(x[: i + 1], x[i]) for i in range(len(x))]), by(x, held_out)
+
+
+def replay(head, options, x, y, test_x, *, metric, batch, delay, warm=0):
+    """Predictions for x[warm:] and for test_x. The first `warm` rows are learned beforehand."""
+    ks = [k for k in (1, 2, 4, 8, 16, 32) if k <= options.get("max_k", 16)]
+    own = {k: [] for k in ks}  # Whether each k was right, row by row.
+
+    def acm_k(learned):
+        period, window = options.get("period", 1000), options.get("window", 1000)
+        moment = learned // period * period
+        if moment == 0:
+            return min(options.get("start_k", 2), ks[-1])
+        return max(ks, key=lambda k: sum(own[k][:moment][-window:]))
+
+    def predict(query, learned):
+        memory = x[: warm + learned], y[: warm + learned]
+        if head == "blind":
+            return blind(memory[1], **options)
+        rule = options if head == "knn" else {"k": acm_k(learned), "ties": "smallest"}
+        return knn(query, *memory, metric, **rule)
+
+    online = []
+    for i in range(len(x) - warm):
+        h = horizon(i, batch, delay)
+        online.append(predict(x[warm + i], h))
+        for k in ks if head == "acm" else ():
+            guess = knn(x[warm + i], x[: warm + h], y, metric, k, ties="smallest")
+            own[k].append(guess == y[warm + i])
+    return online, [predict(query, len(x) - warm) for query in test_x]

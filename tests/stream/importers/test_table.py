@@ -1,0 +1,151 @@
+from pathlib import Path
+
+import pytest
+
+from stream import open_store
+
+X = [[0.5, -1.25, 3], [2, 0.125, 4], [1000, 7.5, 5], [0, 0.25, 6]]
+BODY = "0.5,-1.25,3,cat\n2,0.125,4,dog\n1e3,7.5,5,cat\n0,0.25,6,emu\n"
+CLEAN = "a,b,c,label\n" + BODY
+LABELS = ["cat", "dog", "cat", "emu"]
+FEATURES = "".join(line[:-4] + "\n" for line in BODY.splitlines())
+
+
+def each_line(text, change):
+    return "".join(change(i, line) + "\n" for i, line in enumerate(text.splitlines()))
+
+
+def imported(feature_store, files, *options):
+    for name, content in files.items():
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    feature_store("import", "s", "--features", "x.csv", *options)
+    return open_store("s")["train"]
+
+
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "spaces": CLEAN.replace(",", "  "),
+    "comma and space": CLEAN.replace(",", ", "),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "decimal commas and spaces": CLEAN.replace(",", " ").replace(".", ","),
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "no last newline": CLEAN.strip(),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
+    "quoted": each_line(CLEAN, lambda _, line: '"' + line.replace(",", '","') + '"'),
+    "title": "Garden objects\n\n" + CLEAN,
+    "padded title": "Garden objects,,,\n" + CLEAN,
+    "excel's hint": "sep=,\n" + CLEAN,
+    "upper case": CLEAN.replace("label", "Label"),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "numpy header": "# " + CLEAN,
+    "pandas index": each_line(CLEAN, lambda i, line: f"{i - 1 if i else ''},{line}"),
+    "pandas numbers": CLEAN.replace("a,b,c", "0,1,2"),
+    "r row names": each_line(CLEAN, lambda i, line: f'"{i}",{line}' if i else line),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it(feature_store, form):
+    train = imported(feature_store, {"x.csv": SAVED[form]})
+    assert train.features[:].tolist() == X
+    assert train.column("labels").tolist() == LABELS
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        (BODY, "--labels=-1"),
+        (BODY, "--labels=x.csv:3"),
+        (CLEAN.replace("label", "species"), "--labels=species"),
+        (CLEAN, "--labels=x.csv"),
+    ],
+)
+def test_a_label_column_by_name_or_position(feature_store, text, option):
+    train = imported(feature_store, {"x.csv": text}, option)
+    assert (train.features[:].tolist(), train.column("labels").tolist()) == (X, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("3\n70000\n3\n0\n", [3, 70000, 3, 0]),
+        ("-1\n+1\n1\n-1\n", [-1, 1, 1, -1]),
+        ("1.0\n2.000000e+00\n3\n1\n", [1, 2, 3, 1]),
+        ("y\n1\n2\n3\n1\n", [1, 2, 3, 1]),
+        (",0\n0,7\n1,8\n2,7\n3,9\n", [7, 8, 7, 9]),
+        ("007\n7\n10\n7\n", ["007", "7", "10", "7"]),
+        (
+            "label\nred fox\nred deer\nred fox\nsea cow\n",
+            ["red fox", "red deer", "red fox", "sea cow"],
+        ),
+        ("tench, Tinca\nemu\nemu\n#1\n", ["tench, Tinca", "emu", "emu", "#1"]),
+        ('"a, b"\n"c\nd"\n"a, b"\n"e ""f"""\n', ["a, b", "c\nd", "a, b", 'e "f"']),
+        ("file;class\na;1\nb;2\nc;x\nd;1\n", ["1", "2", "x", "1"]),
+        ("cat\n1\n2\n1\n", ["cat", "1", "2", "1"]),
+    ],
+)
+def test_labels_in_their_own_file(feature_store, text, labels):
+    options = ["--no-header"] * text.startswith("cat")
+    train = imported(
+        feature_store, {"x.csv": FEATURES, "y.txt": text}, "--labels", "y.txt", *options
+    )
+    assert (train.features[:].tolist(), train.column("labels").tolist()) == (X, labels)
+
+
+def test_a_label_column_never_becomes_a_feature(feature_store):
+    files = {"x.csv": "a,label,b\n1,0,2\n3,1,4\n", "y.txt": "5\n6\n"}
+    train = imported(feature_store, files, "--labels", "y.txt")
+    assert (train.features[:].tolist(), train.column("labels").tolist()) == (
+        [[1, 2], [3, 4]],
+        [5, 6],
+    )
+
+
+def test_ids_times_and_groups(feature_store):
+    text = "id,when,user,a,b,label\nx.jpg,1970-01-02,ann,1,2,0\n"
+    text += "y.jpg,1970-01-02T01:00+00:30,bo,3,4,1\n"
+    train = imported(feature_store, {"x.csv": text}, "--times", "when", "--groups", "user")
+    assert train.features[:].tolist() == [[1, 2], [3, 4]]
+    assert [train.column(name).tolist() for name in ("ids", "times", "groups")] == [
+        ["x.jpg", "y.jpg"],
+        [86_400, 88_200],
+        ["ann", "bo"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("features", "labels", "message"),
+    [
+        ("", "1\n", "x.csv is empty"),
+        ("a,b\n", "1\n", "x.csv is empty"),
+        ("1\n2\n3\n", "1\n2\n3\n", "x.csv is 1-D"),
+        ("1,2\n3,nan\n", "1\n2\n", "x.csv, row 1 (line 2): column 1 is NaN"),
+        ("a,b\n1,2\n\n3,oops\n", "1\n2\n", "row 1 (line 4): 'oops' in column b"),
+        ("1,,3\n4,5,6\n7,8,9\n", "1\n2\n3\n", "row 0 (line 1): '' in column 1"),
+        ("NA,2,3\n4,5,6\n7,8,9\n", "1\n2\n3\n", "row 0 (line 1): 'NA' in column 0"),
+        ("1,2,3\n4,5,6\n7,8\n1,2,3\n", "1\n2\n3\n4\n", "row 2 (line 3) has 2 fields"),
+        ("1,2\n4,5,6\n7,8,9\n1,2,3\n", "1\n2\n3\n4\n", "row 0 (line 1) has 2 fields"),
+        ("1,234\t2\n5,678\t3\n", "1\n2\n", "'1,234' in column 0"),
+        ("1,2\n3,4\n", "species\ncat\ndog\n", "--header"),
+        ("1,2\n3,4\n5,6\n", "1\nNaN\n2\n", "row 1 (line 2): 'NaN' is a missing value"),
+        ("1,2\n3,4\n", "1,5\n2,6\n", "y.txt:COLUMN"),
+        ("id,a\n1,2\n2,4\n", "id,label\n2,0\n1,1\n", "Row 0 has id 1 in x.csv, but 2 in y.txt"),
+        ("1,2\n3,4\n", "caf\xe9\nb\n", "y.txt, line 1: this is not UTF-8"),
+    ],
+)
+def test_what_cannot_be_read_is_named(feature_store, features, labels, message):
+    Path("x.csv").write_text(features)
+    Path("y.txt").write_text(labels, "latin-1")
+    assert message in feature_store.error("import", "s", "--features", "x.csv", "--labels", "y.txt")
+    assert not Path("s").exists()
+
+
+def test_mistyped_names(feature_store):
+    Path("x.csv").write_text(CLEAN)
+    command = "import", "s", "--features", "x.csv", "--labels"
+    assert "Did you mean 'label'?" in feature_store.error(*command, "lable")
+    assert "labels.npy does not exist" in feature_store.error(*command, "labels.npy")
