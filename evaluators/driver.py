@@ -14,6 +14,7 @@ from evaluators.heads.specs import Head
 from evaluators.metrics import OnlineAccuracy
 from evaluators.protocol import Protocol
 from stream import Store
+from stream.compiled import compiled
 from stream.horizon import horizons
 from stream.neighbours.graph import BLOCK_ROWS, Graph, Join
 from stream.progress import Task, progress
@@ -107,6 +108,17 @@ class _Voter:
         self.trial.test[start : start + len(predictions)] = predictions
 
 
+@compiled
+def _gathered(labels: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The labels of `rows` (n, k), and NONE for row -1."""
+    found = np.empty(rows.shape, np.int32)
+    flat_rows, flat = rows.reshape(-1), found.reshape(-1)
+    for i in range(len(flat)):
+        row = np.uint32(flat_rows[i])
+        flat[i] = labels[row] if row < len(labels) else NONE
+    return found
+
+
 def run_neighbour_rules(trials: list[Trial], join: Join, labels: Labels, batch: int) -> None:
     """One pass over each graph serves all the heads that use it."""
     voters = [_Voter(t, t.head.rule) for t in trials if isinstance(t.head.rule, NeighbourRule)]
@@ -115,11 +127,13 @@ def run_neighbour_rules(trials: list[Trial], join: Join, labels: Labels, batch: 
     stream_graphs = {delay: join.of_stream(rows, batch, delay) for delay in delays}
     test_graphs = [] if labels.test is None else [join.of_test(rows)]
     join.reserve([*stream_graphs.values(), *test_graphs])
-    known = np.append(labels.learned, np.int32(NONE))  # A missing neighbour is row -1.
 
     def neighbourhoods(graph: Graph, task: Task) -> Iterator[tuple[int, Neighbours]]:
         for start, block in join.blocks(graph, task):
-            found = known.take(block.rows, mode="wrap"), np.ascontiguousarray(block.distances)
+            found = (
+                _gathered(labels.learned, np.ascontiguousarray(block.rows)),
+                np.ascontiguousarray(block.distances),
+            )
             yield start, Neighbours(*map(read_only, found))
 
     for delay, graph in stream_graphs.items():

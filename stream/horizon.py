@@ -6,4 +6,5 @@ from numpy.typing import NDArray
 
 def horizons(start: int, stop: int, batch: int, delay: int) -> NDArray[np.int64]:
     """For each row i in start..stop, the h such that exactly the rows j < h have been learned."""
-    return np.maximum(0, np.arange(start, stop, dtype=np.int64) // batch * batch - delay)
+    rows = np.arange(start, stop, dtype=np.int64)
+    return np.maximum(0, (rows // batch * batch if batch > 1 else rows) - delay)

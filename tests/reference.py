@@ -67,7 +67,7 @@ def scaled(x, held_out):
 
 def replay(head, options, x, y, test_x, *, metric, batch, delay, warm=0):
     """Predictions for x[warm:] and for test_x. The first `warm` rows are learned beforehand."""
-    ks = [k for k in (1, 2, 4, 8, 16, 32) if k <= options.get("max_k", 16)]
+    ks = [k for k in (1, 2, 4, 8, 16, 32, 64) if k <= options.get("max_k", 16)]
     own = {k: [] for k in ks}  # Whether each k was right, row by row.
 
     def acm_k(learned):

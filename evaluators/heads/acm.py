@@ -32,8 +32,9 @@ class Acm:
 
     @property
     def choice(self) -> Choice:
-        return Choice(min(self.start_k, self.k).bit_length() - 1, self.period, self.window)
+        first = min(self.start_k, self.k).bit_length() - 1
+        return Choice(self.k.bit_length(), first, self.period, self.window)
 
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
-        ks = np.minimum(2 ** np.arange(self.k.bit_length()), neighbours.labels.shape[1])
-        return votes(*neighbours, ks, False, True)
+        ks = [2**power for power in range(self.k.bit_length())]
+        return votes(neighbours, ks, by_distance=False, to_smallest=True)

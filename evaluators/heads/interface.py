@@ -1,6 +1,5 @@
 """What the driver gives a head, and what it takes back. Labels are indices into sorted classes."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,10 +15,10 @@ class Neighbours(NamedTuple):
     distances: NDArray[np.float32]  # (n, k)
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """How the driver picks among a rule's candidates: see `evaluators.choosing`."""
 
+    candidates: int
     first: int
     period: int
     window: int

@@ -24,5 +24,5 @@ class Knn:
     choice = None
 
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
-        ks = np.array([min(self.k, neighbours.labels.shape[1])])
-        return votes(*neighbours, ks, self.weights == "distance", self.ties == "smallest")
+        by_distance, to_smallest = self.weights == "distance", self.ties == "smallest"
+        return votes(neighbours, [self.k], by_distance=by_distance, to_smallest=to_smallest)

@@ -1,50 +1,106 @@
-"""Majority votes over nearest neighbours, for several k in one pass."""
+"""Majority votes over nearest neighbours, by whichever of two methods is quicker for k.
+
+Both add up a class's weights nearest first, so they agree to the bit. Missing neighbours have
+label -1 and an infinite distance.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.heads.interface import NONE, Neighbours
 from stream.compiled import compiled
+
+_LARGEST_PAIRWISE_K = 32
+_TILE = 128
 
 
 @compiled
-def votes(
-    labels: NDArray[np.int32],
-    distances: NDArray[np.float32],
+def _weight(distance: float, nearest: float) -> float:
+    """1 / distance, but neighbours at distance 0 vote alone."""
+    return 1 / np.float64(distance) if nearest > 0 else 1.0 * (distance == 0)
+
+
+@compiled
+def _pairwise(
+    neighbours: Neighbours,
     ks: NDArray[np.int64],
     by_distance: bool,
     to_smallest: bool,
+    weights: NDArray[Any],
 ) -> NDArray[np.int32]:
-    """labels and distances (n, K), ascending ks (c,) -> the winners among the k nearest (n, c).
+    """k^2 / 2 comparisons a row, but with a tile's rows in the vector lanes, and no branch.
 
-    A class's total only grows, so after each neighbour the leader is the old one or that
-    neighbour's class. Missing neighbours have label -1.
+    Neighbour j's total counts its class from j on, so a class's first member has the whole of it.
+    weights: (k, _TILE) of ones, in the type that totals are to have.
     """
-    winners = np.empty((len(labels), len(ks)), np.int32)
-    largest = np.int32(0)
-    for r in range(len(labels)):
-        for j in range(ks[-1]):
-            largest = max(largest, labels[r, j])
-    totals = np.zeros(largest + 1)
-    precedence = np.arange(largest + 1)  # In a tie, the lower wins.
-    for r in range(len(labels)):
-        leader, lead, leader_precedence, used = -1, 0.0, 0, 0
+    all_labels, distances = neighbours
+    winners = np.empty((len(all_labels), len(ks)), np.int32)
+    labels, leaders = np.zeros(weights.shape, np.int32), np.empty(_TILE, np.int32)
+    totals, leads = np.empty(_TILE, weights.dtype), np.empty(_TILE, weights.dtype)
+    for first in range(0, len(all_labels), _TILE):
+        tile, apart = all_labels[first : first + _TILE], distances[first : first + _TILE]
+        for j in range(len(labels)):
+            for r in range(len(tile)):
+                labels[j, r] = tile[r, j]
+            for r in range(len(tile) if by_distance else 0):
+                weights[j, r] = _weight(apart[r, j], apart[r, 0])
         for column in range(len(ks)):
-            while used < ks[column] and labels[r, used] >= 0:
-                weight = 1.0
-                if by_distance and distances[r, used] > 0:
-                    if distances[r, 0] == 0:  # Neighbours at distance 0 vote alone.
-                        break
-                    weight /= distances[r, used]
-                label = np.uint32(labels[r, used])
-                if not to_smallest:
-                    precedence[label] = used if totals[label] == 0 else precedence[label]
-                total = totals[label] = totals[label] + weight
-                ahead = (total > lead) | ((total == lead) & (precedence[label] < leader_precedence))
-                leader = labels[r, used] if ahead else leader
-                leader_precedence = precedence[label] if ahead else leader_precedence
-                lead = max(lead, total)
+            for r in range(_TILE):
+                leaders[r], leads[r] = NONE, 0
+            for j in range(ks[column]):
+                for r in range(_TILE):
+                    totals[r] = weights[j, r]
+                for i in range(j + 1, ks[column]):
+                    for r in range(_TILE):
+                        totals[r] += weights[i, r] * (labels[i, r] == labels[j, r])
+                for r in range(_TILE):
+                    label, total, leader = labels[j, r], totals[r], leaders[r]
+                    wins_tie = to_smallest & (total == leads[r]) & (label < leader)
+                    ahead = ((total > leads[r]) | wins_tie) & (label >= 0)
+                    # Arithmetic, because a choice becomes a masked store, which AMD CPUs do slowly.
+                    leaders[r] += ahead * (label - leader)
+                    leads[r] = max(leads[r], total)
+            for r in range(len(tile)):
+                winners[first + r, column] = leaders[r]
+    return winners
+
+
+@compiled
+def _tallied(
+    neighbours: Neighbours, ks: NDArray[np.int64], by_distance: bool, to_smallest: bool
+) -> NDArray[np.int32]:
+    """k steps a row: totals only grow, so each step's leader is the old one or the new class."""
+    labels, distances = neighbours
+    winners = np.empty((len(labels), len(ks)), np.int32)
+    totals = np.zeros(labels.max() + 1)
+    precedence = np.arange(len(totals))  # In a tie, the lower wins.
+    for r in range(len(labels)):
+        leader, lead, used = NONE, 0.0, 0
+        for column in range(len(ks)):
+            while used < ks[column] and (label := labels[r, used]) >= 0:
+                if not to_smallest and totals[label] == 0:
+                    precedence[label] = used
+                totals[label] += _weight(distances[r, used], distances[r, 0]) if by_distance else 1
+                if totals[label] > lead or (
+                    totals[label] == lead and precedence[label] < precedence[leader]
+                ):
+                    leader, lead = label, totals[label]
                 used += 1
             winners[r, column] = leader
         for j in range(used):
-            totals[np.uint32(labels[r, j])] = 0
+            totals[labels[r, j]] = 0
     return winners
+
+
+def votes(
+    neighbours: Neighbours, ks: Sequence[int], *, by_distance: bool, to_smallest: bool
+) -> NDArray[np.int32]:
+    """(n, len(ks)): the winner among the k nearest, for each of the ascending `ks`."""
+    counts = np.minimum(ks, neighbours.labels.shape[1])
+    if counts[-1] > _LARGEST_PAIRWISE_K:
+        return _tallied(neighbours, counts, by_distance, to_smallest)
+    weights = np.ones((counts[-1], _TILE), np.float64 if by_distance else np.float32)
+    return _pairwise(neighbours, counts, by_distance, to_smallest, weights)

@@ -1,7 +1,7 @@
 """Where graph blocks are kept, and their file format.
 
-A block is `<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, CRC-32 of the key
-and the rest), then int32 neighbours and float32 distances, each (rows, width), little-endian. A
+A block is `<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum), then
+int32 neighbours and float32 distances, each (rows, width), little-endian. A
 key stands for the contents, so blocks from any run can share a folder, and a block that fails its
 check is simply computed again.
 """
@@ -40,6 +40,13 @@ class Block(NamedTuple):
     distances: NDArray[np.float32]  # (n, k)
 
 
+def _checksum(key: str, body: NDArray[np.uint8]) -> int:
+    """CRC-32 of the key and of each 4 kB's sum as uint64, as a plain CRC is too slow."""
+    words = body.view("<u8")
+    sums = np.add.reduceat(words, np.arange(0, len(words), 512))
+    return zlib.crc32(key.encode() + sums.astype("<u8").tobytes())
+
+
 def _read_block(path: Path, key: str, width: int) -> Block | None:
     try:
         content = np.fromfile(path, np.uint8)
@@ -49,7 +56,7 @@ def _read_block(path: Path, key: str, width: int) -> Block | None:
     body = content[_HEADER.size :]
     if (magic, version, found, len(body)) != (_MAGIC, FORMAT, width, 8 * rows * width):
         return None
-    if zlib.crc32(body.data, zlib.crc32(key.encode())) != checksum:
+    if not rows or _checksum(key, body) != checksum:
         return None
     neighbours, distances = body.view("<i4").reshape(2, rows, width)
     return Block(neighbours, distances.view("<f4"))
@@ -118,12 +125,13 @@ class GraphCache:
             return
         rows, width = block.rows.shape
         path = self.writable / f"{key}.k{width}.graph"
-        parts = np.asarray(block.rows, "<i4").data, np.asarray(block.distances, "<f4").data
-        checksum = zlib.crc32(parts[1], zlib.crc32(parts[0], zlib.crc32(key.encode())))
+        parts = np.asarray(block.rows, "<i4"), np.asarray(block.distances, "<f4")
+        body = np.concatenate([part.reshape(-1).view(np.uint8) for part in parts])
+        header = _HEADER.pack(_MAGIC, FORMAT, rows, width, _checksum(key, body))
         try:
             # Not synced: after a power cut the checksum catches a torn block.
             with replacing(path, durable=False) as temporary, temporary.open("wb") as file:
-                file.writelines([_HEADER.pack(_MAGIC, FORMAT, rows, width, checksum), *parts])
+                file.writelines([header, body.data])
         except OSError as error:
             self._failed = True
             log.warning("%s: %s. The run goes on without caching.", self.writable, error.strerror)

@@ -24,7 +24,7 @@ def random_case(seed):
         (
             "knn",
             {
-                "k": pick(1, 2, 4, 9, 20),
+                "k": pick(1, 2, 4, 9, 20, 40, 70),
                 "weights": pick("uniform", "distance"),
                 "ties": pick("nearest", "smallest"),
             },
@@ -32,7 +32,7 @@ def random_case(seed):
         (
             "acm",
             {
-                "max_k": pick(1, 6, 16),
+                "max_k": pick(1, 6, 16, 64),
                 "period": pick(1, 25, 130),
                 "window": pick(5, 40, 999),
                 "start_k": pick(1, 2, 8),
