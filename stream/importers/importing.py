@@ -15,6 +15,7 @@ from stream.importers.source import Source
 from stream.progress import log, progress
 from stream.store.checks import check_row_counts, check_widths
 from stream.store.columns import coded, joined
+from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows
 
@@ -43,6 +44,25 @@ def _check_sizes(sources: dict[str, list[Source]]) -> None:
                     f"{error} If a text file's first line was misjudged, "
                     "pass --header or --no-header."
                 ) from None
+
+
+def _check_column_order(features: list[Source], store: Path, replaced: str | None) -> None:
+    """Columns are matched by position, so tables that name the same ones must agree on order."""
+    splits = read_manifest(store).splits if (store / MANIFEST).exists() else {}
+    headers = {
+        f"'{name}' in {store}": origin.get("header", [])
+        for name, split in splits.items()
+        for origin in split.origins
+        if name != replaced
+    }
+    for source in features:
+        for other, header in headers.items():
+            if list(source.header) != header and sorted(source.header) == sorted(header):
+                raise InputError(
+                    f"{source.name} has the columns of {other} in another order. "
+                    f"Put them in the same one, starting with: {', '.join(header[:8])}."
+                )
+        headers.setdefault(features[0].name, list(features[0].header))
 
 
 def _joined(chunks: list[NDArray[Any]]) -> NDArray[Any]:
@@ -124,7 +144,10 @@ def import_split(
         edit.check_free(split, mode)
         sources = locate(given, header)
         _check_sizes(sources)
+        _check_column_order(sources["features"], Path(store), split if mode == "replace" else None)
         rows = shard_rows or usual_shard_rows(sources["features"][0].shape[1], itemsize=4)
         origin = {"by": "import"} | {r: [s.name for s in found] for r, found in sources.items()}
+        if names := sources["features"][0].header:
+            origin["header"] = list(names)
         shards = _shards(sources, rows, f"Importing {split}")
         edit.write(split, shards, origin, mode, _name(sources["features"]))

@@ -31,6 +31,7 @@ class Source:
     name: str
     shape: tuple[int, ...]
     chunks: Callable[[], Iterator[NDArray[Any]]]
+    header: tuple[str, ...] = ()  # The names of a table's feature columns.
 
 
 class InputFile(Protocol):

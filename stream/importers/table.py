@@ -18,6 +18,8 @@ from stream.store.checks import Place, check_feature_shape, checked_column, chec
 from stream.store.columns import as_integer
 
 _SAMPLED_LINES = 60
+# No-break spaces, the minus sign and full-width digits: they look the same, so they mean the same.
+_LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"} | {0xFF10 + n: str(n) for n in range(10)}
 _INDEX_NAMES = ("", "unnamed: 0", "index")
 
 
@@ -48,7 +50,7 @@ class Table:
                         "Save the file as UTF-8 text, .npy, .npz or HDF5."
                     )
                 if not line.isspace():
-                    yield number, line
+                    yield number, line if line.isascii() else line.translate(_LOOK_ALIKES)
 
     def _unclosed_quote(self, line: int) -> InputError:
         return InputError(f"{self.path}: a quote opens at or after line {line} and never closes.")
@@ -125,7 +127,8 @@ class Table:
                     raise self._not_a_number(rows, columns, place) from None
                 yield checked_features(values.reshape(len(rows), -1), place)
 
-        return Source(str(self.path), shape, chunks)
+        names = [self.names[column] for column in columns] if self.names else []
+        return Source(str(self.path), shape, chunks, tuple(names))
 
     def _index(self, role: str, name: str | None) -> int:
         name = name if name is not None else usual_name(role, self.names)

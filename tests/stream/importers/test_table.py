@@ -31,6 +31,7 @@ SAVED = {
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "decimal commas and spaces": CLEAN.replace(",", " ").replace(".", ","),
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "typeset minus": CLEAN.replace("-", "\u2212"),
     "cr": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.encode("utf-16"),
     "no last newline": CLEAN.strip(),
@@ -75,6 +76,7 @@ def test_a_label_column_by_name_or_position(feature_store, text, option):
         ("3\n70000\n3\n0\n", [3, 70000, 3, 0]),
         ("-1\n+1\n1\n-1\n", [-1, 1, 1, -1]),
         ("1.0\n2.000000e+00\n3\n1\n", [1, 2, 3, 1]),
+        ("a b\na\xa0b\n\uff11\n1\n", ["a b", "a b", "1", "1"]),
         ("y\n1\n2\n3\n1\n", [1, 2, 3, 1]),
         (",0\n0,7\n1,8\n2,7\n3,9\n", [7, 8, 7, 9]),
         ("007\n7\n10\n7\n", ["007", "7", "10", "7"]),
@@ -89,7 +91,7 @@ def test_a_label_column_by_name_or_position(feature_store, text, option):
     ],
 )
 def test_labels_in_their_own_file(feature_store, text, labels):
-    options = ["--no-header"] * text.startswith("cat")
+    options = ["--no-header"] * text.startswith(("cat", "a b"))
     train = imported(
         feature_store, {"x.csv": FEATURES, "y.txt": text}, "--labels", "y.txt", *options
     )
@@ -142,6 +144,13 @@ def test_what_cannot_be_read_is_named(feature_store, features, labels, message):
     Path("y.txt").write_text(labels, "latin-1")
     assert message in feature_store.error("import", "s", "--features", "x.csv", "--labels", "y.txt")
     assert not Path("s").exists()
+
+
+def test_columns_in_another_order_are_refused(feature_store):
+    imported(feature_store, {"x.csv": CLEAN, "t.csv": CLEAN.replace("a,b,c", "b,a,c")})
+    message = feature_store.error("import", "s", "--features", "t.csv", "--split", "test")
+    assert "in another order" in message
+    feature_store("import", "s", "--features", "t.csv", "--replace")
 
 
 def test_mistyped_names(feature_store):
