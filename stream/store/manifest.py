@@ -49,7 +49,7 @@ def _require(condition: object, what: str) -> None:
         raise ValueError(what)
 
 
-def _shard(fields: dict[str, Any], dim: int) -> ShardRecord:
+def parsed_shard(fields: dict[str, Any], dim: int) -> ShardRecord:
     shard = ShardRecord(**fields)
     _require(_SHARD_NAME.fullmatch(shard.file), f"bad shard name {shard.file!r}")
     numbers = shard.rows, shard.offset, shard.size
@@ -66,7 +66,7 @@ def _parsed(content: dict[str, Any]) -> Manifest:
         columns = tuple(split["columns"])
         _require(name in SPLITS and split["shards"], f"bad split {name!r}")
         _require("labels" in columns and set(columns) <= set(COLUMNS), f"bad columns in {name}")
-        shards = tuple(_shard(fields, dim) for fields in split["shards"])
+        shards = tuple(parsed_shard(fields, dim) for fields in split["shards"])
         splits[name] = SplitRecord(columns, shards, tuple(map(dict, split["origins"])))
     _require(splits, "no splits")
     return Manifest(dim, splits)

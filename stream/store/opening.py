@@ -10,6 +10,7 @@ from stream.store.features import Features
 from stream.store.in_place import open_npy_folder
 from stream.store.manifest import MANIFEST, SplitRecord, read_manifest
 from stream.store.model import Pieces, Split, Store, where
+from stream.store.parts import refuse_unfinished
 from stream.store.shard import mapped_features, read_column, verify_shard
 from stream.store.writer import usual_shard_rows
 
@@ -29,6 +30,7 @@ def open_store(path: str | os.PathLike[str]) -> Store:
         manifest = read_manifest(folder)
         records = manifest.splits.items()
         return Store({n: _split(folder, n, record, manifest.dim) for n, record in records}, folder)
+    refuse_unfinished(folder)
     if store := open_npy_folder(folder):
         return store
     if folder.is_dir():

@@ -19,6 +19,7 @@ from stream.store.manifest import (
     write_manifest,
 )
 from stream.store.model import SPLITS
+from stream.store.parts import refuse_unfinished
 from stream.store.shard import SHARDS, Batch, write_shard
 
 MODES = ("create", "replace", "append")
@@ -100,11 +101,13 @@ def _files(manifest: Manifest) -> set[str]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, *, shared: bool = False, wait: bool = False) -> Iterator[None]:
+    """Keep other writers out of `folder`, but for those that also ask to share it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another process is writing to {folder}. Wait for it.") from None
         except OSError:  # This file system has no locks.
@@ -115,24 +118,34 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def editing(folder: Path) -> Iterator[StoreEdit]:
-    """Opens the store at `folder` for writing, creating it if need be."""
+def claimed(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    """Creates and locks a store's folder. The folders made for it go again if they stay empty."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a store is a folder. Choose another name.")
     created = [path for path in (folder / SHARDS, folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        edit = StoreEdit(folder)
+    with locked(folder, shared=shared):
         try:
-            (folder / SHARDS).mkdir(exist_ok=True)
-            yield edit
-            edit.commit()
+            yield
         except OSError as error:
             if error.errno and not error.filename:
                 error.filename = str(folder)
             raise
         finally:
-            edit.remove_unused()
-            for path in created:
+            for path in () if shared else created:  # Others may be about to use a shared one.
                 with suppress(OSError):  # Only an empty folder goes.
                     path.rmdir()
+
+
+@contextmanager
+def editing(folder: Path) -> Iterator[StoreEdit]:
+    """Opens the store at `folder` for writing, creating it if need be."""
+    with claimed(folder):
+        refuse_unfinished(folder)
+        edit = StoreEdit(folder)
+        try:
+            (folder / SHARDS).mkdir(exist_ok=True)
+            yield edit
+            edit.commit()
+        finally:
+            edit.remove_unused()
