@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -11,6 +11,7 @@ from stream.importers.source import USUAL_NAMES
 
 WHITESPACE, NO_SEPARATOR = " ", "\n"
 Line = tuple[int, str]  # Numbered from 1, as in an editor.
+IsData = Callable[[str], bool]  # Knows a field that only a row of data has, such as a file name.
 _COMMA_DECIMAL = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _POINT_DECIMAL = re.compile(r"[+-]?\d*\.\d+([eE][+-]?\d+)?")
@@ -54,12 +55,14 @@ def _sample(lines: list[Line], separator: str) -> list[tuple[int, list[str]]]:
     return [(n, [field.strip() for field in fields]) for n, fields in records(lines, separator)]
 
 
-def _separator(lines: list[Line], one_column: bool) -> str:
-    """The one that cuts the later lines evenly, and into the largest share of numbers."""
+def _separator(lines: list[Line], one_column: bool, is_data: IsData) -> str:
+    """The first that cuts out known data, or the one that cuts evenly into the most numbers."""
     shares = {}
     for separator in ("\t", ";", ",", WHITESPACE):
         rows = [fields for _, fields in _sample(lines, separator)]
         body = rows[len(rows) // 3 :] or [[""]]
+        if sum(len(row) > 1 and any(map(is_data, row)) for row in body) > len(body) / 2:
+            return separator
         widths = Counter(map(len, body))
         width, count = widths.most_common(1)[0]
         share = sum(_is_number(f) for row in body for f in row) / sum(map(len, body))
@@ -72,7 +75,11 @@ def _separator(lines: list[Line], one_column: bool) -> str:
     return max(shares, key=shares.__getitem__, default=NO_SEPARATOR)
 
 
-def _is_header(first: list[str], body: list[list[str]], wanted: set[str]) -> bool:
+def _is_header(first: list[str], body: list[list[str]], wanted: set[str], is_data: IsData) -> bool:
+    if any(map(is_data, first)):
+        return False
+    if body and all(any(map(is_data, row)) for row in body) and not any(map(_is_number, first)):
+        return True
     columns = [[row[c] for row in body if c < len(row)] for c in range(len(first))]
     pairs = list(zip(first, columns, strict=True))
     if any(name.lower() in _COLUMN_NAMES | wanted and name not in rest for name, rest in pairs):
@@ -115,22 +122,25 @@ def _has_decimal_commas(rows: list[list[str]], separator: str) -> bool:
 
 
 def find_layout(
-    lines: list[Line], header: bool | None, one_column: bool, wanted: set[str]
+    lines: list[Line], header: bool | None, one_column: bool, wanted: set[str], is_data: IsData
 ) -> Layout | None:
     """None if there are no rows. `wanted` holds column names that the user gave, in lower case."""
     comments = []
     while lines and lines[0][1].startswith("# "):  # As numpy.savetxt writes its header.
         comments, lines = [(lines[0][0], lines[0][1][2:])], lines[1:]
-    separator = _separator(lines, one_column)
+    separator = _separator(lines, one_column, is_data)
     sample = _sample(lines, separator)
     if not sample:
         return None
     while (
-        header is not False and len(sample) > 2 and _is_title(*(sample[i][1] for i in (0, 1, -1)))
+        header is not False
+        and len(sample) > 2
+        and not any(map(is_data, sample[0][1]))
+        and _is_title(*(sample[i][1] for i in (0, 1, -1)))
     ):
         sample = sample[1:]
     rows, names = [fields for _, fields in sample], []
-    if header or (header is None and _is_header(rows[0], rows[1:], wanted)):
+    if header or (header is None and _is_header(rows[0], rows[1:], wanted, is_data)):
         names, rows, sample = rows[0], rows[1:], sample[1:]
     if not rows:
         return None

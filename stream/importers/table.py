@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
-from stream.importers.layout import Line, find_layout, records
+from stream.importers.layout import IsData, Line, find_layout, records
 from stream.importers.source import CHUNK_VALUES, USUAL_NAMES, Source, usual_name
 from stream.store.checks import Place, check_feature_shape, checked_column, checked_features
 from stream.store.columns import as_integer
@@ -24,11 +24,18 @@ _INDEX_NAMES = ("", "unnamed: 0", "index")
 
 
 class Table:
-    def __init__(self, path: Path, header: bool | None, one_column: bool, wanted: set[str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        header: bool | None,
+        one_column: bool,
+        wanted: set[str],
+        is_data: IsData = lambda field: False,
+    ) -> None:
         self.path = path
         try:
             layout = find_layout(
-                list(islice(self._lines(), _SAMPLED_LINES)), header, one_column, wanted
+                list(islice(self._lines(), _SAMPLED_LINES)), header, one_column, wanted, is_data
             )
         except csv.Error:
             raise self._unclosed_quote(1) from None
@@ -36,9 +43,9 @@ class Table:
             raise InputError(f"{path} is empty: it has no rows. Check that it was saved whole.")
         self._layout, self.names = layout, layout.names
         has_index = layout.width > 1 and self.names and self.names[0].lower() in _INDEX_NAMES
-        self._free = list(range(1 if has_index else 0, layout.width))
+        self.free_columns = list(range(1 if has_index else 0, layout.width))
 
-    def _lines(self) -> Iterator[Line]:
+    def _lines(self, verbatim: bool = False) -> Iterator[Line]:
         with self.path.open("rb") as file:
             wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         encoding = "utf-16" if wide else "utf-8-sig"
@@ -50,14 +57,17 @@ class Table:
                         "Save the file as UTF-8 text, .npy, .npz or HDF5."
                     )
                 if not line.isspace():
-                    yield number, line if line.isascii() else line.translate(_LOOK_ALIKES)
+                    yield (
+                        number,
+                        line if verbatim or line.isascii() else line.translate(_LOOK_ALIKES),
+                    )
 
     def _unclosed_quote(self, line: int) -> InputError:
         return InputError(f"{self.path}: a quote opens at or after line {line} and never closes.")
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
+    def _records(self, verbatim: bool = False) -> Iterator[tuple[int, list[str]]]:
         width, number = self._layout.width, self._layout.first_line
-        lines = (line for line in self._lines() if line[0] >= self._layout.first_line)
+        lines = (line for line in self._lines(verbatim) if line[0] >= self._layout.first_line)
         try:
             for row, (number, fields) in enumerate(records(lines, self._layout.separator)):
                 if len(fields) < width or any(map(str.strip, fields[width:])):
@@ -69,12 +79,16 @@ class Table:
         except csv.Error:
             raise self._unclosed_quote(number) from None
 
+    def first_rows(self) -> list[list[str]]:
+        first = islice(self._records(verbatim=True), _SAMPLED_LINES)
+        return [[field.strip() for field in fields] for _, fields in first]
+
     @cached_property
     def _rows(self) -> int:
         return sum(1 for _ in self._records())
 
-    def _chunks(self) -> Iterator[tuple[list[list[str]], Place]]:
-        remaining, first = self._records(), 0
+    def _chunks(self, verbatim: bool = False) -> Iterator[tuple[list[list[str]], Place]]:
+        remaining, first = self._records(verbatim), 0
         while chunk := list(islice(remaining, max(1, CHUNK_VALUES // 8 // self._layout.width))):
 
             def place(row: int, first: int = first, chunk: Any = chunk) -> str:
@@ -108,7 +122,7 @@ class Table:
             )
         # A column of labels that is not used as such must still never become a feature.
         spare = {usual_name(role, self.names) for role in USUAL_NAMES if role != "features"}
-        columns = [c for c in self._free if not self.names or self.names[c] not in spare]
+        columns = [c for c in self.free_columns if not self.names or self.names[c] not in spare]
         shape = (self._rows, len(columns))
         if self._layout.width == 1 and not self.names:
             raise InputError(
@@ -134,12 +148,17 @@ class Table:
         name = name if name is not None else usual_name(role, self.names)
         width = self._layout.width
         if name is None:
-            if len(self._free) == 1:
-                return self._free[0]
+            if len(self.free_columns) == 1:
+                return self.free_columns[0]
             raise InputError(
                 f"Which of the {width} columns of {self.path} holds the {role}? Write "
                 f"--{role} {self.path}:COLUMN, with a name or a position (0 is first, -1 last)."
             )
+        return self.position(name)
+
+    def position(self, name: str) -> int:
+        """Of the column with that name, or with that number."""
+        width = self._layout.width
         for names, wanted in ((self.names, name), ([n.lower() for n in self.names], name.lower())):
             if names.count(wanted) > 1:
                 raise InputError(f"{self.path} has several columns '{name}'. Give a position.")
@@ -153,10 +172,15 @@ class Table:
 
     def column(self, role: str, name: str | None) -> Source:
         index = self._index(role, name)
-        self._free = [column for column in self._free if column != index]
+        self.free_columns = [column for column in self.free_columns if column != index]
+        label = f"{self.path}:{name}" if name else str(self.path)
+        return Source(label, (self._rows,), lambda: self.values(role, index))
+
+    def values(self, role: str, index: int) -> Iterator[NDArray[Any]]:
+        """A column in chunks. The role "paths" takes every character as it is written."""
 
         def texts() -> Iterator[tuple[list[str], Place]]:
-            for rows, place in self._chunks():
+            for rows, place in self._chunks(verbatim=role == "paths"):
                 yield [fields[index].strip() for fields in rows], place
 
         def integers(chunk: list[str], place: Place) -> dict[str, int | None]:
@@ -170,15 +194,11 @@ class Table:
                 )
             return found
 
-        def chunks() -> Iterator[NDArray[Any]]:
-            numeric = role in ("times", "norms")
-            whole = not numeric and all(None not in integers(*chunk).values() for chunk in texts())
-            for chunk, place in texts():
-                if whole:
-                    values = np.array(list(map(integers(chunk, place).get, chunk)), np.int64)
-                else:
-                    values = np.array(list(map(self._pointed, chunk)) if numeric else chunk, object)
-                yield checked_column(values, role, place)
-
-        label = f"{self.path}:{name}" if name else str(self.path)
-        return Source(label, (self._rows,), chunks)
+        numeric = role in ("times", "norms")
+        whole = not numeric and all(None not in integers(*chunk).values() for chunk in texts())
+        for chunk, place in texts():
+            if whole:
+                values = np.array(list(map(integers(chunk, place).get, chunk)), np.int64)
+            else:
+                values = np.array(list(map(self._pointed, chunk)) if numeric else chunk, object)
+            yield checked_column(values, role, place)
