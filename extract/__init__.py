@@ -1,1 +1,6 @@
-"""Images to features."""
+"""Images to features: a frozen backbone and a projector, run once over a source into a store."""
+
+from extract.extracting import extract_features
+from extract.settings import Settings
+
+__all__ = ["Settings", "extract_features"]

@@ -1,0 +1,138 @@
+"""The `extract-features` command."""
+
+import os
+import re
+import warnings
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from extract import Settings, extract_features
+from extract.extracting import MAX_FAILURES, STEPS
+from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PRECISIONS
+from stream import open_store
+from stream.terminal import printable, reporting
+
+_USUAL = Settings()
+
+
+def _size(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", text)):
+        raise click.BadParameter(
+            f"'{text}' is not a size. Write 224, or height and width: 256x128."
+        )
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _part(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
+        raise click.BadParameter(f"'{text}' is not a part. Write 2/8 for the second of eight.")
+    return int(match[1]), int(match[2])
+
+
+def _columns(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
+    if odd := [text for text in texts if "=" not in text]:
+        raise click.BadParameter(f"'{odd[0]}' names no role. Write ROLE=NAME, as in label=country.")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def _show(store: Path) -> None:
+    splits = open_store(store).splits
+    dim = next(iter(splits.values())).features.shape[1]
+    sizes = ", ".join(f"{len(split):,} in '{name}'" for name, split in splits.items())
+    click.echo(printable(f"{store}: {dim}-d rows, {sizes}."))
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="replay-stream")
+@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("store", type=click.Path(path_type=Path))
+@click.option("--images", metavar="DIR", help="The folder or zip where a list's paths start.")
+@click.option(
+    "--column",
+    "columns",
+    metavar="ROLE=NAME",
+    multiple=True,
+    callback=_columns,
+    help="The column or JSON key with the path, label, time, group or split.",
+)
+@click.option("--shuffle", is_flag=True, help="Shuffle the rows even if the source has an order.")
+@click.option(
+    "--pretrain-share",
+    type=float,
+    help="The first rows, which fit the projector.  [default: 0.2 if there are no splits]",
+)
+@click.option(
+    "--test-share",
+    type=float,
+    help="Rows held out at random.  [default: 0.1 if there are no splits]",
+)
+@click.option("--seed", default=_USUAL.seed, help="For shuffling, splitting and the projector.")
+@click.option("--backbone", metavar="NAME", default=_USUAL.backbone, help="A timm model.")
+@click.option("--weights", metavar="FILE", help="The backbone's weights, in place of the hub's.")
+@click.option(
+    "--size",
+    metavar="PX|HxW",
+    callback=_size,
+    help="The backbone's input.  [default: 224, or its fixed size]",
+)
+@click.option("--crop", default=_USUAL.crop, help="The central share of the short side to keep.")
+@click.option("--no-crop", is_flag=True, help="Stretch the whole image to --size.")
+@click.option("--interpolation", type=click.Choice(INTERPOLATIONS), default=_USUAL.interpolation)
+@click.option(
+    "--decode",
+    type=click.Choice(DECODERS),
+    default=_USUAL.decode,
+    help="'draft' and 'gpu' decode JPEGs faster, and not to the same pixels.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    default=_USUAL.precision,
+    help="'auto' is the fastest that agrees with float32.",
+)
+@click.option("--projector", metavar="train|none|FILE", default=_USUAL.projector)
+@click.option("--dim", default=_USUAL.dim, help="The width of a projector that is trained.")
+@click.option("--epochs", type=int, help="Its epochs.  [default: 10, or enough for 300 updates]")
+@click.option("--normalise/--no-normalise", default=_USUAL.normalise, help="Store unit rows.")
+@click.option("--dtype", type=click.Choice(DTYPES), default=_USUAL.dtype, help="As stored.")
+@click.option("--shard-rows", type=int, help="Rows a shard.  [default: 256 to 32,768]")
+@click.option("--fetch", is_flag=True, help="Only download the backbone to the hub's cache.")
+@click.option("--prepare", is_flag=True, help="Only fetch weights, plan and fit the projector.")
+@click.option("--part", metavar="I/N", callback=_part, help="Only do the I-th of N shares.")
+@click.option("--finish", is_flag=True, help="Only join the parts' shards into the store.")
+@click.option("--replace", is_flag=True, help="Replace a store, or a job with other settings.")
+@click.option("--max-failures", default=MAX_FAILURES, help="Stop if a larger share is unreadable.")
+@click.option(
+    "--device", metavar="auto|cpu|cuda|cuda:N", default="auto", help="'auto' uses all GPUs."
+)
+@click.option("--threads", type=int, help="[default: all that the process may use]")
+@click.option("--batch", type=int, help="Images a batch.  [default: 4 on a CPU, 128 on a GPU]")
+def main(source: Path, store: Path, no_crop: bool, **options: Any) -> None:
+    """Turn the images of SOURCE into the features of STORE. Run it again to resume.
+
+    \b
+    SOURCE may be:
+      a CLDatasets folder (CLOC, CGLM), unpacked or with its zips
+      a CSV or TSV file with paths and labels, or a folder with one for each split
+      a WebDataset tar, or a folder of them
+      a folder or zip with a folder for each class
+      a store made with --projector none, to try a projector without the images
+    """
+    step, *others = [name for name in STEPS if options.pop(name, False)] or ["all"]
+    if others:
+        raise click.UsageError(f"Pass --{step} or --{others[0]}, not both.")
+    chosen = {field.name: options.pop(field.name) for field in fields(Settings)}
+    chosen["crop"] = None if no_crop else chosen["crop"]
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    with reporting(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # Faults are listed by image instead.
+        extract_features(source, store, Settings(**chosen), step=step, **options)
+        if step in ("all", "finish") and not options["part"]:
+            _show(store)

@@ -1,0 +1,61 @@
+"""The public entry to extraction. It checks its arguments before it imports torch."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from extract.settings import Resources, Settings, check_share
+from stream.errors import InputError, one_of, whole_number
+from stream.machine import usable_threads
+
+MAX_FAILURES = 0.05
+STEPS = ("all", "fetch", "prepare", "finish")
+_EXTRA = ("torch", "torchvision", "timm", "safetensors", "PIL")
+
+
+def extract_features(
+    source: str | os.PathLike[str],
+    store: str | os.PathLike[str],
+    settings: Settings | None = None,
+    *,
+    images: str | os.PathLike[str] | None = None,
+    step: str = "all",
+    part: tuple[int, int] | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    batch: int | None = None,
+    max_failures: float = MAX_FAILURES,
+    replace: bool = False,
+) -> None:
+    """Turn the images of `source` into `store`, as `extract-features` does, or resume doing so.
+
+    `step` is "all", "fetch", "prepare" or "finish". `part=(i, n)` does the i-th of n shares of the
+    work and leaves the store to be finished; part 0 is part n. With several GPUs this spawns
+    processes, so call it under `if __name__ == "__main__"`.
+    """
+    one_of("step", step, STEPS)
+    check_share("max_failures", max_failures)
+    if part is not None:
+        if whole_number("The part", part[0], 0) > whole_number("The number of parts", part[1], 1):
+            raise InputError(f"There is no part {part[0]} of {part[1]}. Count from 1 to {part[1]}.")
+        if step != "all":
+            raise InputError("--part cannot go with another step. Run them in turn.")
+    if replace and (part is not None or step == "finish"):
+        raise InputError("--replace cannot go with --part or --finish. Pass it with --prepare.")
+    resources = Resources(
+        device,
+        usable_threads() if threads is None else whole_number("threads", threads, 1),
+        None if batch is None else whole_number("batch", batch, 1),
+    )
+    if missing := [name for name in _EXTRA if find_spec(name) is None]:
+        raise InputError(
+            f"Extracting features needs {', '.join(missing)}. Install the 'extract' extra: in the "
+            "project's folder, run pip install '.[extract]'"
+        )
+    from extract.job import Request, do_steps
+
+    root = None if images is None else Path(images)
+    request = Request(
+        Path(source), Path(store), settings or Settings(), root, resources, max_failures, replace
+    )
+    do_steps(request, step, part)

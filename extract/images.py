@@ -1,0 +1,121 @@
+"""From an image file's bytes to upright RGB pixels of the backbone's size."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from extract.sources.archives import Unreadable
+
+MAX_PIXELS = 2**27
+MAX_SCALED_PIXELS = 2**24
+# Decoders that run in this process. Pillow would hand some others to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+_TURNS = {  # By EXIF orientation. exif_transpose also rewrites the EXIF, and can fail there.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width.
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Scale to cover `size` / `crop` and keep the centre; or, with no `crop`, stretch to `size`."""
+
+    size: tuple[int, int]  # Height and width.
+    crop: float | None
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def scaled(self, height: int, width: int) -> tuple[int, int]:
+        """An image's size before the crop, rounded as torchvision's Resize rounds it."""
+        if self.crop is None:
+            return self.size
+        high, wide = (int(side / self.crop) for side in self.size)
+        if height * wide <= width * high:
+            return high, high * width // height
+        return wide * height // width, wide
+
+    def corner(self, scaled: tuple[int, int]) -> tuple[int, int]:
+        """The crop's top and left."""
+        return round((scaled[0] - self.size[0]) / 2), round((scaled[1] - self.size[1]) / 2)
+
+
+def opened(content: bytes) -> Image.Image:
+    """Only the header is read."""
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
+    except UnidentifiedImageError:
+        raise Unreadable("not an image: unknown format" if content else "empty") from None
+    except Image.DecompressionBombError:
+        raise Unreadable(f"too large: over {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Decoders raise many kinds.
+        raise Unreadable(f"damaged: {error}") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise Unreadable(f"too large: over {MAX_PIXELS:,} pixels")
+    return image
+
+
+def looks_like_image(content: bytes) -> bool:
+    try:
+        opened(content)
+    except Unreadable:
+        return False
+    return True
+
+
+def orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Broken EXIF is common, and the pixels are still good.
+        return 1
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Grey or RGB. Pillow's own conversion would clip deeper samples to white."""
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
+        return Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _cropped(image: Image.Image, scaled: tuple[int, int], wanted: Preprocessing) -> Image.Image:
+    (top, left), (height, width) = wanted.corner(scaled), wanted.size
+    method = Image.Resampling[wanted.interpolation.upper()]
+    if scaled[0] * scaled[1] <= MAX_SCALED_PIXELS:
+        scaled_image = image.resize((scaled[1], scaled[0]), method)
+        return scaled_image.crop((left, top, left + width, top + height))
+    # A thin strip would be vast once scaled. This scales only the crop, and rounds a little apart.
+    x, y = image.width / scaled[1], image.height / scaled[0]
+    box = left * x, top * y, (left + width) * x, (top + height) * y
+    return image.resize((width, height), method, box)
+
+
+def decoded(content: bytes, preprocessing: Preprocessing, draft: bool) -> NDArray[np.uint8]:
+    """-> (height, width, 3). With `draft`, a large JPEG is decoded at 1/2, 1/4 or 1/8 scale."""
+    image = opened(content)
+    try:
+        if not draft or image.format not in ("JPEG", "MPO"):
+            image.load()  # Pillow turns a TIFF as it loads it.
+        turn = orientation(image)
+        scaled = preprocessing.scaled(*image.size[:: 1 if turn in _SIDEWAYS else -1])
+        if draft:
+            image.draft(None, scaled if turn in _SIDEWAYS else (scaled[1], scaled[0]))
+        image = _eight_bit(image)
+        image = image.transpose(_TURNS[turn]) if turn in _TURNS else image
+        return np.array(_cropped(image, scaled, preprocessing).convert("RGB"))
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = "truncated" if "truncated" in str(error).lower() else f"damaged: {error}"
+        raise Unreadable(cause) from None

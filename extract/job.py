@@ -1,0 +1,181 @@
+"""The three steps of a job: prepare, extract and finish. Each takes up what an earlier run left."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from extract.finishing import MAKER, finish, publish_projector
+from extract.network.backbone import fetched
+from extract.network.devices import devices_named
+from extract.network.fitting import fit_projector
+from extract.network.projector import Output, read_projector, write_projector
+from extract.plan import PROJECTOR, Job, Plan, read_plan, write_plan
+from extract.planning import make_plan
+from extract.running import run
+from extract.settings import Resources, Settings, changes, flag, recorded
+from extract.sources.recognising import open_source
+from extract.sources.source import Source, digest_of_texts
+from extract.stored import StoredSplit, stored_units
+from extract.worker import Work
+from stream.errors import InputError
+from stream.progress import log
+from stream.store.manifest import MANIFEST, read_manifest
+from stream.store.opening import open_store
+from stream.store.parts import UNFINISHED, discard_unfinished, units_of
+from stream.store.shard import SHARDS
+from stream.store.writer import claimed, locked
+
+_TO_COMPLETE = "To complete it, run the same extract-features command again, without --part."
+_OR_REPLACE = "choose another folder, or pass --replace to discard what it holds"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `extract_features`."""
+
+    source: Path
+    store: Path
+    settings: Settings
+    images: Path | None
+    resources: Resources
+    max_failures: float
+    replace: bool
+
+
+def _is_store(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and (path / SHARDS).is_dir()
+
+
+def _opened(request: Request) -> tuple[Source | Path, str]:
+    """The source, or its path if it is a store; and its fingerprint."""
+    if request.source.resolve() == request.store.resolve():
+        raise InputError(f"{request.store} is the source too. Choose another folder for the store.")
+    if not _is_store(request.source):
+        source = open_source(request.source, request.images, request.settings.columns)
+        return source, source.fingerprint
+    open_store(request.source)
+    splits = read_manifest(request.source).splits.items()
+    return request.source, digest_of_texts(f"{n} {s.sha256}" for n, r in splits for s in r.shards)
+
+
+def _difference(settings: Any, source: Any, now: dict[str, Any], fingerprint: str) -> str:
+    """How an earlier job differs from this one, in words."""
+    words = [f"{flag(n)} {settings.get(n)}, not {now[n]}" for n in changes(settings, now)]
+    if not words and source["fingerprint"] != fingerprint:
+        words.append(f"another source, or {source['path']} before it changed")
+    return "; ".join(words).replace("None", "unset")
+
+
+def _is_complete(request: Request, fingerprint: str) -> bool:
+    """Whether the store holds this job's result. Raises if it holds anything else."""
+    store = request.store
+    if request.replace or not (store / MANIFEST).exists() or read_plan(store):
+        return False
+    origins = [o for split in read_manifest(store).splits.values() for o in split.origins]
+    if not origins or (made := origins[0]).get("by") != MAKER:
+        raise InputError(f"{store} is already a store. Please {_OR_REPLACE}.")
+    now = recorded(request.settings)
+    if difference := _difference(made["settings"], made["source"], now, fingerprint):
+        raise InputError(f"{store} was made with {difference}. To make another, {_OR_REPLACE}.")
+    open_store(store)
+    return True
+
+
+def _plan(request: Request, source: Source | Path, fingerprint: str) -> Plan:
+    """The store's plan, made now if it has none."""
+    store, now = request.store, recorded(request.settings)
+    if plan := read_plan(store):
+        if not (difference := _difference(plan.settings, plan.source, now, fingerprint)):
+            return plan
+        if not request.replace:
+            raise InputError(
+                f"The job in {store} was begun with {difference}. Resume it as it was begun, "
+                f"{_OR_REPLACE}."
+            )
+    discard_unfinished(store)
+    (store / UNFINISHED).mkdir()
+    seen = {"path": os.path.abspath(request.source), "fingerprint": fingerprint}  # noqa: PTH100
+    try:
+        write_plan(store, make_plan(store, source, request.settings, seen))
+    except BaseException:
+        discard_unfinished(store)
+        raise
+    plan = read_plan(store)  # As every later run will see it.
+    assert plan
+    return plan
+
+
+def _fit(job: Job, request: Request, devices: list[str]) -> None:
+    parts, settings = job.backbone_parts(), job.settings
+    units = units_of(parts.counts)
+    if job.plan.earlier is None:
+        work = Work(job, parts, Output(None, True, settings.dtype), units)
+        run(work, request.resources, devices, request.max_failures, "Extracting 'pretrain'")
+    rows = StoredSplit(list(stored_units(job, units).values()))
+    options = settings.dim, settings.epochs, settings.seed, devices[0]
+    fitted = fit_projector(rows.read, job.plan.backbone_dim, rows.labels, *options)
+    about = fitted.about | {"backbone": job.plan.backbone}
+    write_projector(job.projector_path, replace(fitted, about=about))
+
+
+def _prepared(request: Request, source: Source | Path, fingerprint: str, devices: list[str]) -> Job:
+    root = source.root if isinstance(source, Source) else source
+    job = Job(request.store, root, request.settings, _plan(request, source, fingerprint))
+    if job.settings.projector == "train" and not job.projector_path.exists():
+        _fit(job, request, devices)
+    if not (job.store / MANIFEST).exists():  # An old store keeps its own until it is replaced.
+        publish_projector(job)
+    job.parts().announce(_TO_COMPLETE)
+    return job
+
+
+def _extract(job: Job, request: Request, devices: list[str], part: tuple[int, int]) -> None:
+    settings, parts = job.settings, job.parts()
+    projector = None if settings.projector == "none" else read_projector(job.projector_path)
+    units = units_of(parts.counts)[(part[0] - 1) % part[1] :: part[1]]
+    output, stored = Output(projector, settings.normalise, settings.dtype), stored_units(job, units)
+    for label, some, where in (
+        ("Projecting", list(stored), ["cpu"]),
+        ("Extracting", [unit for unit in units if unit not in stored], devices),
+    ):
+        run(Work(job, parts, output, some), request.resources, where, request.max_failures, label)
+
+
+def do_steps(request: Request, step: str, part: tuple[int, int] | None) -> None:
+    if step == "fetch":
+        if not _is_store(request.source):
+            fetched(request.settings)
+            log.info("The backbone is at hand.")
+        return
+    devices = devices_named(request.resources.device)
+    source, fingerprint = _opened(request)
+    store, threads = request.store, torch.get_num_threads()
+    with claimed(store, shared=part is not None):
+        if _is_complete(request, fingerprint):
+            if part is None:
+                discard_unfinished(store)  # What a kill during the last clean-up left.
+            log.info("%s is already complete.", store)
+            return
+        fitted = request.settings.projector != "train" or (store / UNFINISHED / PROJECTOR).exists()
+        if step == "finish" and not (read_plan(store) and fitted):
+            raise InputError(f"{store} holds no prepared job. Run the command without --finish.")
+        (store / SHARDS).mkdir(exist_ok=True)
+        torch.set_num_threads(request.resources.threads)
+        try:
+            with locked(store / SHARDS, wait=True):  # Of parts that start together, one prepares.
+                job = _prepared(request, source, fingerprint, devices)
+            if step == "all":
+                _extract(job, request, devices, part or (1, 1))
+        finally:
+            torch.set_num_threads(threads)
+        if step == "prepare":
+            log.info("Prepared %s shards.", f"{sum(job.plan.counts.values()):,}")
+        elif part:
+            log.info(
+                "Part %d/%d is done. When all are, run with --finish in place of --part.", *part
+            )
+        else:
+            finish(job, request.max_failures)

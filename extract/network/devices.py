@@ -1,0 +1,93 @@
+"""Which devices and precisions a machine offers, and how a batch gets to a device and back."""
+
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stream.errors import InputError
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def devices_named(name: str) -> list[str]:
+    """One for each worker."""
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", name):
+        raise InputError(f"Unknown device '{name}'. The choices are: auto, cpu, cuda, cuda:N.")
+    gpus = [] if name == "cpu" else [f"cuda:{n}" for n in range(torch.cuda.device_count())]
+    if name in ("auto", "cpu"):
+        return gpus if gpus and torch.cuda.is_available() else ["cpu"]
+    if chosen := [gpu for gpu in gpus if name in ("cuda", gpu)]:
+        return chosen
+    raise InputError(
+        f"--device {name} was asked for, but torch finds {len(gpus)} CUDA devices. Check the "
+        "driver and CUDA_VISIBLE_DEVICES, or pass --device cpu."
+    )
+
+
+def fast_precision(device: str) -> str:
+    """The narrowest type that the device multiplies natively."""
+    if device != "cpu":
+        return "float16"
+    cpu = Path("/proc/cpuinfo")
+    flags = set(cpu.read_text().split()) if cpu.exists() else set()
+    native = flags & {"avx512_bf16", "amx_bf16", "bf16"} and torch.backends.mkldnn.is_available()
+    return "bfloat16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32"
+
+
+class CpuRunner:
+    """Each caller runs its own batch, which scales better than all cores on one batch."""
+
+    def run(self, forward: Forward, images: Sequence[Tensor]) -> Tensor:
+        return forward(torch.stack(list(images)))
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+
+class CudaRunner:
+    """Callers copy pinned batches on a side stream, while one thread keeps the GPU's queue full.
+
+    That thread never waits for a result, and cuDNN tunes its kernels for it alone.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._copies = torch.cuda.Stream(device)
+        self._launcher = ThreadPoolExecutor(1, "gpu", torch.cuda.set_device, (device,))
+        self._tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+
+    def _launch(
+        self, forward: Forward, pixels: Tensor, copied: torch.cuda.Event
+    ) -> tuple[Tensor, torch.cuda.Event]:
+        stream = torch.cuda.current_stream()
+        stream.wait_event(copied)
+        pixels.record_stream(stream)
+        features = forward(pixels)
+        result = torch.empty(features.shape, pin_memory=True).copy_(features, non_blocking=True)
+        done = torch.cuda.Event(blocking=True)  # The caller sleeps, and leaves its core to others.
+        done.record(stream)
+        return result, done
+
+    def run(self, forward: Forward, images: Sequence[Tensor]) -> Tensor:
+        with torch.cuda.device(self._device):
+            if any(image.is_cuda for image in images):  # Decoded there.
+                pixels = torch.stack([image.to(self._device) for image in images])
+                copied = torch.cuda.current_stream().record_event()
+            else:
+                shape = len(images), *images[0].shape
+                pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+                torch.stack(list(images), out=pinned)
+                with torch.cuda.stream(self._copies):
+                    pixels = pinned.to(self._device, non_blocking=True)
+                    copied = self._copies.record_event()
+            result, done = self._launcher.submit(self._launch, forward, pixels, copied).result()
+            done.synchronize()
+        return result.clone()
+
+    def close(self) -> None:
+        self._launcher.shutdown()
+        torch.backends.cudnn.benchmark = self._tuning

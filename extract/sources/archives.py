@@ -1,0 +1,124 @@
+"""Finding images in zips and tars once, and afterwards reading each straight from its offset.
+
+Opening a zip parses its whole directory, and a stream visits the archives in no order, so nothing
+is opened as an archive after the job is planned.
+"""
+
+import errno
+import lzma
+import struct
+import tarfile
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from extract.sources.source import Location
+from stream.errors import InputError
+
+MAX_BYTES = 2**28
+_ZIP_HEADER = struct.Struct("<4s22xHH")  # Signature, then the lengths of the name and the extras.
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class Unreadable(Exception):
+    """One image cannot be used. The message is the cause."""
+
+
+def zip_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
+    """`file` is the zip's name below the source's root."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again.") from None
+    for member in members:
+        if member.flag_bits & _ENCRYPTED:
+            raise InputError(f"{path} needs a password. Unpack it, and name the folder.")
+        name = member.filename
+        if not member.flag_bits & _UTF8_NAME:
+            with suppress(UnicodeError):  # Many tools write UTF-8 without saying so.
+                name = name.encode("cp437").decode()
+        name = name.replace("\\", "/").removeprefix("./")
+        if not name.endswith("/"):
+            place = member.header_offset, member.file_size, member.CRC, member.compress_size
+            yield name, Location(file, "zip", *place, member.compress_type)
+
+
+def tar_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
+    """Regular files only: links are never followed."""
+    with path.open("rb") as stream:
+        try:
+            with tarfile.open(fileobj=stream, mode="r:") as archive:
+                members = archive.getmembers()
+                stream.seek(archive.offset)
+            if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("no end mark")
+        except tarfile.TarError as error:
+            raise InputError(
+                f"{path} is compressed, damaged or cut short ({error}). Decompress it to a plain "
+                ".tar, or fetch it again."
+            ) from None
+        for member in members:
+            if member.isreg():
+                start = member.offset_data - tarfile.BLOCKSIZE
+                stream.seek(start)
+                checksum = zlib.crc32(stream.read(tarfile.BLOCKSIZE))
+                location = Location(file, "tar", start, member.size, checksum)
+                yield member.name.removeprefix("./"), location
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise Unreadable(f"too large: {size:,} bytes, and the limit is {MAX_BYTES:,}")
+
+
+def _from_zip(stream: BinaryIO, location: Location) -> bytes:
+    member = zipfile.ZipInfo("image")
+    member.file_size, member.compress_size = location.size, location.packed_size
+    member.CRC, member.compress_type = location.checksum, location.method
+    try:
+        signature, *lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+        if signature != b"PK\x03\x04":
+            raise zipfile.BadZipFile("no member at its offset")
+        stream.seek(sum(lengths), 1)
+        return zipfile.ZipExtFile(stream, "r", member).read(location.size)
+    except (zipfile.BadZipFile, struct.error, zlib.error, lzma.LZMAError, EOFError) as error:
+        raise Unreadable(f"damaged: in its zip ({error})") from None
+    except NotImplementedError:
+        raise Unreadable(f"damaged: zip method {location.method} is not supported") from None
+
+
+def _from_file(path: Path) -> bytes:
+    # A list written on macOS spells accents differently from a Linux disk, and the reverse.
+    spellings = [path, *(Path(unicodedata.normalize(f, str(path))) for f in ("NFC", "NFD"))]
+    for spelling in spellings:
+        try:
+            if spelling.is_file():
+                _check_size(spelling.stat().st_size)
+                return spelling.read_bytes()
+        except PermissionError:
+            raise Unreadable("forbidden: no permission to read it") from None
+        except OSError as error:
+            if error.errno not in _ABSENT:  # A failing disk is no reason to drop an image.
+                raise
+    raise Unreadable("missing")
+
+
+def read_bytes(root: Path, location: Location) -> bytes:
+    if not location.archive:
+        return _from_file(root / location.file)
+    _check_size(location.size)
+    with (root / location.file).open("rb") as stream:
+        stream.seek(location.offset)
+        if location.archive == "zip":
+            return _from_zip(stream, location)
+        if zlib.crc32(stream.read(tarfile.BLOCKSIZE)) != location.checksum:
+            raise InputError(
+                f"{stream.name} has changed since the job began. Restore it, or pass --replace."
+            )
+        return stream.read(location.size)

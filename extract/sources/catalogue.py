@@ -1,0 +1,164 @@
+"""Putting a source's rows in order and into splits, in memory that does not grow with them.
+
+The rows pass through a temporary SQLite file, which sorts them and joins them to zip members.
+"""
+
+import hashlib
+import json
+import random
+import sqlite3
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from itertools import islice
+
+from extract.sources.source import VALIDATION, Location, Row, Source
+from stream.errors import InputError
+from stream.progress import log
+from stream.store.columns import as_integer
+from stream.store.model import SPLITS
+
+PRETRAIN_SHARE, TEST_SHARE = 0.2, 0.1  # CGLM's.
+_CHUNK = 2**14
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA temp_store = FILE;
+    CREATE TABLE listed (split, position, id, label, time, grouping, location);
+    CREATE TABLE members (path PRIMARY KEY, location) WITHOUT ROWID;
+"""
+_IN_ORDER = """
+    SELECT id, label, coalesce(listed.location, members.location), time, grouping
+    FROM listed LEFT JOIN members ON path = composed(id)
+    WHERE split = ? ORDER BY position, listed.rowid
+"""
+
+
+def _composed(path: str) -> str:
+    return unicodedata.normalize("NFC", path)
+
+
+@lru_cache(2**14)
+def _is_whole(text: str) -> bool:
+    return as_integer(text) is not None
+
+
+class Catalogue:
+    def __init__(self, database: sqlite3.Connection, source: Source, shuffle: bool, seed: int):
+        self._database, self._seed = database, seed
+        self._shuffled = shuffle or not source.ordered
+        self._counts: Counter[str] = Counter()  # The split "" holds rows that were given none.
+        self._first: Row | None = None
+        self._labels: set[str] = set()
+        self._runs, self._latest = 0, ""
+        self.text_columns: set[str] = set()  # Of "labels" and "groups", those not all integers.
+        database.executescript(_SCHEMA)
+        database.create_function("composed", 1, _composed, deterministic=True)
+        rows = map(self._entry, source.rows())
+        database.executemany("INSERT INTO listed VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        members = ((_composed(path), json.dumps(place)) for path, place in source.members())
+        database.executemany("INSERT OR IGNORE INTO members VALUES (?, ?)", members)
+        if self._first is None:
+            raise InputError(f"{source.root} lists no images. Check that it was fetched whole.")
+        self.order: str = "source" if self._first.time is None else "time"
+        self.order = "shuffled" if self._shuffled else self.order
+        most = min(_CHUNK, len(self) / 4)
+        if not source.ordered:
+            log.info("This source has no order, so its rows are shuffled with --seed %d.", seed)
+        elif self.order == "time":
+            log.info("Rows are sorted by time. Those of the same time keep their order.")
+        elif self.order == "source" and 1 < self._runs == len(self._labels) < most:
+            log.warning("The rows come one class after another. If that is not meant, --shuffle.")
+
+    def __len__(self) -> int:
+        return self._counts.total()
+
+    def _entry(self, row: Row) -> tuple[object, ...]:
+        first = self._first = self._first or row
+        if (row.split is None, row.time is None, row.group is None) != (
+            first.split is None,
+            first.time is None,
+            first.group is None,
+        ):
+            raise InputError(
+                f"Of '{first.id}' and '{row.id}', only one has a split, a time or a group. Give "
+                "each of these to all rows or to none, or drop one as in --column time=."
+            )
+        self._counts[row.split or ""] += 1
+        if not _is_whole(row.label):
+            self.text_columns.add("labels")
+        if row.group is not None and not _is_whole(row.group):
+            self.text_columns.add("groups")
+        if row.label != self._latest and self._runs == len(self._labels) < _CHUNK:
+            self._runs, self._latest = self._runs + 1, row.label
+            self._labels.add(row.label)
+        position: object = row.time
+        if self._shuffled:  # By the id alone: neither labels nor the other rows move a row.
+            text = f"{self._seed} {_composed(row.id)}"
+            position = hashlib.blake2b(text.encode(), digest_size=8).digest()
+        location = row.location and json.dumps(row.location)
+        return row.split or "", position, row.id, row.label, row.time, row.group, location
+
+    def _rows(self, given: str, split: str) -> Iterator[Row]:
+        for name, label, place, time, group in self._database.execute(_IN_ORDER, [given]):
+            location = Location(*json.loads(place)) if place else Location(name)
+            yield Row(name, label, location, split, time, group)
+
+    def _sizes(self, stream: str, shares: dict[str, float | None]) -> dict[str, int]:
+        """Rows to take from the split `stream` for each split that the source lacks."""
+        usual = {"pretrain": PRETRAIN_SHARE, "test": TEST_SHARE} if stream == "" else {}
+        sizes = {}
+        for split, share in shares.items():
+            if share is not None and self._counts[split]:
+                raise InputError(f"The source has a '{split}' split. Leave out --{split}-share.")
+            share = usual.get(split, 0) if share is None else share
+            sizes[split] = round(share * self._counts[stream])
+        if 0 < self._counts[stream] <= sum(sizes.values()):
+            raise InputError(
+                "No rows are left for 'train'. Lower --pretrain-share or --test-share."
+            )
+        if any(sizes.values()):
+            log.info(
+                "Of %s rows, the first %s become 'pretrain' (--pretrain-share) and %s drawn from "
+                "the rest become 'test' (--test-share).",
+                *(f"{n:,}" for n in (self._counts[stream], sizes["pretrain"], sizes["test"])),
+            )
+        return sizes
+
+    def _divided(self, stream: str, sizes: dict[str, int]) -> Iterator[Row]:
+        rows, draws = self._rows(stream, "train"), random.Random(self._seed)
+        yield from (row._replace(split="pretrain") for row in islice(rows, sizes["pretrain"]))
+        wanted = sizes["test"]
+        for left, row in zip(
+            range(self._counts[stream] - sizes["pretrain"], 0, -1), rows, strict=True
+        ):
+            if draws.random() * left < wanted:  # Knuth's selection sampling.
+                row, wanted = row._replace(split="test"), wanted - 1
+            yield row
+
+    def rows(self, pretrain_share: float | None, test_share: float | None) -> Iterator[Row]:
+        """Every row with its split and location, each split's rows in order."""
+        stream = "" if self._counts[""] else "train"
+        sizes = self._sizes(stream, {"pretrain": pretrain_share, "test": test_share})
+        given = {split: split for split in SPLITS if split != "train" and self._counts[split]}
+        if self._counts[VALIDATION] and ("test" in given or sizes["test"]):
+            log.warning("The validation rows are left out, as there is a 'test' split too.")
+        elif self._counts[VALIDATION]:
+            log.info("The validation rows become 'test'.")
+            given["test"] = VALIDATION
+        yield from self._divided(stream, sizes)
+        for split, name in given.items():
+            yield from self._rows(name, split)
+
+
+@contextmanager
+def catalogued(source: Source, shuffle: bool, seed: int) -> Iterator[Catalogue]:
+    try:
+        with closing(sqlite3.connect("")) as database:  # A file that goes with the process.
+            yield Catalogue(database, source, shuffle, seed)
+    except sqlite3.OperationalError as error:
+        raise InputError(
+            f"The list of images could not be sorted ({error}). Set TMPDIR to a folder with room "
+            "for about 400 bytes an image."
+        ) from None

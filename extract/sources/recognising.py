@@ -1,0 +1,51 @@
+"""Telling what kind of source a path is."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from extract.sources.cldatasets import open_cldatasets
+from extract.sources.folders import open_folders, open_zip
+from extract.sources.source import Source, is_image_name
+from extract.sources.tables import open_table, open_tables
+from extract.sources.webdataset import open_webdataset
+from stream.errors import InputError
+from stream.store.parts import refuse_unfinished
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK" or path.suffix.lower() == ".zip"
+
+
+def _recognised(path: Path, images: Path | None, columns: Mapping[str, str]) -> Source | None:
+    if path.is_dir():
+        refuse_unfinished(path)
+        return (
+            open_cldatasets(path, images)
+            or open_tables(path, images, columns)
+            or open_webdataset(path, columns)
+            or open_folders(path)
+        )
+    file = next((p for p in (path, *path.parents) if p.is_file()), None)
+    if file and _is_zip(file):
+        return open_zip(file, "/".join(path.relative_to(file).parts))
+    if file != path:
+        raise InputError(f"{path} does not exist. Check the path given for the source.")
+    if {".tar", ".tgz"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
+        return open_webdataset(path, columns)
+    if is_image_name(path.name) or path.suffix in (".hdf5", ".h5", ".npy"):
+        return None
+    return open_table(path, images, columns)
+
+
+def open_source(path: Path, images: Path | None, columns: Mapping[str, str]) -> Source:
+    """`images` is where a list's paths start, and `columns` holds the user's choices by role."""
+    if images and not images.exists():
+        raise InputError(f"{images} does not exist. Check the path given for --images.")
+    if source := _recognised(path, images, columns):
+        return source
+    raise InputError(
+        f"{path} is not a source of labelled images. Name a folder or zip with a folder for each "
+        "class, a CSV file with the columns path and label, a CLDatasets folder, WebDataset tars, "
+        "or a store."
+    )

@@ -1,0 +1,88 @@
+"""What every kind of image source provides, and the rules for names that they all follow."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from stream.store.model import SPLITS
+
+VALIDATION = "val"
+_SPLIT_NAMES = {name: name for name in SPLITS} | {
+    "pretraining": "pretrain",
+    "training": "train",
+    "testing": "test",
+    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+}
+_IMAGE_NAME = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|p[bgpn]m|avif|jp2|hei[cf])$", re.IGNORECASE
+)
+
+
+class Location(NamedTuple):
+    """A file below the source's root, or a member of the archive that `file` names."""
+
+    file: str
+    archive: str = ""  # "zip" or "tar".
+    offset: int = 0
+    size: int = 0
+    checksum: int = 0  # CRC-32 of a zip member's content, or of a tar member's header.
+    packed_size: int = 0
+    method: int = 0
+
+
+class Row(NamedTuple):
+    id: str
+    label: str
+    location: Location | None  # None: the image is the file or zip member that `id` names.
+    split: str | None = None
+    time: float | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str  # As the log names it.
+    root: Path
+    fingerprint: str  # Changes when the rows do, and not when the source is moved.
+    rows: Callable[[], Iterator[Row]]
+    ordered: bool = True
+    members: Callable[[], Iterable[tuple[str, Location]]] = tuple  # Of zips, by the path they have.
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_IMAGE_NAME.search(name))
+
+
+def is_hidden(name: str) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def readable(name: str) -> str:
+    """A file name as text, with any bytes that are not UTF-8 spelled out."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def split_named(text: str) -> str | None:
+    return _SPLIT_NAMES.get(re.sub(r"[-_ ]", "", text.lower()))
+
+
+def split_in(name: str) -> str | None:
+    """The split that a path's last telling word names, as in cglm_train.txt or val/003.tar."""
+    words = re.findall(r"pre[-_]?train(?:ing)?|[a-z]+", name.lower())
+    return next(filter(None, map(split_named, reversed(words))), None)
+
+
+def digest_of_texts(texts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(os.fsencode(text) + b"\0")
+    return digest.hexdigest()
+
+
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

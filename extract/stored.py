@@ -1,0 +1,83 @@
+"""Features that are already in shards, as the input of a projector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from extract.plan import Job
+from extract.tally import Report, report_of
+from stream.store.columns import Coded, coded, joined
+from stream.store.manifest import ShardRecord, read_manifest
+from stream.store.parts import Unit
+from stream.store.shard import mapped_features, read_column
+
+
+@dataclass(frozen=True)
+class StoredUnit:
+    folder: Path
+    shard: ShardRecord
+    dim: int
+    columns: tuple[str, ...]
+    report: Report
+
+    def column(self, name: str) -> NDArray[Any]:
+        column = read_column(self.folder, self.shard, name)
+        return column.decoded() if isinstance(column, Coded) else column
+
+    def norms(self) -> NDArray[Any] | None:
+        return self.column("norms") if "norms" in self.columns else None
+
+    def features(self, rows: slice | NDArray[np.int64], norms: NDArray[Any] | None) -> Tensor:
+        """-> (n, dim) float32, at the lengths that they had before they were normalised."""
+        stored = mapped_features(self.folder, self.shard, self.dim)[:][rows]
+        features = torch.from_numpy(np.array(stored)).float()
+        if norms is None:
+            return features
+        lengths: Tensor = torch.linalg.vector_norm(features, dim=1).clamp_min(1e-30)
+        return features.mul_((torch.from_numpy(norms[rows]) / lengths)[:, None])
+
+
+def stored_units(job: Job, units: Sequence[Unit]) -> dict[Unit, StoredUnit]:
+    """Those of `units` that need no images."""
+    found = {}
+    if job.plan.earlier is not None:
+        manifest = read_manifest(job.root)
+        for unit in units:
+            split = manifest.splits[unit.split]
+            shard = split.shards[unit.number]
+            found[unit] = StoredUnit(
+                job.root, shard, manifest.dim, split.columns, Report(shard.rows)
+            )
+        return found
+    parts = job.backbone_parts()
+    for unit in units:
+        if unit.split == "pretrain" and (record := parts.record(unit)) and record.shard:
+            found[unit] = StoredUnit(
+                parts.folder, record.shard, record.dim, record.columns, report_of(record)
+            )
+    return found
+
+
+class StoredSplit:
+    """Any rows of several units, by their number through all of them."""
+
+    def __init__(self, units: Sequence[StoredUnit]) -> None:
+        self._units, self._norms = units, [unit.norms() for unit in units]
+        self._starts = np.cumsum([0, *(unit.shard.rows for unit in units)])
+        columns = [coded(unit.column("labels")) for unit in units]
+        self.labels = joined(columns).codes if columns else np.empty(0, np.int32)
+
+    def read(self, rows: NDArray[np.int64]) -> Tensor:
+        """Ascending rows -> (n, dim) float32."""
+        features = torch.empty(len(rows), self._units[0].dim)
+        cuts = np.searchsorted(rows, self._starts)
+        for n, (unit, norms) in enumerate(zip(self._units, self._norms, strict=True)):
+            if len(local := rows[cuts[n] : cuts[n + 1]] - self._starts[n]):
+                features[cuts[n] : cuts[n + 1]] = unit.features(local, norms)
+        return features
