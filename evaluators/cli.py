@@ -5,58 +5,24 @@ from typing import Any
 
 import click
 
-from evaluators import Run, replay
-from evaluators.protocol import BLIND_WINDOWS, METRICS, SCALES, SEARCHES
+from evaluators import replay
+from evaluators.protocol import METRICS, PRESETS, SCALES, SEARCHES
+from evaluators.table import show
 from stream.progress import log
-from stream.terminal import print_table, printable, reporting
+from stream.terminal import reporting
 
 
-def _caption(run: Run) -> str:
-    data, rules, search = run.data, run.protocol, run.search
-    rows = f"{rules['rows']:,} rows"
-    if rules["partial"]:
-        rows = f"PARTIAL, the first {rules['rows']:,} of {data['rows']['train']:,} rows"
-    facts = [
-        rows,
-        data["synthetic"] and "synthetic",
-        rules["name"]
-        and f"protocol {rules['name']}" + " with departures" * bool(rules["departures"]),
-        rules["metric"],
-        rules["scale"] == "online" and "scaled online",
-        rules["restore_norms"] and "norms restored",
-        rules["warm_start"] and "warm start",
-        rules["unscored"] and f"first {rules['unscored']:,} unscored",
-    ]
-    caption = f"{data['store']}: {', '.join(filter(None, facts))}."
-    if "kernel" in search:
-        how = "read from the cache" if search["cached"] else f"computed ({search['kernel']})"
-        caption += f"\nExact {search['k']}-neighbour graph {how} in {search['seconds']:.2f} s."
-    return caption
+def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -> None:
+    if asked:
+        from evaluators.heads.catalogue import listing
 
-
-def _show(run: Run) -> None:
-    click.echo(printable(_caption(run)) + "\n")
-    header = ["head", "delay", "batch", "a_T", "correct", "scored"]
-    header += [*(f"IR_{key}" for key in run.IR_spans), "seconds"]
-    rows = [
-        [
-            *(
-                r.head,
-                str(r.delay),
-                str(r.batch),
-                f"{r.a_T:.4f}",
-                f"{r.correct:,}",
-                f"{r.scored:,}",
-            ),
-            *(f"{value:.4f}" for value in r.IR.values()),
-            f"{r.seconds:.2f}",
-        ]
-        for r in run.results
-    ]
-    print_table(header, rows, left=(0,))
-    if run.IR_spans:
-        spans = (f"IR_{key}: {span['test_rows']:,}" for key, span in run.IR_spans.items())
-        click.echo(f"\nTest rows in {'; '.join(spans)}.")
+        click.echo(listing())
+        click.echo(
+            "\nEvery head also takes batch=B, and every learner cost=C, to train one batch in C."
+            "\nAn option written as 'penalty=0.1|1|10' is tuned on pretrain."
+            "\nYour own head is FILE.py:NAME, or FILE.py:NAME:key=value,..."
+        )
+        context.exit()
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -96,8 +62,8 @@ def _show(run: Run) -> None:
 @click.option("--metric", type=click.Choice(METRICS), default="cosine", show_default=True)
 @click.option(
     "--protocol",
-    type=click.Choice(list(BLIND_WINDOWS)),
-    help="The ACM paper's scaler, norms, unscored rows and blind window.",
+    type=click.Choice(list(PRESETS)),
+    help="The ACM paper's scaler, norms, unscored rows, blind window and gradient batch.",
 )
 @click.option(
     "--scale",
@@ -134,30 +100,59 @@ def _show(run: Run) -> None:
     "--cache",
     metavar="DIR",
     type=click.Path(path_type=Path, file_okay=False),
-    help="Where graphs are kept.  [default: in the store]",
+    help="Where graphs and results are kept.  [default: in the store]",
 )
-@click.option("--no-cache", is_flag=True, help="Neither read nor keep a graph.")
+@click.option("--no-cache", is_flag=True, help="Neither read nor keep a graph or result.")
 @click.option(
     "--out",
     metavar="RUN",
     type=click.Path(path_type=Path),
     help="A folder for summary.json, curves and predictions.",
 )
+@click.option(
+    "--seeds",
+    metavar="N",
+    type=click.IntRange(1),
+    default=1,
+    help="Run each random head with N seeds and show their spread.",
+)
+@click.option(
+    "--checkpoint",
+    metavar="DIR",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Save learners here now and then, and resume from here.",
+)
+@click.option(
+    "--checkpoint-every",
+    metavar="SECONDS",
+    type=click.FloatRange(0),
+    default=300,
+    show_default=True,
+)
+@click.option(
+    "--list-heads",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_list_heads,
+    help="Show the built-in heads and their options, and exit.",
+)
 def main(store: Path, cache: Path | None, no_cache: bool, **options: Any) -> None:
     """Replay STORE, or a folder of ACM .npy files, and score online heads on a_t and IR_h.
 
     \b
-    Heads, with their defaults:
-      knn:k=1,weights=uniform,ties=nearest     (weights=distance, ties=smallest)
-      acm:max_k=16,period=1000,window=1000,start_k=2
-      blind:window=1
+    SPEC is NAME, NAME:key=value,... or FILE.py:NAME for your own head.
+    The names are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, sgd and er.
     Shell braces make a sweep: --head=knn:k={1,2,4}
     """
     if cache and no_cache:
         raise click.UsageError("Pass --cache or --no-cache, not both.")
     with reporting():
-        _show(replay(store, cache=cache or not no_cache, **options))
+        run = replay(store, cache=cache or not no_cache, **options)
+        show(run)
         if options["out"]:
             log.info("Saved in %s.", options["out"])
         else:
             log.info("Pass --out RUN to save the summary, curves and predictions.")
+    if any(result.error for result in run.results):
+        raise SystemExit(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stream import InputError, Store
 from stream.errors import one_of, whole_number
@@ -9,8 +10,15 @@ from stream.errors import one_of, whole_number
 METRICS = ("cosine", "euclidean")
 SCALES = ("none", "online")
 SEARCHES = ("auto", "exact")
-BLIND_WINDOWS = {"cloc": 25, "cglm": 1}  # The presets differ in nothing else.
 _PAPER_UNSCORED = 256
+
+
+class Preset(NamedTuple):
+    blind_window: int
+    gradient_batch: int
+
+
+PRESETS = {"cloc": Preset(25, 128), "cglm": Preset(1, 64)}
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,11 @@ class Protocol:
 
     @property
     def head_defaults(self) -> dict[str, dict[str, object]]:
-        return {"blind": {"window": BLIND_WINDOWS[self.name]}} if self.name else {}
+        return {"blind": {"window": PRESETS[self.name].blind_window}} if self.name else {}
+
+    @property
+    def gradient_batch(self) -> int:
+        return PRESETS[self.name].gradient_batch if self.name else self.batch
 
 
 def resolve_protocol(
@@ -35,15 +47,15 @@ def resolve_protocol(
     name: str | None,
     *,
     metric: str,
-    scale: str | None,
-    restore_norms: bool | None,
-    warm_start: bool,
-    unscored: int | None,
-    batch: int,
-    rows: int | None,
+    scale: str | None = None,
+    restore_norms: bool | None = None,
+    warm_start: bool = False,
+    unscored: int | None = None,
+    batch: int = 1,
+    rows: int | None = None,
 ) -> Protocol:
     """An option that is None takes the preset's value, or the plain default without a preset."""
-    preset = name is not None and bool(one_of("protocol", name, BLIND_WINDOWS))
+    preset = name is not None and bool(one_of("protocol", name, PRESETS))
     total = len(store["train"])
     rows = total if rows is None else whole_number("rows", rows, 1)
     if rows > total:

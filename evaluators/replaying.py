@@ -1,5 +1,6 @@
 """The whole job: settings checked, heads run, results gathered."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from evaluators.metrics import RetentionSpan, retention_curve, retention_spans
 from evaluators.protocol import SEARCHES, Protocol, departures, resolve_protocol
-from evaluators.results import Result, Run
+from evaluators.results import Result, Run, over_seeds
 from evaluators.run_folder import prepare_folder, save_run
 from stream import InputError, Store, open_store
 from stream.errors import one_of, whole_number
@@ -18,24 +19,26 @@ from stream.progress import log
 from stream.store.summary import is_synthetic
 
 if TYPE_CHECKING:  # These import numba, which `--help` must not wait for.
-    from evaluators.driver import Labels, Trial
-    from evaluators.heads.specs import Head
+    from evaluators.driver.running import Job
+    from evaluators.driver.trial import Labels, Trial
+    from evaluators.heads.plans import Plan
 
 Location = str | os.PathLike[str]
-USUAL_GRAPH_K, MAX_K = 16, 4096
+MAX_K = 4096
 
 
 def _listed(given: object) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    several = isinstance(given, Iterable) and not isinstance(given, str) and not callable(given)
+    return list(given) if several else [given]  # type: ignore[call-overload]
 
 
-def _graph_width(needs: dict[str, int], graph_k: int | None) -> int:
-    """`needs` gives each neighbour head's k."""
-    spec, needed = max(needs.items(), key=lambda need: need[1], default=("", 1))
-    width = max(USUAL_GRAPH_K, needed) if graph_k is None else whole_number("graph_k", graph_k, 1)
-    if needed > width:
-        raise InputError(f"'{spec}' needs {needed} neighbours, but --graph-k is {width}. Raise it.")
-    if width > MAX_K:
+def _graph_width(plans: "list[Plan]", usual: int, fixed: bool) -> int:
+    widest = max(plans, key=lambda plan: plan.k)
+    if fixed and widest.k > usual:
+        raise InputError(
+            f"'{widest.name}' needs {widest.k} neighbours, but --graph-k is {usual}. Raise it."
+        )
+    if (width := max(usual, widest.k)) > MAX_K:
         raise InputError(f"{width:,} neighbours pass the limit of {MAX_K:,}. Take a smaller k.")
     return width
 
@@ -46,45 +49,97 @@ def _graph_cache(store: Store, cache: bool | Location) -> GraphCache | None:
     return GraphCache.of_store(store.path) if cache and store.path else None
 
 
-def _head_departures(heads: "list[Head]", protocol: Protocol) -> list[str]:
-    from evaluators.heads.specs import parse_head
+def _head_departures(plans: "list[Plan]", protocol: Protocol) -> list[str]:
+    from evaluators.heads.catalogue import BUILT_IN
 
-    return [
-        f"{head.name}'s {key} is {head.options[key]}, not {theirs}"
-        for head in heads
-        if protocol.name and head.name in ("acm", "blind")
-        for key, theirs in parse_head(head.name, protocol.head_defaults).options.items()
-        if head.options[key] != theirs
-    ]
+    found = []
+    for plan in plans if protocol.name else ():
+        usual = {"batch": protocol.gradient_batch if plan.gradient else protocol.batch}
+        if plan.built_in in ("acm", "blind"):
+            usual |= asdict(
+                BUILT_IN[plan.built_in](**protocol.head_defaults.get(plan.built_in, {}))
+            )
+        ours, name = plan.options | {"batch": plan.batch}, plan.built_in or plan.name
+        found += [f"{name}'s {k} is {ours[k]}, not {v}" for k, v in usual.items() if ours[k] != v]
+    return list(dict.fromkeys(found))
 
 
-def _result(trial: "Trial", labels: "Labels", spans: list[RetentionSpan]) -> Result:
+def _result(
+    trial: "Trial", tuned: dict[str, Any] | None, labels: "Labels", spans: list[RetentionSpan]
+) -> Result:
     accuracy, retention, curve = trial.accuracy, {}, None
-    if trial.test is not None:
+    if trial.test is not None and not trial.error:
         hits = trial.test == labels.test
         retention = {span.key: int(hits[span.rows].sum()) / len(span.rows) for span in spans}
         h, correct = retention_curve(hits)
         curve = h, correct / h
     return Result(
-        head=trial.head.spec,
-        options=trial.head.options,
+        head=trial.plan.name,
+        options=trial.plan.options,
         delay=trial.delay,
-        batch=trial.batch,
-        a_T=accuracy.correct / accuracy.scored,
+        batch=trial.plan.batch,
+        cost=trial.plan.cost,
+        seed=trial.seed,
+        a_T=math.nan if trial.error else accuracy.correct / accuracy.scored,
         correct=accuracy.correct,
         scored=accuracy.scored,
         IR=retention,
+        updates=trial.updates,
         seconds=trial.seconds,
+        reused=trial.reused,
+        tuned=tuned,
+        error=trial.error,
         online=trial.online,
         test=trial.test,
-        a_t=(accuracy.t, accuracy.curve),
+        a_t=None if trial.error else (accuracy.t, accuracy.curve),
         IR_h=curve,
+    )
+
+
+def _run(
+    job: "Job", heads: "list[list[Plan]]", delays: list[int], seeds: int, spans: list[RetentionSpan]
+) -> Run:
+    from evaluators.driver.trial import Trial
+    from evaluators.driver.tuning import tuned
+
+    store, rules, labels = job.store, job.protocol, job.labels
+    plans = [plan for head in heads for plan in head]
+    departed = departures(rules, store, delays) + _head_departures(plans, rules)
+    for departure in departed:
+        log.warning("Departure from the %s protocol: %s.", rules.name, departure)
+    lines = []
+    for by_delay in tuned(job, heads, delays):
+        for (plan, how), delay in zip(by_delay, delays, strict=True):
+            own_seeds = [0] if plan.seed is None else range(plan.seed, plan.seed + seeds)
+            lines.append(([Trial(plan, delay, seed, rules, labels) for seed in own_seeds], how))
+    search = job.run([trial for trials, _ in lines for trial in trials])
+    results: list[Result] = []
+    spreads = []
+    for trials, how in lines:
+        line = [_result(trial, how, labels, spans) for trial in trials]
+        if len(line) > 1 and not any(result.error for result in line):
+            spreads.append(over_seeds(line, len(results)))
+        results += line
+    mixed = len({plan.batch for plan in plans}) > 1
+    return Run(
+        results=results,
+        over_seeds=spreads,
+        classes=labels.classes,
+        protocol=asdict(rules) | {"mixed_batches": mixed, "departures": departed},
+        search=search,
+        data={
+            "store": store.path and str(store.path),
+            "synthetic": is_synthetic(store),
+            "dim": store["train"].features.shape[1],
+            "rows": {name: len(split) for name, split in store.splits.items()},
+        },
+        IR_spans={span.key: {"unit": span.unit, "test_rows": len(span.rows)} for span in spans},
     )
 
 
 def replay(
     store: Store | Location,
-    heads: Iterable[str] | str = ("acm", "blind"),
+    heads: object = ("acm", "blind"),
     *,
     delays: Iterable[int] | int = 0,
     batch: int = 1,
@@ -96,33 +151,35 @@ def replay(
     unscored: int | None = None,
     warm_start: bool = False,
     rows: int | None = None,
+    seeds: int = 1,
     search: str = "auto",
     graph_k: int | None = None,
     threads: int | None = None,
     cache: bool | Location = True,
+    checkpoint: Location | None = None,
+    checkpoint_every: float = 300,
     out: Location | None = None,
 ) -> Run:
     """Replay a stream and score each head at each delay. The options are `replay-stream`'s.
 
-    `cache` is a folder, False for none, or True for the store's own (arrays have none).
+    `heads` is one head or a list: specs, learners, neighbour rules, or `Head`s. `cache` is a
+    folder, False for none, or True for the store's own (arrays have none).
 
     >>> from stream import from_arrays
     >>> rows = from_arrays([[1, 0], [0, 1], [2, 0], [0, 3]], ["a", "b", "a", "b"])
     >>> [result.a_T for result in replay(rows, ["knn:k=1", "blind"]).results]
     [0.5, 0.0]
     """
-    from evaluators.driver import Labels, Trial, run_label_rule, run_neighbour_rules
-    from evaluators.heads.interface import LabelRule, NeighbourRule
-    from evaluators.heads.specs import parse_head
-    from stream.inputs import Inputs
-    from stream.neighbours.graph import joining
+    from evaluators.driver.running import Job, Resources
+    from evaluators.driver.trial import Labels
+    from evaluators.heads.catalogue import real_number
+    from evaluators.heads.loading import HeadFiles
+    from evaluators.heads.plans import USUAL_K, plans_for
 
     if isinstance(store, str | os.PathLike):
         store = open_store(store)
     if not isinstance(store, Store):
-        raise InputError(
-            "replay takes a path or a store. For arrays, use stream.from_arrays(x, y)."
-        )
+        raise InputError("replay takes a path or a store. For arrays, use from_arrays(x, y).")
     rules = resolve_protocol(
         store,
         protocol,
@@ -134,47 +191,29 @@ def replay(
         batch=batch,
         rows=rows,
     )
-    parsed = [parse_head(spec, rules.head_defaults) for spec in _listed(heads)]
+    usual_k, files = (
+        whole_number("graph_k", USUAL_K if graph_k is None else graph_k, 1),
+        HeadFiles(),
+    )
+    planned = [plans_for(head, rules, usual_k, files) for head in _listed(heads)]
     lags = [whole_number("delay", delay, 0) for delay in _listed(delays)]
-    if not parsed or not lags:
+    if not planned or not lags:
         raise InputError("There is nothing to replay. Give at least one head and one delay.")
+    width = _graph_width(
+        [plan for plans in planned for plan in plans], usual_k, graph_k is not None
+    )
     spans = retention_spans(store, [str(h).strip() for h in _listed(ir)], rules.rows)
-    needs = {head.spec: head.rule.k for head in parsed if isinstance(head.rule, NeighbourRule)}
-    width = _graph_width(needs, graph_k)
     one_of("search", search, SEARCHES)
-    threads = usable_threads() if threads is None else whole_number("threads", threads, 1)
+    resources = Resources(
+        threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
+        cache=_graph_cache(store, cache),
+        checkpoint=None if checkpoint is None else Path(checkpoint),
+        checkpoint_seconds=real_number("checkpoint_every", checkpoint_every, 0),
+    )
     if out is not None:
         prepare_folder(Path(out))
-    departed = departures(rules, store, lags) + _head_departures(parsed, rules)
-    for departure in departed:
-        log.warning("Departure from the %s protocol: %s.", rules.name, departure)
-
-    labels = Labels.read(store, rules)
-    trials = [Trial(head, delay, rules, labels) for head in parsed for delay in lags]
-    for trial in trials:
-        if isinstance(trial.head.rule, LabelRule):
-            run_label_rule(trial, trial.head.rule, labels)
-    searched: dict[str, Any] = {"mode": "exact", "recall": 1.0, "cached": False, "seconds": 0.0}
-    if needs:
-        inputs = Inputs(store, rules.warm_start, rules.restore_norms, rules.scale == "online")
-        with joining(inputs, rules.metric, width, _graph_cache(store, cache), threads) as join:
-            run_neighbour_rules(trials, join, labels, rules.batch)
-        searched |= {"cached": not join.computed_blocks, "seconds": join.seconds}
-        searched |= {"k": width, "kernel": join.kernel_name, "threads": threads}
-
-    run = Run(
-        results=[_result(trial, labels, spans) for trial in trials],
-        classes=labels.classes,
-        protocol=asdict(rules) | {"departures": departed},
-        search=searched,
-        data={
-            "store": store.path and str(store.path),
-            "synthetic": is_synthetic(store),
-            "dim": store["train"].features.shape[1],
-            "rows": {name: len(split) for name, split in store.splits.items()},
-        },
-        IR_spans={span.key: {"unit": span.unit, "test_rows": len(span.rows)} for span in spans},
-    )
+    job = Job(store, rules, Labels.read(store, rules), width, resources)
+    run = _run(job, planned, lags, whole_number("seeds", seeds, 1), spans)
     if out is not None:
         save_run(run, Path(out))
     return run

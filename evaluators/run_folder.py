@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import tempfile
 from contextlib import ExitStack
@@ -17,6 +18,10 @@ from stream.errors import InputError
 
 FORMAT = 1
 SUMMARY = "summary.json"
+_FIELDS = (
+    *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
+    *("updates", "seconds", "reused", "tuned", "error"),
+)
 _PREDICTIONS = re.compile(r"[0-9]{3,}-(online|test)\.npy")
 
 
@@ -38,31 +43,35 @@ def prepare_folder(folder: Path) -> None:
         raise InputError(f"{folder} cannot be written ({error.strerror}). Change --out.") from None
 
 
+def _plain(value: object) -> object:
+    """An option of a user's head, as JSON can hold it."""
+    if isinstance(value, dict):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.item() if isinstance(value, np.generic) else value
+    finite = isinstance(value, float) and math.isfinite(value)
+    return value if finite or value is None or isinstance(value, int | str) else repr(value)
+
+
 def _entry(index: int, result: Result) -> dict[str, Any]:
-    files = {split: f"predictions/{index:03d}-{split}.npy" for split in ("online", "test")}
-    return {
-        "head": result.head,
-        "options": result.options,
-        "delay": result.delay,
-        "batch": result.batch,
-        "seed": 0,
-        "a_T": result.a_T,
-        "correct": result.correct,
-        "scored": result.scored,
-        "IR": result.IR,
-        "seconds": result.seconds,
-        "online": files["online"],
-        "test": None if result.test is None else files["test"],
-    }
+    fields = {name: getattr(result, name) for name in _FIELDS}
+    fields |= {"options": _plain(result.options), "tuned": _plain(result.tuned)}
+    for split in ("online", "test"):
+        absent = result.error or getattr(result, split) is None
+        fields[split] = None if absent else f"predictions/{index:03d}-{split}.npy"
+    return fields | ({"a_T": None} if result.error else {})
 
 
 def _write_curves(path: Path, names: tuple[str, str], curves: list[tuple[Result, Curve]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        writer.writerow(["head", "delay", *names])
+        writer.writerow(["head", "delay", "batch", "seed", *names])
         for result, (x, y) in curves:
+            # A spreadsheet would run a name that starts like a formula.
+            head = "'" * result.head.startswith(("=", "+", "-", "@", "\t", "\r")) + result.head
             points = zip(x.tolist(), y.tolist(), strict=True)
-            writer.writerows((result.head, result.delay, *point) for point in points)
+            writer.writerows((head, result.delay, result.batch, result.seed, *p) for p in points)
 
 
 def save_run(run: Run, folder: Path) -> None:
@@ -76,6 +85,7 @@ def save_run(run: Run, folder: Path) -> None:
         "search": run.search,
         "IR_spans": run.IR_spans,
         "results": entries,
+        "over_seeds": run.over_seeds,
         "classes": run.classes,
     }
     (folder / "predictions").mkdir(parents=True, exist_ok=True)
@@ -87,12 +97,12 @@ def save_run(run: Run, folder: Path) -> None:
             return stack.enter_context(replacing(folder / name))
 
         staged(SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
-        _write_curves(staged("a_t.csv"), ("t", "a_t"), [(r, r.a_t) for r in run.results])
+        _write_curves(staged("a_t.csv"), ("t", "a_t"), [(r, r.a_t) for r in run.results if r.a_t])
         if retention := [(r, r.IR_h) for r in run.results if r.IR_h]:
             _write_curves(staged("ir_h.csv"), ("h_test_rows", "IR_h"), retention)
         for entry, result in zip(entries, run.results, strict=True):
             for split, predictions in (("online", result.online), ("test", result.test)):
-                if predictions is not None:
+                if entry[split] and predictions is not None:
                     with staged(entry[split]).open("wb") as file:
                         np.save(file, predictions)
         for path in sorted(stale, reverse=True):  # The summary first.

@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -32,6 +34,15 @@ def usable_threads(root: Path = Path("/")) -> int:
             mount = root / "sys/fs/cgroup" / controllers
             limit = min(limit, *(_quota(mount / folder) for folder in (group, *group.parents)))
     return math.ceil(limit)
+
+
+def allow_open_files(count: int) -> None:
+    """Raise the soft limit on open files, where `count` more would come near it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and 4 * count > soft:
+        with suppress(ValueError, OSError):
+            wanted = soft + count if hard == resource.RLIM_INFINITY else min(soft + count, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def user_cache_folder() -> Path:

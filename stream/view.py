@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from stream.compiled import compiled
 from stream.store.checks import MAX_MAGNITUDE, checked_features, rows_of
+from stream.store.features import RandomAccess
 from stream.store.model import Split, where
 
 
@@ -48,13 +50,26 @@ class Segment:
     def __len__(self) -> int:
         return len(self.split)
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        rows = self.split.features[start:stop]
+    def _restored(
+        self, rows: NDArray[Any], which: slice | NDArray[np.int64]
+    ) -> NDArray[np.float32]:
         if rows.dtype == np.float16:
             rows = _widened(read_only(rows.view(np.uint16).reshape(-1))).reshape(rows.shape)
-        if self.norms is not None:
-            with np.errstate(over="ignore", invalid="ignore"):
-                rows = rows * self.norms[start:stop, None]
+        if self.norms is None:
+            return rows
+        with np.errstate(over="ignore", invalid="ignore"):
+            return rows * self.norms[which, None]
+
+    @cached_property
+    def _by_number(self) -> RandomAccess:
+        return RandomAccess(self.split.features)
+
+    def take(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Rows that `read` has already checked."""
+        return self._restored(self._by_number[rows], rows)
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        rows = self._restored(self.split.features[start:stop], slice(start, stop))
         # Files opened in place have not been checked yet, and a shard may have been damaged since.
         if not -MAX_MAGNITUDE <= rows.min() <= rows.max() <= MAX_MAGNITUDE:
             checked_features(rows, rows_of(where(self.split), start))
@@ -77,3 +92,13 @@ class Concatenated:
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         pieces = list(self._pieces(start, stop))
         return read_only(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+
+    def take(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        if len(self.segments) == 1:
+            return read_only(self.segments[0].take(rows))
+        out = np.empty((len(rows), self.segments[0].split.features.shape[1]), np.float32)
+        for segment in self.segments:
+            inside = (rows >= 0) & (rows < len(segment))
+            out[inside] = segment.take(rows[inside])
+            rows = rows - len(segment)
+        return read_only(out)

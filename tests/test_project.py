@@ -56,13 +56,15 @@ def test_the_wheel_works_elsewhere_and_a_second_run_compiles_nothing(tmp_path):
     assert json.loads((tmp_path / "run/summary.json").read_text())["results"][0]["scored"] == 244
 
 
-@pytest.mark.parametrize("module", ["stream.store.in_place", "evaluators.replaying"])
+@pytest.mark.parametrize(
+    "module", ["stream.store.in_place", "evaluators.replaying", "evaluators.checking"]
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/write-a-head.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})

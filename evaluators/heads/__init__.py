@@ -1,1 +1,1 @@
-"""The built-in heads. A head is a frozen dataclass whose fields are its options."""
+"""Heads: their interfaces, the built-in ones, and how users' own are loaded and checked."""

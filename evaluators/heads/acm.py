@@ -33,7 +33,7 @@ class Acm:
     @property
     def choice(self) -> Choice:
         first = min(self.start_k, self.k).bit_length() - 1
-        return Choice(self.k.bit_length(), first, self.period, self.window)
+        return Choice(first, self.period, self.window)
 
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
         ks = [2**power for power in range(self.k.bit_length())]

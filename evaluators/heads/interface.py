@@ -1,34 +1,76 @@
-"""What the driver gives a head, and what it takes back. Labels are indices into sorted classes."""
+"""The kinds of head, as the driver sees them. Users write learners and rule functions."""
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 NONE = -1  # No neighbour, or no prediction.
+Rows = NDArray[np.float32]
+Codes = NDArray[np.int64]
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """Classes are numbered 0, 1, 2, ... in the order in which the learner first meets them."""
+
+    def learn(self, x: Rows, y: Codes) -> object:
+        """Learn rows x (n, d) with classes y (n,)."""
+
+    def predict(self, x: Rows) -> ArrayLike:
+        """(n, d) -> (n,) classes, or -1 for none. Output r may depend on row r alone."""
+
+
+@runtime_checkable
+class BlockLearner(Learner, Protocol):
+    """A built-in learner that is exact row by row, yet works a block at a time."""
+
+    @property
+    def block_rows(self) -> int: ...
+
+    def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
+        """Learn x, and predict query r as if just the first visible[r] rows had been learned."""
+
+
+@runtime_checkable
+class Replaying(Protocol):
+    """A built-in learner that reads its past from the store, and so need not keep it."""
+
+    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]]) -> None:
+        """`past` gives the rows and classes at positions among those learned so far."""
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A learner that can be checkpointed."""
+
+    def state_dict(self) -> Mapping[str, ArrayLike]: ...
+
+    def load_state_dict(self, state: Mapping[str, NDArray[Any]]) -> object: ...
 
 
 class Neighbours(NamedTuple):
-    """Each query's learned neighbours, nearest first. Both arrays are read-only."""
+    """Each query's learned neighbours, nearest first. Labels index the sorted classes."""
 
     labels: NDArray[np.int32]  # (n, k)
     distances: NDArray[np.float32]  # (n, k)
 
 
 class Choice(NamedTuple):
-    """How the driver picks among a rule's candidates: see `evaluators.choosing`."""
+    """How the driver picks among a rule's candidates: see `evaluators.driver.choosing`."""
 
-    candidates: int
     first: int
     period: int
     window: int
 
 
 @runtime_checkable
-class NeighbourRule(Protocol):
+class Vote(Protocol):
+    """A built-in neighbour rule. It has no state, so threads may share it."""
+
     @property
-    def k(self) -> int:
-        """How many neighbours it needs."""
+    def k(self) -> int: ...
 
     @property
     def choice(self) -> Choice | None:

@@ -1,50 +1,87 @@
-"""From `name:key=value,...` to a head."""
+"""How users name a head: as text, as an object, or as a `Head` that adds options to either."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, get_args
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from evaluators.heads.acm import Acm
-from evaluators.heads.blind import Blind
-from evaluators.heads.interface import LabelRule, NeighbourRule
-from evaluators.heads.knn import Knn
-from stream.errors import InputError, one_of, whole_number
+from stream.errors import InputError
 
-BUILT_IN: dict[str, Any] = {"knn": Knn, "acm": Acm, "blind": Blind}
+_FILE_SPEC = re.compile(r"(.+?\.py(?::\w+)?)(?:[:,](.*))?", re.DOTALL)
 
 
-@dataclass(frozen=True)
 class Head:
-    spec: str  # As the user wrote it.
-    name: str
-    options: dict[str, Any]  # With the defaults filled in.
-    rule: NeighbourRule | LabelRule
+    """A head with options, for `replay`: `Head(MyLearner, name="mine", batch=64, lr=0.1)`.
+
+    `head` is a spec such as "knn:k=5" or "file.py:Name", a learner, its class, a function that
+    makes one, or a neighbour rule. `tune` gives options whose best value is sought on `pretrain`.
+    """
+
+    def __init__(
+        self,
+        head: object,
+        /,
+        *,
+        name: str | None = None,
+        tune: Mapping[str, Iterable[Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._tune = {key: list(values) for key, values in (tune or {}).items()}
+        self._options, self._target = options, head
+        shown = [f"{key}={value}" for key, value in options.items()]
+        shown += [f"{key}={'|'.join(map(str, values))}" for key, values in self._tune.items()]
+        if isinstance(head, str):
+            self._target, written = _split(head.strip())
+            self._read(head, written)
+            base, joiner = head, "," if written else ":"
+        else:
+            base, joiner = getattr(head, "__name__", type(head).__name__), ":"
+        self._name = name or base + (joiner + ",".join(shown) if shown else "")
+        if empty := [key for key, values in self._tune.items() if not values]:
+            raise InputError(f"The head '{self._name}' gives no values to try for {empty[0]}.")
+
+    def __repr__(self) -> str:
+        return f"Head({self._name!r})"
+
+    def _read(self, spec: str, written: str) -> None:
+        for item in filter(str.strip, written.split(",")):
+            key, equals, text = (part.strip() for part in item.partition("="))
+            key = key.replace("-", "_")
+            if not equals:
+                raise InputError(
+                    f"In the head '{spec}', '{item}' is not key=value. Write options as in "
+                    f"'knn:k=5,ties=smallest', and give each head its own --head."
+                )
+            if key in self._options or key in self._tune:
+                raise InputError(f"The head '{spec}' sets {key} twice. Keep one.")
+            if "|" in text:
+                self._tune[key] = [_value(part.strip()) for part in text.split("|")]
+            else:
+                self._options[key] = _value(text)
 
 
-def _value(option: str, text: str, kind: Any) -> object:
-    if kind is int:
-        return whole_number(option, int(text) if text.isdecimal() and len(text) < 99 else text, 1)
-    return one_of(option, text, get_args(kind))
+def _split(spec: str) -> tuple[str, str]:
+    """The head's name, or FILE:NAME; and its options."""
+    if match := _FILE_SPEC.fullmatch(spec):
+        return match[1], match[2] or ""
+    name, _, written = spec.partition(":")
+    return name.strip(), written
 
 
-def parse_head(spec: str, defaults: Mapping[str, Mapping[str, object]]) -> Head:
-    """`defaults` gives, by head, the options that a protocol sets."""
-    if not isinstance(spec, str):
-        raise InputError(f"A head is text such as 'knn:k=5', not {spec!r}.")
-    name, _, written = (part.strip() for part in spec.partition(":"))
-    build = BUILT_IN[one_of("head", name, BUILT_IN)]
-    kinds = {field.name: field.type for field in fields(build)}
-    options: dict[str, object] = {}
-    for item in filter(str.strip, written.split(",")):
-        key, equals, text = (part.strip() for part in item.partition("="))
-        if not equals:
-            raise InputError(
-                f"In the head '{spec}', '{key}' is not key=value. Write options as in "
-                f"'knn:k=5,ties=smallest', and give each head its own --head."
+def _value(text: str) -> object:
+    """A number, True, False, None or quoted text; anything else stays as it was typed."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return (
+                {"true": True, "false": False}.get(text)
+                if text in ("true", "false")
+                else ast.literal_eval(text)
             )
-        key = one_of(f"{name} option", key.replace("-", "_"), kinds)
-        if key in options:
-            raise InputError(f"The head '{spec}' sets {key} twice. Keep one.")
-        options[key] = _value(f"{name}'s {key}", text, kinds[key])
-    rule = build(**{**defaults.get(name, {}), **options})
-    return Head(spec, name, asdict(rule), rule)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def parts_of(head: Head) -> tuple[str, object, dict[str, Any], dict[str, list[Any]]]:
+    """Its name in results, what it names or is, its fixed options and those to tune."""
+    return head._name, head._target, dict(head._options), head._tune

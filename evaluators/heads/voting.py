@@ -80,14 +80,15 @@ def _tallied(
     for r in range(len(labels)):
         leader, lead, used = NONE, 0.0, 0
         for column in range(len(ks)):
-            while used < ks[column] and (label := labels[r, used]) >= 0:
+            while used < ks[column] and labels[r, used] >= 0:
+                label = np.int64(labels[r, used])
                 if not to_smallest and totals[label] == 0:
                     precedence[label] = used
                 totals[label] += _weight(distances[r, used], distances[r, 0]) if by_distance else 1
                 if totals[label] > lead or (
                     totals[label] == lead and precedence[label] < precedence[leader]
                 ):
-                    leader, lead = label, totals[label]
+                    leader, lead = int(label), totals[label]
                 used += 1
             winners[r, column] = leader
         for j in range(used):

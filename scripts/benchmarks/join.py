@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,7 +20,7 @@ from stream import Store
 from stream.inputs import Inputs
 from stream.machine import usable_threads
 from stream.neighbours.digests import SETTLED_NANOSECONDS
-from stream.neighbours.graph import joining
+from stream.neighbours.graph import Join
 from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels, choose_kernel
 from stream.progress import progress
 
@@ -29,7 +30,8 @@ HNSWLIB_ROWS = 60_000
 
 
 def _join(store: Store, rows: int) -> NDArray[np.int32]:
-    with joining(Inputs(store), "cosine", K, None, usable_threads()) as join:
+    with ThreadPoolExecutor(usable_threads()) as pool:
+        join = Join(Inputs(store), "cosine", K, None, usable_threads(), pool)
         graph = join.of_stream(rows, batch=1, delay=0)
         with progress("Join", join.work(graph)) as task:
             return np.concatenate([block.rows for _, block in join.blocks(graph, task)])

@@ -5,7 +5,7 @@ Nothing here or below it can reach a label.
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -173,14 +173,3 @@ class Join:
                         self._cache.save(keys[0], block)
             yield start, block
             task.advance(stop - start)
-
-
-@contextmanager
-def joining(
-    inputs: Inputs, metric: str, k: int, cache: GraphCache | None, threads: int
-) -> Iterator[Join]:
-    pool = ThreadPoolExecutor(threads)
-    try:
-        yield Join(inputs, metric, k, cache, threads, pool)
-    finally:
-        pool.shutdown(cancel_futures=True)

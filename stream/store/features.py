@@ -3,12 +3,15 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stream.machine import allow_open_files
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,25 @@ class Features:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self[:], dtype, copy=copy)
+
+
+class RandomAccess:
+    """Rows by number. Unlike `Features` it keeps the files that it has touched mapped."""
+
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self._whole = cache(lambda index: features._parts[index][:])
+        allow_open_files(len(features._parts))
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        features, starts = self._features, self._features._starts
+        if len(features._parts) == 1:
+            return np.asarray(self._whole(0)[rows], features.dtype)
+        out = np.empty((len(rows), features.shape[1]), features.dtype)
+        for at, row in enumerate(rows.tolist()):
+            index = bisect_right(starts, row) - 1
+            out[at] = self._whole(index)[row - starts[index]]
+        return out
 
 
 def pieces_of(features: Features, start: int, stop: int) -> Iterator[tuple[Part, slice]]:

@@ -41,7 +41,7 @@ def test_a_run_folder_can_be_scored_again_from_its_files(replay_stream):
         assert (result["a_T"], result["scored"]) == (online.mean(), 300)
         spans = {"10": test[-10:], "12.5%": test[-5:], "stream:100": test[20:30], "all": test}
         assert result["IR"] == {key: hits.mean() for key, hits in spans.items()}
-        key = [result["head"], str(result["delay"])]
+        key = [result["head"], str(result["delay"]), "1", "0"]
         assert [*key, "77", str(online[:77].mean())] in curves[0]
         assert [*key, "13", str(test[-13:].mean())] in curves[1]
         assert f"{result['a_T']:.4f}" in output.stdout

@@ -29,6 +29,7 @@ def stores(real_data, tmp_path_factory):
         ("outdoor", "knn:k=5", 0, 1, {"cosine": 3254, "euclidean": 3261}),
         ("outdoor", "knn:k=1", 10, 1, {"cosine": 2168, "euclidean": 2134}),
         ("outdoor", "knn:k=1", 0, 64, {"cosine": 2240, "euclidean": 2211}),
+        ("outdoor", "ncm", 0, 1, {"euclidean": 2426}),
         ("weather", "knn:k=5", 0, 1, {"euclidean": 14226}),
         ("outdoor", "blind:window=1", 0, 1, {"cosine": 3609}),
         ("outdoor", "blind:window=1", 10, 1, {"cosine": 96}),

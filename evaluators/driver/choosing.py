@@ -49,10 +49,10 @@ class Chooser:
     `window` of them; of equals, the first. Until then it takes candidate `first`.
     """
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: Choice, candidates: int) -> None:
         self._choice = choice
         self._base = 0
-        self._hits = np.zeros((1, choice.candidates), np.int32)  # Of rows before base + i.
+        self._hits = np.zeros((1, candidates), np.int32)  # Of rows before base + i.
 
     def record(self, candidates: NDArray[np.int32], labels: NDArray[np.int32]) -> None:
         """Add the next rows' candidates (n, c) and labels (n,). Horizons keep them unread."""

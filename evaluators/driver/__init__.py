@@ -1,0 +1,1 @@
+"""Runs heads under the horizon rule. Only this package pairs labels with rows."""

@@ -1,0 +1,149 @@
+"""Learners' results and checkpoints on disk, each under a key of all that decides it."""
+
+import hashlib
+import inspect
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import evaluators
+import stream
+from evaluators.driver.learners import Learning
+from evaluators.driver.trial import Labels, Trial
+from evaluators.protocol import Protocol
+from stream.atomic import replacing
+from stream.neighbours.cache import GraphCache
+from stream.neighbours.digests import digest_of
+from stream.progress import log
+
+FORMAT = 1
+Arrays = Mapping[str, NDArray[Any]]
+
+
+@cache
+def _code_version() -> str:
+    """The release and its source, since an install from git can change under one number."""
+    packages = (Path(str(package.__file__)).parent for package in (evaluators, stream))
+    source = b"".join(path.read_bytes() for p in packages for path in sorted(p.rglob("*.py")))
+    return digest_of(version("replay-stream"), np.__version__, hashlib.sha256(source).hexdigest())
+
+
+def _save(path: Path, arrays: Arrays) -> None:
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, allow_pickle=False, format=FORMAT, **arrays)
+
+
+def _load(path: Path) -> Arrays | None:
+    """None for a file that is absent or damaged: zip members carry checksums."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
+            return dict(saved) if saved["format"] == FORMAT else None
+    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        return None
+
+
+class Keys:
+    def __init__(self, protocol: Protocol, labels: Labels, features: Callable[[], object]) -> None:
+        self._protocol, self._labels, self._features = protocol, labels, features
+
+    @cached_property
+    def _of_run(self) -> str:
+        labels = hashlib.sha256(self._labels.learned.data).hexdigest(), len(self._labels.classes)
+        rules = {key: value for key, value in asdict(self._protocol).items() if key != "batch"}
+        return digest_of(FORMAT, _code_version(), rules, labels, self._features())
+
+    def of(self, trial: Trial, *more: object) -> str:
+        plan = trial.plan
+        head = plan.built_in or plan.name, repr(sorted(plan.options.items()))
+        return digest_of(self._of_run, head, plan.batch, plan.cost, trial.delay, trial.seed, more)
+
+
+class Results:
+    """Finished trials of built-in learners, beside the graphs. A user's head is never kept."""
+
+    def __init__(self, cache: GraphCache, keys: Keys) -> None:
+        self._cache, self._keys = cache, keys
+
+    def restore(self, trial: Trial) -> bool:
+        for folder in self._cache.folders if trial.plan.built_in else ():
+            if saved := _load(folder / f"{self._keys.of(trial)}.result"):
+                trial.online = saved["online"].astype(np.int32)
+                trial.test = None if trial.test is None else saved["test"].astype(np.int32)
+                trial.updates = int(saved["updates"]) if trial.plan.gradient else None
+                trial.seconds, trial.reused = float(saved["seconds"]), True
+                trial.score(len(trial.online))
+                return True
+        return False
+
+    def keep(self, trial: Trial) -> None:
+        if not trial.plan.built_in or trial.error or not (folder := self._cache.writable):
+            return
+        arrays = {
+            "online": trial.online,
+            "test": trial.online[:0] if trial.test is None else trial.test,
+        }
+        arrays = {
+            k: v.astype(np.int16) if v.max(initial=0) < 2**15 else v for k, v in arrays.items()
+        }
+        arrays |= {"updates": np.array(trial.updates or 0), "seconds": np.array(trial.seconds)}
+        try:
+            _save(folder / f"{self._keys.of(trial)}.result", arrays)
+        except OSError as error:
+            log.warning("%s: %s. The result is not kept for reuse.", folder, error.strerror)
+
+
+class Checkpoints:
+    """Unfinished trials. A user's head is known by its name, options, file and first state."""
+
+    def __init__(self, folder: Path, keys: Keys) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._keys = folder, keys
+        self._paths: dict[Learning, Path] = {}
+
+    def _identity(self, learning: Learning) -> str:
+        digest = hashlib.sha256()
+        if source := learning.trial.plan.source:
+            digest.update(source.read_bytes())
+        with suppress(OSError, TypeError):  # A class from a notebook has no file.
+            digest.update(Path(inspect.getfile(type(learning.head))).read_bytes())
+        for _, value in sorted(learning.head.state_dict().items()):
+            digest.update(np.asarray(value).tobytes())
+        return digest.hexdigest()
+
+    def resume(self, learning: Learning) -> None:
+        trial = learning.trial
+        if not learning.resumable:
+            log.warning(
+                "'%s' has no state_dict and load_state_dict, so it cannot resume.", trial.plan.name
+            )
+            return
+        with trial.running():
+            try:
+                key = self._keys.of(trial, self._identity(learning))
+                self._paths[learning] = self._folder / f"{key}.checkpoint"
+                if saved := _load(self._paths[learning]):
+                    learning.restore(saved)
+                    log.info("'%s' resumes at row %d.", trial.plan.name, learning.position)
+            except (Exception, SystemExit) as error:
+                raise trial.failure(error, "while resuming") from None
+
+    def save(self) -> None:
+        for learning, path in self._paths.items():
+            if not learning.trial.error:
+                try:
+                    _save(path, learning.state())
+                except Exception as error:  # Not worth the run that it was meant to protect.
+                    log.warning("No checkpoint of '%s': %s", learning.trial.plan.name, error)
+
+    def remove(self) -> None:
+        for learning, path in self._paths.items():
+            if not learning.trial.error:
+                path.unlink(missing_ok=True)

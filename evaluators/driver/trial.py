@@ -1,0 +1,131 @@
+"""One head at one delay and seed: its predictions, its accuracy so far, and any failure."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.interface import NONE
+from evaluators.heads.loading import own_traceback
+from evaluators.heads.plans import Plan
+from evaluators.metrics import OnlineAccuracy
+from evaluators.protocol import Protocol
+from stream import InputError, Store
+from stream.horizon import horizons
+from stream.progress import log
+from stream.store.columns import joined
+from stream.store.model import coded_column
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Labels as indices into the sorted `classes`: the smaller index is the smaller label."""
+
+    classes: list[int] | list[str]
+    learned: NDArray[np.int32]  # Warm-start rows, then the replayed rows of the stream.
+    stream: NDArray[np.int32]
+    test: NDArray[np.int32] | None
+
+    @classmethod
+    def read(cls, store: Store, protocol: Protocol) -> "Labels":
+        names = ["pretrain"] * protocol.warm_start + ["train"] + ["test"] * ("test" in store)
+        values, codes = joined(coded_column(store[name], "labels") for name in names)
+        warm = len(store["pretrain"]) if protocol.warm_start else 0
+        learned = codes[: warm + protocol.rows]
+        test = codes[warm + len(store["train"]) :] if "test" in store else None
+        return cls(values.tolist(), learned, learned[warm:], test)
+
+    @property
+    def warm_rows(self) -> int:
+        return len(self.learned) - len(self.stream)
+
+
+class HeadFailure(Exception):
+    """Unwinds from a head's failure, which its trial has already recorded."""
+
+
+class Trial:
+    def __init__(
+        self, plan: Plan, delay: int, seed: int, protocol: Protocol, labels: Labels
+    ) -> None:
+        self.plan, self.delay, self.seed = plan, delay, seed
+        self.online = np.full(protocol.rows, NONE, np.int32)
+        self.test = None if labels.test is None else np.full(len(labels.test), NONE, np.int32)
+        self.accuracy = OnlineAccuracy(protocol.rows, protocol.unscored)
+        self.seconds = 0.0
+        self.updates: int | None = None
+        self.unlearned = 0  # Predictions of classes that had not been learned, which became NONE.
+        self.reused = False
+        self.error: str | None = None
+        self._truth, self._scored = labels.stream, 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Counts the time, and lets the other trials go on if this one fails."""
+        started = time.perf_counter()
+        try:
+            yield
+        except HeadFailure:
+            log.error("%s", self.error)
+        finally:
+            self.seconds += time.perf_counter() - started
+
+    def failure(self, error: BaseException, doing: str) -> HeadFailure:
+        self.error = (
+            f"'{self.plan.name}' (delay {self.delay}) failed {doing}:\n{own_traceback(error)}"
+        )
+        return HeadFailure()
+
+    def build(self) -> Any:
+        try:
+            return self.plan.build(self.seed)
+        except (Exception, SystemExit) as error:
+            raise self.failure(error, "while it was made") from None
+
+    def horizons(self, start: int, rows: int) -> NDArray[np.int64]:
+        return horizons(start, min(start + rows, len(self.online)), self.plan.batch, self.delay)
+
+    def score(self, stop: int) -> None:
+        """Count the predictions up to row `stop` towards a_t."""
+        rows, self._scored = slice(self._scored, stop), stop
+        self.accuracy.add(self.online[rows] == self._truth[rows])
+
+    def as_classes(
+        self, codes: NDArray[Any], met: Any, classes: NDArray[np.int32]
+    ) -> NDArray[np.int32]:
+        """A head's own class numbers as indices; `met` says how many it had learned by each row."""
+        wrong = (codes >= met) | (codes < NONE)
+        if count := np.count_nonzero(wrong):
+            self.unlearned += int(count)
+            codes = np.where(wrong, NONE, codes)
+        return classes.take(codes)  # Its last element is NONE.
+
+    @property
+    def status(self) -> str:
+        scored = self.accuracy.scored
+        return f"{self.plan.name} a_t {self.accuracy.correct / scored:.4f}" if scored else ""
+
+
+def span(what: str, start: int, rows: int) -> str:
+    return f"{what} {start}" if rows == 1 else f"{what}s {start} to {start + rows - 1}"
+
+
+def checked_output(output: Any, rows: int, *, candidates: bool) -> NDArray[np.int64]:
+    """A head's predictions (rows,), or (rows, c) where `candidates` are allowed, as integers."""
+    codes = np.asarray(output)
+    if codes.shape[:1] != (rows,) or codes.ndim > 1 + candidates or not codes.size:
+        wanted = f"({rows},)" + f" or ({rows}, candidates)" * candidates
+        got = "None" if output is None else f"shape {codes.shape}"
+        raise InputError(f"It returned {got}, and should return a class for each row: {wanted}.")
+    whole = codes.dtype.kind == "f" and bool(
+        ((codes == np.rint(codes)) & (abs(codes) < 2**53)).all()
+    )
+    if codes.dtype.kind not in "iub" and not whole:
+        raise InputError(
+            f"It returned {codes.dtype} values, and should return whole class numbers."
+        )
+    return codes.astype(np.int64, copy=False)

@@ -1,0 +1,162 @@
+"""Learners from other libraries. None of them is imported until it is used."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.interface import NONE, Codes, Rows
+from stream.errors import InputError, whole_number
+
+
+def _classes_met(met: int, y: Codes, room: int, remedy: str) -> int:
+    met = max(met, int(y.max()) + 1)
+    if met > room:
+        raise InputError(f"The stream has more than the {room} classes it allows. {remedy}")
+    return met
+
+
+class SklearnHead:
+    """A scikit-learn classifier with `partial_fit`, which is called once a batch.
+
+    scikit-learn wants its classes in advance, so `classes` is your own upper bound on their number.
+    Classes not yet met are never predicted. `seed` becomes `random_state`, unless that is set.
+    """
+
+    def __init__(self, estimator: Any, classes: int, *, seed: int = 0) -> None:
+        self.estimator, self.seed = estimator, seed
+        self._room, self._met = whole_number("classes", classes, 2), 0
+
+    def learn(self, x: Rows, y: Codes) -> None:
+        first = not self._met
+        self._met = _classes_met(self._met, y, self._room, "Give SklearnHead a larger `classes`.")
+        if first and self.estimator.get_params().get("random_state", 0) is None:
+            self.estimator.set_params(random_state=self.seed)
+        self.estimator.partial_fit(x, y, classes=np.arange(self._room) if first else None)
+
+    def predict(self, x: Rows) -> Codes:
+        if self._met == 1:
+            return np.zeros(len(x), np.int64)
+        for method in ("decision_function", "predict_joint_log_proba", "predict_proba"):
+            if hasattr(self.estimator, method):
+                with np.errstate(all="ignore"):  # Classes with no rows may score NaN.
+                    scores = getattr(self.estimator, method)(x)
+                return np.asarray(
+                    scores > 0 if scores.ndim == 1 else scores[:, : self._met].argmax(axis=1),
+                    np.int64,
+                )
+        return np.asarray(self.estimator.predict(x))
+
+
+class RiverHead:
+    """A river classifier. It gets each row as a dict from column number to value."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def learn(self, x: Rows, y: Codes) -> None:
+        for row, label in zip(x.tolist(), y.tolist(), strict=True):
+            self.model.learn_one(dict(enumerate(row)), label)
+
+    def predict(self, x: Rows) -> Codes:
+        labels = (self.model.predict_one(dict(enumerate(row))) for row in x.tolist())
+        return np.array([NONE if label is None else label for label in labels], np.int64)
+
+
+class TorchHead:
+    """A torch module from rows (n, d) to logits (n, C), trained by one step a batch.
+
+    `module` may be a function of d that makes one, so that `seed` covers its first weights.
+    `optimizer` is a function of the parameters (plain SGD at rate 0.1 by default), and `loss` of
+    logits and classes (cross-entropy). Both `loss` and predictions see only the classes met so far.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        optimizer: Callable[[Any], Any] | None = None,
+        loss: Callable[[Any, Any], Any] | None = None,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self.module, self.seed, self.updates = module, seed, 0
+        self._make_optimizer, self._loss = optimizer, loss
+        self._optimizer: Any = None
+        self._dim = self._met = 0
+
+    @contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        """Random numbers that depend on the seed and the step, and not on other heads."""
+        import torch
+
+        used = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in used)]
+        states = [generator.get_state() for generator in generators]
+        seed = int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0])
+        try:
+            for generator in generators:
+                generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+    def _begin(self, dim: int) -> None:
+        import torch
+
+        with self._seeded(0):
+            if not isinstance(self.module, torch.nn.Module):
+                self.module = self.module(dim)
+        make = self._make_optimizer or (lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+        self._dim, self._optimizer = dim, make(self.module.parameters())
+
+    def _logits(self, x: Rows) -> Any:
+        import torch
+
+        like = next(self.module.parameters())
+        return self.module(torch.from_numpy(x).to(like.device, like.dtype))
+
+    def learn(self, x: Rows, y: Codes) -> None:
+        import torch
+
+        if self._optimizer is None:
+            self._begin(x.shape[1])
+        self.updates += 1
+        with self._seeded(self.updates), torch.enable_grad():
+            self.module.train()
+            logits = self._logits(x)
+            self._met = _classes_met(self._met, y, logits.shape[1], "Give the module more outputs.")
+            loss = self._loss or torch.nn.functional.cross_entropy
+            self._optimizer.zero_grad()
+            loss(logits[:, : self._met], torch.from_numpy(y).to(logits.device)).backward()
+            self._optimizer.step()
+
+    def predict(self, x: Rows) -> Codes:
+        import torch
+
+        self.module.eval()
+        with torch.no_grad():
+            return np.asarray(self._logits(x)[:, : self._met].argmax(dim=1).cpu())
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Tensors go through torch's own format, and come back as weights only."""
+        import torch
+
+        if self._optimizer is None:
+            return {}
+        torch.save([self.module.state_dict(), self._optimizer.state_dict()], saved := io.BytesIO())
+        counts = np.array([self._dim, self._met, self.updates])
+        return {"counts": counts, "tensors": np.frombuffer(saved.getvalue(), np.uint8)}
+
+    def load_state_dict(self, state: Mapping[str, NDArray[Any]]) -> None:
+        import torch
+
+        if "counts" in state:
+            dim, self._met, self.updates = state["counts"].tolist()
+            self._begin(dim)
+            module, optimizer = torch.load(io.BytesIO(state["tensors"].data), weights_only=True)
+            self.module.load_state_dict(module)
+            self._optimizer.load_state_dict(optimizer)

@@ -1,0 +1,59 @@
+"""The built-in heads. Each is a dataclass whose fields are its options."""
+
+import inspect
+import sys
+from dataclasses import fields
+from numbers import Real
+from typing import Any, get_args
+
+from evaluators.heads.acm import Acm
+from evaluators.heads.blind import Blind
+from evaluators.heads.er import Er
+from evaluators.heads.knn import Knn
+from evaluators.heads.lifts import RanDumb, RanPac
+from evaluators.heads.ncm import Ncm
+from evaluators.heads.ridge import Ridge
+from evaluators.heads.sgd import Sgd
+from evaluators.heads.slda import Slda
+from stream.errors import InputError, one_of, whole_number
+
+BUILT_IN: dict[str, Any] = {
+    "knn": Knn,
+    "acm": Acm,
+    "blind": Blind,
+    "ncm": Ncm,
+    "slda": Slda,
+    "ridge": Ridge,
+    "ranpac": RanPac,
+    "randumb": RanDumb,
+    "sgd": Sgd,
+    "er": Er,
+}
+
+
+def real_number(name: str, value: Any, least: float) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not least <= value < sys.float_info.max:
+        raise InputError(f"{name} must be a number of at least {least}, not {value!r}.")
+    return float(value)
+
+
+def checked_option(name: str, key: str, value: object) -> object:
+    """`value`, if it suits the option `key` of the built-in head `name`."""
+    kind, label = {f.name: f.type for f in fields(BUILT_IN[name])}[key], f"{name}'s {key}"
+    if kind is int:
+        return whole_number(label, value, 0 if key == "seed" else 1)
+    return real_number(label, value, 0) if kind is float else one_of(label, value, get_args(kind))
+
+
+def listing() -> str:
+    """Each head with what it does, and its options with their defaults first."""
+    entries = []
+    for name, head in BUILT_IN.items():
+        options = []
+        for field in fields(head):
+            others = [choice for choice in get_args(field.type) if choice != field.default]
+            options.append(f"{field.name}=" + " or ".join(map(str, [field.default, *others])))
+        about = (inspect.getdoc(head) or "").replace("\n\n", "\n").replace("\n", "\n    ")
+        entries.append(f"{name}: {', '.join(options)}\n    {about}")
+    return "\n\n".join(entries)

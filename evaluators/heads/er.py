@@ -1,0 +1,67 @@
+"""Experience replay, with the ACE loss and MIR sampling as options."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from evaluators.heads.interface import Codes, Rows
+from evaluators.heads.linear import Linear, Scores, cross_entropy, softmax_gradient
+from evaluators.heads.state import ArrayState
+
+
+@dataclass
+class Er(ArrayState):
+    """One gradient step a batch, on it and on `replay` times as many rows from the whole past.
+
+    Under `ace` the incoming rows compete only among the classes in their batch. `mir` draws `pool`
+    times too many, and keeps those whose loss a step on the incoming rows would raise most.
+    """
+
+    loss: Literal["ce", "ace"] = "ce"
+    sampling: Literal["uniform", "mir"] = "uniform"
+    replay: int = 1
+    pool: int = 5
+    lr: float = 1.0
+    weight_decay: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._model, self.updates = Linear(self.lr, self.weight_decay), 0
+        self._rng, self._rows = np.random.default_rng(self.seed), 0
+
+    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]]) -> None:
+        self._past = past
+
+    def _gradient(self, x: Rows, y: Codes, incoming: int) -> Scores:
+        scores = self._model.scores(x)
+        if self.loss == "ace":
+            present = scores[:incoming, y[:incoming]]
+            scores[:incoming] = -np.inf
+            scores[:incoming, y[:incoming]] = present
+        return softmax_gradient(scores, y)
+
+    def _recalled(self, x: Rows, y: Codes) -> tuple[Rows, Codes]:
+        wanted = self.replay * len(x)
+        if self.sampling == "uniform":
+            return self._past(self._rng.integers(self._rows, size=wanted))
+        old_x, old_y = self._past(self._rng.integers(self._rows, size=self.pool * wanted))
+        before = self._model.scores(old_x)
+        after = self._model.scores_after(old_x, before, x, self._gradient(x, y, len(x)))
+        harm = cross_entropy(after, old_y) - cross_entropy(before, old_y)
+        kept = np.argsort(-harm, kind="stable")[:wanted]
+        return old_x[kept], old_y[kept]
+
+    def learn(self, x: Rows, y: Codes) -> None:
+        self._model.meet(x, y)
+        incoming = len(x)
+        if self._rows:
+            old_x, old_y = self._recalled(x, y)
+            x, y = np.concatenate([x, old_x]), np.concatenate([y, old_y])
+        self._model.step(x, self._gradient(x, y, incoming))
+        self._rows += incoming
+        self.updates += 1
+
+    def predict(self, x: Rows) -> Codes:
+        return self._model.best(x)
