@@ -9,7 +9,7 @@ import torch
 
 from extract.finishing import MAKER, finish, publish_projector
 from extract.network.backbone import fetched
-from extract.network.devices import devices_named
+from extract.network.devices import devices_named, memory_reported
 from extract.network.fitting import fit_projector
 from extract.network.projector import Output, read_projector, write_projector
 from extract.plan import PROJECTOR, Job, Plan, read_plan, write_plan
@@ -63,10 +63,15 @@ def _opened(request: Request) -> tuple[Source | Path, str]:
 
 def _difference(settings: Any, source: Any, now: dict[str, Any], fingerprint: str) -> str:
     """How an earlier job differs from this one, in words."""
-    words = [f"{flag(n)} {settings.get(n)}, not {now[n]}" for n in changes(settings, now)]
+
+    def shown(value: object) -> object:
+        return "unset" if value is None else value
+
+    names = changes(settings, now)
+    words = [f"{flag(name)} {shown(settings.get(name))}, not {shown(now[name])}" for name in names]
     if not words and source["fingerprint"] != fingerprint:
         words.append(f"another source, or {source['path']} before it changed")
-    return "; ".join(words).replace("None", "unset")
+    return "; ".join(words)
 
 
 def _is_complete(request: Request, fingerprint: str) -> bool:
@@ -116,7 +121,8 @@ def _fit(job: Job, request: Request, devices: list[str]) -> None:
         run(work, request.resources, devices, request.max_failures, "Extracting 'pretrain'")
     rows = StoredSplit(list(stored_units(job, units).values()))
     options = settings.dim, settings.epochs, settings.seed, devices[0]
-    fitted = fit_projector(rows.read, job.plan.backbone_dim, rows.labels, *options)
+    with memory_reported():
+        fitted = fit_projector(rows.read, job.plan.backbone_dim, rows.labels, *options)
     about = fitted.about | {"backbone": job.plan.backbone}
     write_projector(job.projector_path, replace(fitted, about=about))
 

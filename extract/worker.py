@@ -6,14 +6,12 @@ gathered in their listed order, and each keeps its own rows, so a failure never 
 """
 
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +21,11 @@ from torch import Tensor
 from extract.images import decoded
 from extract.network.backbone import load_backbone
 from extract.network.device_jpeg import decoded_on
+from extract.network.devices import memory_reported
 from extract.network.encoder import SAMPLE_IMAGES, Encoder, usual_batch
 from extract.network.projector import Output
 from extract.plan import Job, weights_path
+from extract.pool import in_order
 from extract.settings import Resources
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.source import Row
@@ -37,7 +37,6 @@ from stream.store.columns import COLUMNS, as_integer
 from stream.store.parts import Parts, Unit, units_of
 
 _STORED_VALUES = 2**22
-Result = TypeVar("Result")
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -64,21 +63,6 @@ def _timed(report: Report, stage: str) -> Iterator[None]:
         yield
     finally:
         report.seconds[stage] = report.seconds.get(stage, 0) + time.perf_counter() - started
-
-
-def in_order(tasks: Iterable[Callable[[], Result]], threads: int) -> Generator[Result]:
-    """Results in the tasks' order, with only a few of them under way or waiting."""
-    waiting: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        for task in tasks:
-            waiting.append(pool.submit(task))
-            if len(waiting) > 4 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _columns(rows: Sequence[Row], like: Row, text_columns: Sequence[str]) -> Arrays:
@@ -194,7 +178,8 @@ def do_units(work: Work, resources: Resources) -> Generator[Report]:
     stored = stored_units(work.job, work.units)
     yield from _written(work, (_projected(u, s, work.output) for u, s in stored.items()))
     if units := [unit for unit in work.units if unit not in stored]:
-        worker = ImageWorker(work.job, resources)
-        log.info("Running on %s in %s.", resources.device, worker.encoder.precision)
-        with closing(worker.encoder):
-            yield from worker.do(replace(work, units=units))
+        with memory_reported():
+            worker = ImageWorker(work.job, resources)
+            log.info("Running on %s in %s.", resources.device, worker.encoder.precision)
+            with closing(worker.encoder):
+                yield from worker.do(replace(work, units=units))

@@ -106,6 +106,7 @@ def save_backbone(settings: Settings, path: Path) -> tuple[dict[str, Any], Prepr
     config = network.pretrained_cfg
     if settings.weights is not None:
         _load_file(network, Path(settings.weights), name)
+        name = name if ":" in name else name.partition(".")[0]  # A tag names the hub's weights.
     elif "." not in name and ":" not in name and config.get("tag"):
         name = f"{name}.{config['tag']}"
     own_size = tuple(config["input_size"][1:]) if config.get("fixed_input_size") else _USUAL_SIZE

@@ -1,8 +1,9 @@
 """Which devices and precisions a machine offers, and how a batch gets to a device and back."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -36,6 +37,14 @@ def fast_precision(device: str) -> str:
     flags = set(cpu.read_text().split()) if cpu.exists() else set()
     native = flags & {"avx512_bf16", "amx_bf16", "bf16"} and torch.backends.mkldnn.is_available()
     return "bfloat16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32"
+
+
+@contextmanager
+def memory_reported() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError("The GPU is out of memory. Free it, or pass --device cpu.") from None
 
 
 class CpuRunner:

@@ -83,7 +83,7 @@ class Encoder:
 
     def _fastest(self, device: str, asked: str, sample: Tensor) -> _Form:
         first = fast_precision(device) if asked == "auto" else asked
-        batches = sample.split(self.batch)[: 1 if first == "float32" else None]
+        batches = sample.split(min(self.batch, _CPU_BATCH))[: 1 if first == "float32" else None]
         wanted = torch.cat([self._forward(self._plain, batch) for batch in batches])
         least = _AGREEMENT if asked in ("auto", "float32") else _AGREEMENT_IF_ASKED
         for precision in dict.fromkeys([first, "float32" if asked == "auto" else first]):
@@ -113,9 +113,7 @@ class Encoder:
                 images = images[len(batch) :]
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
-                    raise InputError(
-                        "The GPU has no memory for even one image. Free it, or pass --device cpu."
-                    ) from None
+                    raise
                 self.batch = min(self.batch, len(batch) // 2)
                 log.warning("The GPU ran out of memory. Going on with batches of %d.", self.batch)
         return torch.cat(done)

@@ -6,6 +6,7 @@ is opened as an archive after the job is planned.
 
 import errno
 import lzma
+import posixpath
 import struct
 import tarfile
 import unicodedata
@@ -43,8 +44,8 @@ def zip_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
         if not member.flag_bits & _UTF8_NAME:
             with suppress(UnicodeError):  # Many tools write UTF-8 without saying so.
                 name = name.encode("cp437").decode()
-        name = name.replace("\\", "/").removeprefix("./")
-        if not name.endswith("/"):
+        if not name.endswith(("/", "\\")):
+            name = posixpath.normpath(name.replace("\\", "/"))
             place = member.header_offset, member.file_size, member.CRC, member.compress_size
             yield name, Location(file, "zip", *place, member.compress_type)
 

@@ -43,6 +43,10 @@ def open_source(path: Path, images: Path | None, columns: Mapping[str, str]) -> 
     if images and not images.exists():
         raise InputError(f"{images} does not exist. Check the path given for --images.")
     if source := _recognised(path, images, columns):
+        if images and source.root != images:
+            raise InputError(f"{path} holds its own images. Leave out --images.")
+        if columns and not source.has_columns:
+            raise InputError(f"{path} has no columns to choose from. Leave out --column.")
         return source
     raise InputError(
         f"{path} is not a source of labelled images. Name a folder or zip with a folder for each "

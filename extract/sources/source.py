@@ -1,7 +1,6 @@
 """What every kind of image source provides, and the rules for names that they all follow."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -50,6 +49,7 @@ class Source:
     fingerprint: str  # Changes when the rows do, and not when the source is moved.
     rows: Callable[[], Iterator[Row]]
     ordered: bool = True
+    has_columns: bool = False
     members: Callable[[], Iterable[tuple[str, Location]]] = tuple  # Of zips, by the path they have.
 
 
@@ -63,7 +63,7 @@ def is_hidden(name: str) -> bool:
 
 def readable(name: str) -> str:
     """A file name as text, with any bytes that are not UTF-8 spelled out."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def split_named(text: str) -> str | None:
@@ -79,7 +79,7 @@ def split_in(name: str) -> str | None:
 def digest_of_texts(texts: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for text in texts:
-        digest.update(os.fsencode(text) + b"\0")
+        digest.update(text.encode(errors="surrogateescape") + b"\0")
     return digest.hexdigest()
 
 

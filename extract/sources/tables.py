@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -40,6 +40,8 @@ class _List:
                 name = str(cells["split"])
                 raise InputError(f"{place(row)}: '{name}' is not a split. {suggest(name, SPLITS)}")
             path = below(root, str(cells["path"]), place, row)
+            if path.lower() in ("total", "totals", "grand total", "sum"):
+                raise InputError(f"{place(row)} is a row of totals, not an image. Remove it.")
             group = str(cells["group"]) if "group" in cells else None
             yield Row(path, str(cells["label"]), None, split, cells.get("time"), group)
 
@@ -98,7 +100,8 @@ def _source(lists: Sequence[tuple[_List, str | None]], images: Path | None) -> S
 
     kind = f"a list of images below {root} ({'; '.join(one.described() for one, _ in lists)})"
     files = [one.table.path for one, _ in lists]
-    return listed_source(kind, files, rows, root, zips_at(root) if images else [])
+    source = listed_source(kind, files, rows, root, zips_at(root) if images else [])
+    return replace(source, has_columns=True)
 
 
 def open_table(path: Path, images: Path | None, chosen: Mapping[str, str]) -> Source:

@@ -96,4 +96,4 @@ def open_webdataset(path: Path, chosen: Mapping[str, str]) -> Source | None:
             yield from _rows(root, file, split_in(file) if divided else None, chosen)
 
     fingerprint = digest_of_texts(f"{file} {(root / file).stat().st_size}" for file in files)
-    return Source(f"WebDataset, in {len(files):,} tars", root, fingerprint, rows)
+    return Source(f"WebDataset, in {len(files):,} tars", root, fingerprint, rows, has_columns=True)

@@ -26,8 +26,9 @@ from extract.images import decoded
 from extract.network.devices import devices_named
 from extract.network.projector import Output, Projector
 from extract.plan import Job, read_plan
+from extract.pool import in_order
 from extract.settings import PRECISIONS, Resources
-from extract.worker import ImageWorker, Work, in_order
+from extract.worker import ImageWorker, Work
 from scripts.benchmarks.measuring import machine, seconds
 from stream.machine import usable_threads
 from stream.store.parts import units_of

@@ -112,6 +112,13 @@ def _is_title(fields: list[str], following: list[str], body: list[str]) -> bool:
     )
 
 
+def _titles(above: list[list[str]], wanted: set[str]) -> int:
+    """How many of the lines above known data are titles: all before a header that is wanted."""
+    named = [n for n, fields in enumerate(above) if wanted & {field.lower() for field in fields}]
+    filled = (n for n, fields in enumerate(above) if sum(map(bool, fields)) > 1)
+    return named[0] if named else next(filled, len(above))
+
+
 def _has_decimal_commas(rows: list[list[str]], separator: str) -> bool:
     fields = [field for row in rows for field in row]
     commas = [field for field in fields if _COMMA_DECIMAL.fullmatch(field)]
@@ -132,13 +139,15 @@ def find_layout(
     sample = _sample(lines, separator)
     if not sample:
         return None
-    while (
-        header is not False
-        and len(sample) > 2
-        and not any(map(is_data, sample[0][1]))
-        and _is_title(*(sample[i][1] for i in (0, 1, -1)))
-    ):
-        sample = sample[1:]
+    if known := [n for n, (_, fields) in enumerate(sample) if any(map(is_data, fields))]:
+        sample = sample[_titles([fields for _, fields in sample[: known[0]]], wanted) :]
+    else:
+        while (
+            header is not False
+            and len(sample) > 2
+            and _is_title(*(sample[i][1] for i in (0, 1, -1)))
+        ):
+            sample = sample[1:]
     rows, names = [fields for _, fields in sample], []
     if header or (header is None and _is_header(rows[0], rows[1:], wanted, is_data)):
         names, rows, sample = rows[0], rows[1:], sample[1:]

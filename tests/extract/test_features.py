@@ -100,6 +100,15 @@ def test_cropping_and_normalising_can_be_switched_off(extract, listing, small_we
     assert origin("s")["backbone"]["sha256"] == origin("other")["backbone"]["sha256"]
 
 
+def test_a_backbone_of_fixed_size_keeps_its_size_and_colours(command, listing):
+    torch.save(timm.create_model("test_vit").state_dict(), "vit.pth")
+    options = ["--backbone=test_vit", "--weights=vit.pth", "--precision=float32", *WHOLE]
+    command("list.csv", "s", *options)
+    images = [Image.open(path) for path, _ in listing]
+    wanted = plain_features(images, "test_vit", usual_steps(160), "vit.pth")
+    assert cosines(open_store("s")["train"].features, wanted).min() > 0.99999
+
+
 def test_train_and_test_labels_change_no_feature(extract, tmp_path):
     rows = write_pictures(tmp_path, 60)
 

@@ -1,6 +1,7 @@
 """Killed, rerun, split into parts or misused, a job gives one clean run's store or one message."""
 
 import errno
+import inspect
 import json
 import os
 import re
@@ -9,12 +10,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from signal import SIGINT, SIGKILL, SIGTERM, default_int_handler, signal
 
 import pytest
 import timm
 import torch
 
+import extract as extract_package
 from extract import Settings, extract_features, worker
+from extract.cli import main
 from stream import InputError, open_store, synthesise
 from stream.store.writer import claimed
 from tests.extract.pictures import SMALL, assert_same, write_pictures
@@ -92,8 +96,17 @@ def test_a_job_resumes_from_every_state_that_its_folder_passes_through(
     assert {60, 39, 30, 0} <= set(redone)
 
 
-@pytest.mark.parametrize(("signal", "status"), [("KILL", -9), ("TERM", 143), ("INT", 1)])
-def test_a_real_signal(extract, tmp_path, arguments, signal, status):
+@pytest.fixture
+def interruptible():
+    """A background shell ignores Ctrl-C, and its children would inherit that."""
+    before = signal(SIGINT, default_int_handler)
+    yield
+    signal(SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
+@pytest.mark.parametrize(("number", "status"), [(SIGKILL, -9), (SIGTERM, 143), (SIGINT, 1)])
+def test_a_real_signal(extract, tmp_path, arguments, number, status):
     rows = write_pictures(tmp_path, 50) * 16
     Path("list.csv").write_text("".join(f"{path},{label}\n" for path, label in rows))
     command = [COMMANDS / "extract-features", "list.csv", "s", *arguments, "--threads=1"]
@@ -101,7 +114,7 @@ def test_a_real_signal(extract, tmp_path, arguments, signal, status):
         while not list(Path("s").glob("*/records/train-00001.json")):
             assert process.poll() is None
             time.sleep(0.005)
-        process.send_signal({"KILL": 9, "TERM": 15, "INT": 2}[signal])
+        process.send_signal(number)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == status
     assert "are already done" in extract("list.csv", "s", SHARDED).stderr
@@ -336,3 +349,11 @@ def test_help_imports_nothing_of_the_extra():
     result = subprocess.run(command, check=True, capture_output=True, text=True)
     assert "--projector" in result.stdout
     assert not re.search(r"\| +(torch|timm|PIL|safetensors|numba)\b", result.stderr)
+
+
+def test_the_public_surface():
+    assert extract_package.__all__ == ["Settings", "extract_features"]
+    options = {parameter.name for parameter in main.params}
+    arguments = inspect.signature(extract_features).parameters.keys() - {"settings", "step"}
+    switches = {"fetch", "prepare", "finish", "no_crop", "version"}
+    assert options == arguments | vars(Settings()).keys() | switches

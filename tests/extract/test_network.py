@@ -11,7 +11,7 @@ from torch import nn
 from extract.images import Preprocessing
 from extract.network import encoder as encoder_module
 from extract.network import fitting
-from extract.network.devices import CpuRunner
+from extract.network.devices import CpuRunner, memory_reported
 from extract.network.encoder import Encoder
 from extract.network.projector import Output
 from stream import InputError
@@ -138,7 +138,7 @@ def test_batches_shrink_after_running_out_of_memory(monkeypatch, room):
         torch.testing.assert_close(fast(IMAGES), plain(network), rtol=1e-3, atol=1e-4)
         assert fast.batch <= room
     else:
-        with pytest.raises(InputError, match="no memory for even one image"):
+        with pytest.raises(InputError, match="GPU is out of memory"), memory_reported():
             fast(IMAGES)
 
 

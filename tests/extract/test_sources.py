@@ -122,6 +122,8 @@ EXPECTED = [("b 2.jpg", "7"), ("a/1.JPG", "3"), ("c.png", "7")]
         "\ufeffLabel;File Name\r\n7;b 2.jpg\r\n\r\n3;a\\1.JPG\r\n7;./c.png\r\n",
         ',image_path,class\n0,"b 2.jpg",7.0\n1,a/1.JPG,3.0\n2,c.png,7.0\n',
         "My photos\n\npath\tlabel\tnote\nb 2.jpg\t7\t1, 2\na/1.JPG\t3\t3, 4\nc.png\t7\t5, 6\n",
+        "Details,Values\npath,label\nb 2.jpg,7\na/1.JPG,3\nc.png,7\n",
+        "A report\t\t\n\t\t\n7\tb 2.jpg\t9\n3\ta/1.JPG\t8\n7\tc.png\t1\n",
         "where,what\nb 2.jpg,7\na/1.JPG,3\nc.png,7\n",
         "b 2.jpg,7\na/1.JPG,3\nc.png,7\n",
         '"b 2.jpg" 7\na/1.JPG 3\nc.png 7\n',
@@ -198,6 +200,7 @@ def test_names_are_found_however_their_accents_and_spaces_are_spelled(tmp_path):
         ("path,label,time\na.jpg,1,03/04/2020\n", "is not a time"),
         ("path,label,split\na.jpg,1,trian\n", "Did you mean 'train'"),
         ("path,x,y\na.jpg,1,2\n", r"--column label=NAME.*path, x, y"),
+        ("path,label\na.jpg,1\nb.jpg,2\nTotal,3\n", "row 2 is a row of totals"),
         ("a,label\n1,2\n", "--column path=NAME"),
         ("path,label\n", "is empty"),
     ],
@@ -299,6 +302,14 @@ def test_split_folders_and_links(tmp_path):
 def test_a_zip_without_classes_is_refused(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         rows_of(write_zip(tmp_path / "a.zip", files))
+
+
+def test_options_that_a_source_cannot_use_are_refused(tmp_path):
+    archive = write_zip(tmp_path / "a.zip", {"cat/1.jpg": "x"})
+    with pytest.raises(InputError, match="Leave out --images"):
+        rows_of(archive, images=tmp_path)
+    with pytest.raises(InputError, match="Leave out --column"):
+        rows_of(archive, columns={"label": "x"})
 
 
 def test_shares_make_splits_that_keep_the_order(tmp_path):
