@@ -100,6 +100,8 @@ def _plan(request: Request, source: Source | Path, fingerprint: str) -> Plan:
                 f"The job in {store} was begun with {difference}. Resume it as it was begun, "
                 f"{_OR_REPLACE}."
             )
+        if isinstance(source, Source):
+            fetched(request.settings)  # A mistyped backbone must not cost the earlier work.
     discard_unfinished(store)
     (store / UNFINISHED).mkdir()
     seen = {"path": os.path.abspath(request.source), "fingerprint": fingerprint}  # noqa: PTH100
@@ -108,6 +110,8 @@ def _plan(request: Request, source: Source | Path, fingerprint: str) -> Plan:
     except BaseException:
         discard_unfinished(store)
         raise
+    if plan and not (store / MANIFEST).exists():
+        (store / PROJECTOR).unlink(missing_ok=True)  # The discarded job's.
     plan = read_plan(store)  # As every later run will see it.
     assert plan
     return plan

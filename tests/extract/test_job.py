@@ -194,6 +194,16 @@ def test_other_settings_or_another_source_are_refused(extract, listing, step):
     assert files_of("s") == files_of("fresh")
 
 
+def test_replacing_an_unfinished_job(extract, listing):
+    extract("list.csv", "s", "--part=1/2")
+    before = files_of("s")
+    assert "Did you mean" in extract.error("list.csv", "s", "--replace", "--backbone=resnt18")
+    assert files_of("s") == before
+    extract("list.csv", "s", "--replace", "--projector=none")
+    extract("list.csv", "fresh", "--projector=none")
+    assert files_of("s") == files_of("fresh")
+
+
 def test_a_store_is_replaced_only_on_request_and_only_at_the_end(extract, listing):
     synthesise("s", 100)
     assert "already a store" in extract.error("list.csv", "s")
