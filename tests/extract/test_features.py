@@ -26,6 +26,7 @@ from tests.extract.pictures import (
     usual_steps,
     write_pictures,
 )
+from tests.extract.test_sources import write_order_files, write_tar, write_zip
 
 WHOLE = "--projector=none", "--pretrain-share=0", "--test-share=0"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -192,6 +193,25 @@ def test_bad_images_leave_with_their_labels_and_are_listed(extract, listing, sma
         "too large": 1,
         "not an image": 8,
     }
+
+
+def test_every_kind_of_source_gives_the_same_features(extract, listing, tmp_path):
+    images = {path: Path(path).read_bytes() for path, _ in listing}
+    for top in {path[:2] for path in images}:
+        members = {path[3:]: image for path, image in images.items() if path.startswith(top)}
+        write_zip(tmp_path / f"cl/data/{top}.zip", members)
+    write_order_files(tmp_path / "cl", "train", *zip(*listing, strict=True))
+    samples = {}
+    for n, (path, label) in enumerate(listing):
+        samples |= {f"{n}.png": images[path], f"{n}.cls": str(label)}
+    write_tar(tmp_path / "tars/0.tar", samples)
+    found = []
+    for n, source in enumerate(("list.csv", "cl", "tars")):
+        extract(source, f"s{n}", *WHOLE, "--shard-rows=16")
+        found.append(contents(f"s{n}"))
+    for other in found[1:]:
+        for role in ("features", "labels"):
+            assert np.array_equal(other["train", role], found[0]["train", role])
 
 
 def test_times_groups_and_text_reach_the_store(extract, tmp_path):

@@ -55,7 +55,9 @@ def write_tar(path, files):
     with tarfile.open(path, "w") as archive:
         for name, content in files.items():
             member = tarfile.TarInfo(name)
-            member.size = len(content := content.encode())
+            member.size = len(
+                content := content if isinstance(content, bytes) else content.encode()
+            )
             archive.addfile(member, io.BytesIO(content))
     return path
 
