@@ -16,20 +16,32 @@ Rows = NDArray[np.float32]
 
 
 @compiled_loosely
-def _copy_rows(rows: Rows, unit: bool, out: Rows) -> None:
+def _factors(rows: Rows, unit: bool) -> NDArray[np.float64]:
+    factors = np.ones(len(rows))
+    for r in range(len(rows) if unit else 0):
+        squared = 0.0
+        for i in range(rows.shape[1]):
+            squared += np.float64(rows[r, i]) * rows[r, i]
+        factors[r] = 1 / np.sqrt(squared) if squared > 0 else 1.0
+    return factors
+
+
+@compiled_loosely
+def _multiply(rows: Rows, factors: NDArray[np.float64], out: Rows) -> None:
     for r in range(len(rows)):
-        row, copy, squared = rows[r], out[r], 0.0
-        for i in range(len(row) if unit else 0):
-            squared += np.float64(row[i]) * row[i]
-        factor = 1 / np.sqrt(squared) if squared > 0 else 1.0
-        for i in range(len(row)):
-            copy[i] = row[i] * factor
+        factor = factors[r]
+        if factor < 1e30:  # float32 is quicker, but the factor of a tiny row does not fit it.
+            for i in range(rows.shape[1]):
+                out[r, i] = rows[r, i] * np.float32(factor)
+        else:
+            for i in range(rows.shape[1]):
+                out[r, i] = rows[r, i] * factor
 
 
 def seen_by_heads(rows: Rows, cosine: bool) -> Rows:
     """A fresh copy, of unit length under cosine. A zero row stays zero."""
     out = np.empty(rows.shape, np.float32)
-    _copy_rows(rows, cosine, out)
+    _multiply(rows, _factors(rows, cosine), out)
     return out
 
 
@@ -38,17 +50,15 @@ class Reader:
 
     def __init__(self, view: View, dim: int, cosine: bool) -> None:
         self._view, self._dim, self._cosine = view, dim, cosine
-        self._chunks: OrderedDict[int, Rows] = OrderedDict()
+        self._chunks: OrderedDict[int, tuple[Rows, NDArray[np.float64]]] = OrderedDict()
         self._room = max(4, _WINDOW_BYTES // (4 * dim * CHECKPOINT_ROWS))
         self._spool: IO[bytes] | None = None
         self._spooled: Rows = np.empty((0, dim), np.float32)
 
-    def _read(self, first: int) -> Rows:
-        return self._view.read(first, min(first + CHECKPOINT_ROWS, len(self._view)))
-
-    def _chunk(self, first: int) -> Rows:
+    def _chunk(self, first: int) -> tuple[Rows, NDArray[np.float64]]:
         if first not in self._chunks:
-            self._chunks[first] = seen_by_heads(self._read(first), self._cosine)
+            rows = self._view.read(first, min(first + CHECKPOINT_ROWS, len(self._view)))
+            self._chunks[first] = rows, _factors(rows, self._cosine)
             if len(self._chunks) > self._room:
                 self._chunks.popitem(last=False)
         self._chunks.move_to_end(first)
@@ -59,9 +69,9 @@ class Reader:
         out, at = np.empty((stop - start, self._dim), np.float32), start
         while at < stop:
             offset = at % CHECKPOINT_ROWS
-            piece = self._chunk(at - offset)[offset : offset + stop - at]
-            out[at - start : at - start + len(piece)] = piece
-            at += len(piece)
+            rows, factors = self._chunk(at - offset)
+            _multiply(rows[offset : offset + stop - at], factors[offset:], out[at - start :])
+            at += CHECKPOINT_ROWS - offset
         return out
 
     def forget_before(self, row: int) -> None:
@@ -74,8 +84,7 @@ class Reader:
         # A scaled row depends on all before it, so scaled rows are kept in a temporary file.
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
         while (written := len(self._spooled)) <= rows.max():
-            chunk = self._chunks.get(written)
-            chunk = seen_by_heads(self._read(written), self._cosine) if chunk is None else chunk
+            chunk = self.rows(written, min(written + CHECKPOINT_ROWS, len(self._view)))
             self._spool.seek(0, 2)
             self._spool.write(chunk.data)
             self._spool.flush()

@@ -32,6 +32,14 @@ class _ToStderr(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
+class _Terminated(BaseException):
+    """Not SystemExit, which counts as a head's own failure when it comes from within one."""
+
+
+def _terminate(_number: int, _frame: object) -> None:
+    raise _Terminated
+
+
 @contextmanager
 def reporting() -> Iterator[None]:
     """Wraps a command's body."""
@@ -39,9 +47,11 @@ def reporting() -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     # Schedulers stop a job with SIGTERM: unwind, so that partial files are removed.
-    earlier = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
         yield
+    except _Terminated:
+        sys.exit(128 + signal.SIGTERM)
     except InputError as error:
         raise click.ClickException(printable(str(error))) from None
     except BrokenPipeError:

@@ -13,6 +13,8 @@ from stream.store.checks import MAX_MAGNITUDE, checked_features, rows_of
 from stream.store.features import RandomAccess
 from stream.store.model import Split, where
 
+_LARGEST_BITS = np.float32(MAX_MAGNITUDE).view(np.int32)
+
 
 class View(Protocol):
     def __len__(self) -> int: ...
@@ -40,6 +42,15 @@ def _widened(halves: NDArray[np.uint16]) -> NDArray[np.float32]:
     return out.view(np.float32)
 
 
+@compiled
+def _largest_size(bits: NDArray[np.int32]) -> int:
+    """Of float32 values, as bits: NaN and infinity come above every number."""
+    largest = np.int32(0)
+    for i in range(len(bits)):
+        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    return int(largest)
+
+
 @dataclass(frozen=True)
 class Segment:
     """The rows of a split, each multiplied by its norm if `norms` is given."""
@@ -58,7 +69,7 @@ class Segment:
         if self.norms is None:
             return rows
         with np.errstate(over="ignore", invalid="ignore"):
-            return rows * self.norms[which, None]
+            return np.asarray(rows * self.norms[which, None])
 
     @cached_property
     def _by_number(self) -> RandomAccess:
@@ -71,9 +82,10 @@ class Segment:
     def read(self, start: int, stop: int) -> NDArray[np.float32]:
         rows = self._restored(self.split.features[start:stop], slice(start, stop))
         # Files opened in place have not been checked yet, and a shard may have been damaged since.
-        if not -MAX_MAGNITUDE <= rows.min() <= rows.max() <= MAX_MAGNITUDE:
+        rows = read_only(np.require(rows, requirements="A"))
+        if _largest_size(rows.view(np.int32).reshape(-1)) > _LARGEST_BITS:
             checked_features(rows, rows_of(where(self.split), start))
-        return np.require(rows, requirements="A")
+        return rows
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Command:
         result = self.run(*arguments)
         assert result.exit_code != 0
         assert result.stdout == ""
-        assert result.stderr.count("Error:") == 1
+        assert sum(line.startswith("Error:") for line in result.stderr.splitlines()) == 1
         return result.stderr
 
 

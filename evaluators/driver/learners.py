@@ -42,7 +42,7 @@ class Learning:
         if plan.built_in and isinstance(self.head, Replaying):
             self.head.use_past(self._past)
         exact = plan.built_in and cost == 1 and isinstance(self.head, BlockLearner)
-        self._in_blocks = exact and plan.batch < self.head.block_rows
+        self._in_blocks = exact and 4 * plan.batch <= self.head.block_rows
 
     def _past(self, positions: Codes) -> tuple[Rows, Codes]:
         rows = self._schedule.trained_rows(positions)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.horizon import horizons
+from stream.horizon import horizon
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Schedule:
     cost: Fraction
 
     def horizon(self, row: int) -> int:
-        return self.warm + int(horizons(row, row + 1, self.batch, self.delay)[0])
+        return self.warm + horizon(row, self.batch, self.delay)
 
     def batch_end(self, start: int) -> int:
         """The end of the batch of labels that is released together, starting at `start`."""

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.linear import Linear, Scores, cross_entropy, softmax_gradient
+from evaluators.heads.linear import MANY_ROWS, Linear, Scores, cross_entropy, softmax_gradient
 from evaluators.heads.state import ArrayState
 
 
@@ -34,8 +34,8 @@ class Er(ArrayState):
     def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]]) -> None:
         self._past = past
 
-    def _gradient(self, x: Rows, y: Codes, incoming: int) -> Scores:
-        scores = self._model.scores(x)
+    def _gradient(self, scores: Scores, y: Codes, incoming: int) -> Scores:
+        """Of rows of which the first `incoming` are new."""
         if self.loss == "ace":
             present = scores[:incoming, y[:incoming]]
             scores[:incoming] = -np.inf
@@ -48,18 +48,22 @@ class Er(ArrayState):
             return self._past(self._rng.integers(self._rows, size=wanted))
         old_x, old_y = self._past(self._rng.integers(self._rows, size=self.pool * wanted))
         before = self._model.scores(old_x)
-        after = self._model.scores_after(old_x, before, x, self._gradient(x, y, len(x)))
+        trial = self._gradient(self._model.scores(x), y, len(x))
+        after = self._model.scores_after(old_x, before, x, trial)
         harm = cross_entropy(after, old_y) - cross_entropy(before, old_y)
         kept = np.argsort(-harm, kind="stable")[:wanted]
         return old_x[kept], old_y[kept]
 
     def learn(self, x: Rows, y: Codes) -> None:
-        self._model.meet(x, y)
-        incoming = len(x)
-        if self._rows:
-            old_x, old_y = self._recalled(x, y)
+        model, incoming = self._model, len(x)
+        model.meet(x, y)
+        old_x, old_y = self._recalled(x, y) if self._rows else (x[:0], y[:0])
+        if incoming < MANY_ROWS or not self._rows:
             x, y = np.concatenate([x, old_x]), np.concatenate([y, old_y])
-        self._model.step(x, self._gradient(x, y, incoming))
+            model.step((x, self._gradient(model.scores(x), y, incoming)))
+        else:
+            new = self._gradient(model.incoming_scores(x), y, incoming)
+            model.step((x, new), (old_x, softmax_gradient(model.scores(old_x), old_y)))
         self._rows += incoming
         self.updates += 1
 

@@ -10,7 +10,8 @@ from stream.compiled import compiled_loosely
 
 Scores = NDArray[np.float32]
 _LEAST_EXPONENT = -60.0  # Any lower gives subnormal numbers, which CPUs multiply slowly.
-_FEW_ROWS = 2
+_FEW_ROWS = 16
+MANY_ROWS = 32  # From here on, a product's time follows its rows and not its weights.
 
 
 @compiled_loosely
@@ -26,16 +27,21 @@ def _normalise(exponentials: Scores, y: Codes) -> None:
 
 
 @compiled_loosely
-def _lower(scores: Scores, peaks: Scores) -> None:
+def _lower(scores: Scores) -> None:
+    """Take each row's peak from it, so that the exponentials cannot overflow."""
+    bits = scores.view(np.int32)  # With negatives' bits flipped they order as integers: vectorises.
     for r in range(len(scores)):
-        row, peak = scores[r], peaks[r]
-        for c in range(len(row)):
-            row[c] = max(row[c] - peak, np.float32(_LEAST_EXPONENT))
+        top = np.int32(-(2**31))
+        for c in range(scores.shape[1]):
+            top = max(top, np.int32(bits[r, c] ^ (bits[r, c] >> 31 & 0x7FFFFFFF)))
+        peak = np.int32(top ^ (top >> 31 & 0x7FFFFFFF)).view(np.float32)
+        for c in range(scores.shape[1]):
+            scores[r, c] = max(scores[r, c] - peak, np.float32(_LEAST_EXPONENT))
 
 
 def softmax_gradient(scores: Scores, y: Codes) -> Scores:
     """Of each row's cross-entropy, with respect to its scores (n, C), which it overwrites."""
-    _lower(scores, scores.max(axis=1))
+    _lower(scores)
     _normalise(np.exp(scores, out=scores), y)
     return scores
 
@@ -58,14 +64,44 @@ def hinge_gradient(scores: Scores, y: Codes) -> Scores:
 
 
 @compiled_loosely
-def _descend(weights: Rows, keep: np.float32, gradient: Scores, x: Rows) -> None:
-    """weights = keep * weights - gradient' x, in one pass: for a row or two this beats BLAS."""
+def _descend(
+    weights: Rows, biases: Rows, keep: np.float32, size: np.float32, gradient: Scores, x: Rows
+) -> None:
+    """weights = keep * weights - size * gradient' x in one pass, which for few rows beats BLAS."""
+    whole, gradient = len(x) // 4 * 4, gradient * size
     for c in range(len(weights)):
-        row = weights[c]
+        row, kept = weights[c], keep
         for r in range(len(x)):
-            kept, slope, source = keep if r == 0 else np.float32(1), gradient[r, c], x[r]
+            biases[c, 0] -= gradient[r, c]
+        for r in range(0, whole, 4):
+            g0, g1, g2, g3 = (
+                gradient[r, c],
+                gradient[r + 1, c],
+                gradient[r + 2, c],
+                gradient[r + 3, c],
+            )
             for i in range(len(row)):
-                row[i] = kept * row[i] - slope * source[i]
+                step = g0 * x[r, i] + g1 * x[r + 1, i] + g2 * x[r + 2, i] + g3 * x[r + 3, i]
+                row[i] = kept * row[i] - step
+            kept = np.float32(1)
+        for r in range(whole, len(x)):
+            slope = gradient[r, c]
+            for i in range(len(row)):
+                row[i] = kept * row[i] - slope * x[r, i]
+            kept = np.float32(1)
+
+
+@compiled_loosely
+def _few_scores(x: Rows, weights: Rows, biases: Rows) -> Scores:
+    """On one core, where the last step left the weights in the cache."""
+    scores = np.empty((len(x), len(weights)), np.float32)
+    for c in range(len(weights)):
+        for r in range(len(x)):
+            total = np.float32(0)
+            for i in range(x.shape[1]):
+                total += weights[c, i] * x[r, i]
+            scores[r, c] = total + biases[c, 0]
+    return scores
 
 
 class Linear(ArrayState):
@@ -76,6 +112,7 @@ class Linear(ArrayState):
             raise InputError("lr must be above 0, and lr times weight_decay below 1.")
         self._rate, self._keep = rate, 1 - rate * decay
         self._classes = 0
+        self.predicted: tuple[Rows, Scores] | None = None
         self._weights, self._biases = np.zeros((0, 0), np.float32), np.zeros((0, 1), np.float32)
 
     def meet(self, x: Rows, y: Codes) -> None:
@@ -84,28 +121,42 @@ class Linear(ArrayState):
         self._biases = with_room(self._biases, self._classes, 1)
 
     def scores(self, x: Rows) -> Scores:
+        if len(x) <= _FEW_ROWS // 4:
+            return _few_scores(x, self._weights[: self._classes], self._biases)
         with np.errstate(over="ignore", invalid="ignore"):  # `best` says so.
             scores = x @ self._weights[: self._classes].T
         scores += self._biases[: self._classes, 0]
         return scores
+
+    def incoming_scores(self, x: Rows) -> Scores:
+        """`scores`, to the bit. With no delay these rows were just predicted, so it is free."""
+        last, self.predicted = self.predicted, None
+        if last and last[1].shape[1] == self._classes and np.array_equal(last[0], x):
+            return last[1]
+        return self.scores(x)
 
     def best(self, x: Rows) -> Codes:
         scores = self.scores(x)
         best = scores.argmax(axis=1)
         if not np.isfinite(scores[0, best[0]]):
             raise InputError("The weights have overflowed. Lower lr, or pass --scale online.")
+        self.predicted = x, scores
         return np.asarray(best)
 
-    def step(self, x: Rows, gradient: Scores) -> None:
-        """One step on the mean of the rows' losses. Biases do not decay."""
-        weights, size = self._weights[: self._classes], np.float32(self._rate / len(x))
-        self._biases[: self._classes, 0] -= size * gradient.sum(axis=0)
-        if len(x) <= _FEW_ROWS:
-            _descend(weights, np.float32(self._keep), gradient, size * x)
-            return
-        if self._keep < 1:
-            weights *= self._keep
-        weights -= gradient.T @ (size * x)
+    def step(self, *parts: tuple[Rows, Scores]) -> None:
+        """One step on the mean loss of all rows, given their gradients. Biases do not decay."""
+        self.predicted, keep = None, np.float32(self._keep)
+        weights = self._weights[: self._classes]
+        size = np.float32(self._rate / sum(len(x) for x, _ in parts))
+        for x, gradient in parts:
+            if len(x) <= _FEW_ROWS:
+                _descend(weights, self._biases, keep, size, gradient, x)
+            else:
+                self._biases[: self._classes, 0] -= np.full(len(x), size) @ gradient
+                if keep < 1:
+                    weights *= keep
+                weights -= gradient.T @ (size * x)
+            keep = np.float32(1)
 
     def scores_after(self, probes: Rows, scores: Scores, x: Rows, gradient: Scores) -> Scores:
         """What the `scores` of `probes` would become after a step, without taking it."""

@@ -79,6 +79,9 @@ class Prototypes(ArrayState):
         """The best class for each query, which sees `visible` versions; then keep the last ones."""
         opening, self._classes = self._classes, max(self._classes, int(y.max()) + 1)
         self._weights = with_room(self._weights, self._classes, versions.shape[1])
+        if not len(queries):
+            _keep_versions(self._weights, versions, y)
+            return visible
         scores = queries @ self._weights[: self._classes].T
         scores[:, opening:] = -np.inf
         _take_versions(scores, queries @ versions.T, y, visible)
@@ -92,6 +95,11 @@ def _keep_versions(weights: NDArray[Any], versions: NDArray[Any], y: Codes) -> N
         kept, version = weights[y[j]], versions[j]
         for i in range(len(version)):
             kept[i] = version[i]
+
+
+def last_of_each(y: Codes) -> Codes:
+    """The position of each class's last row. With no query between them, only those matter."""
+    return len(y) - 1 - np.unique(y[::-1], return_index=True)[1]
 
 
 class InBlocks(ArrayState, ABC):

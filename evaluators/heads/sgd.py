@@ -22,7 +22,7 @@ class Sgd(ArrayState):
     def learn(self, x: Rows, y: Codes) -> None:
         gradient = softmax_gradient if self.loss == "logistic" else hinge_gradient
         self._model.meet(x, y)
-        self._model.step(x, gradient(self._model.scores(x), y))
+        self._model.step((x, gradient(self._model.incoming_scores(x), y)))
         self.updates += 1
 
     def predict(self, x: Rows) -> Codes:

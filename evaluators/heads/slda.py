@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.prototypes import InBlocks, Prototypes, offset_rows
+from evaluators.heads.prototypes import InBlocks, Prototypes, last_of_each, offset_rows
 from stream import InputError
 
 
@@ -64,9 +64,12 @@ class Slda(InBlocks):
             last = min(len(x), first + self.refresh - self._rows % self.refresh)
             due = (self._rows + last - first) % self.refresh == 0
             now = slice(*np.searchsorted(visible, [first, last if due else last + 1]))
-            versions = self._weights(self._absorb(x[first:last], y[first:last]))
-            seen = visible[now] - first
-            found[now] = self._prototypes.advance(versions, y[first:last], moved[now], seen)
+            means, classes = self._absorb(x[first:last], y[first:last]), y[first:last]
+            if now.start == now.stop:
+                needed = last_of_each(classes)
+                means, classes = means[needed], classes[needed]
+            versions, seen = self._weights(means), visible[now] - first
+            found[now] = self._prototypes.advance(versions, classes, moved[now], seen)
             if due:
                 self._invert()
             first = last

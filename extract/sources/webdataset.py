@@ -21,7 +21,7 @@ from extract.sources.source import (
     split_named,
 )
 from stream.errors import InputError, suggest
-from stream.importers.locate import _in_number_order
+from stream.importers.locate import in_number_order
 from stream.store.checks import checked_column
 from stream.store.model import SPLITS
 
@@ -86,7 +86,7 @@ def open_webdataset(path: Path, chosen: Mapping[str, str]) -> Source | None:
     root = path.parent if path.is_file() else path
     tars = [path] if path.is_file() else [*root.glob("*.tar"), *root.glob("*/*.tar")]
     names = (tar.relative_to(root).as_posix() for tar in tars)
-    files = sorted((name for name in names if not is_hidden(name)), key=_in_number_order)
+    files = sorted((name for name in names if not is_hidden(name)), key=in_number_order)
     if not files:
         return None
     divided = len(set(map(split_in, files))) > 1  # Tars that all say "train" divide nothing.

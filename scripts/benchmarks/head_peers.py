@@ -3,14 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Rows, Labels = NDArray[np.float32], NDArray[np.int64]
+Rows = NDArray[np.float32]
+Labels = NDArray[np.int64]
 
 
 def slda_loop(x: Rows, y: Labels, classes: int, batch: int, refresh: int = 1000) -> None:
     """Predict, then learn, a batch at a time. Only the weights of changed classes are redone."""
     dim = x.shape[1]
     sums, counts = np.zeros((classes, dim)), np.zeros(classes)
-    scatter, precision = np.zeros((dim, dim)), np.eye(dim)
+    scatter = np.zeros((dim, dim))
+    precision: NDArray[np.floating] = np.eye(dim)
     weights, biases = np.zeros((classes, dim), np.float32), np.full(classes, -np.inf, np.float32)
     deltas = []
     for t in range(0, len(x), batch):

@@ -24,11 +24,11 @@ from stream.progress import log
 Timer = Callable[[], float]  # Runs a job, and returns its seconds a row.
 
 
-def _per_row(rows: int, job: Callable[..., object], *arguments: Any, **options: Any) -> Timer:
+def _per_row(rows: int, job: Callable[..., object], /, *arguments: Any, **options: Any) -> Timer:
     return lambda: seconds(partial(job, *arguments, **options)) / rows
 
 
-def _products(dtype: type, *widths: int) -> Timer:
+def _products(dtype: type[np.floating], *widths: int) -> Timer:
     """Products of rows with (256, width) matrices, at numpy's best rate for each."""
     x = np.ones((2048, DIM), dtype)
 
@@ -88,6 +88,7 @@ def _contests(folder: Path, classes: int) -> dict[str, tuple[Timer, Timer]]:
             ours("slda", 128, half),
             loop(head_peers.slda_loop, 128, half),
         ),
+        "er, batch 1 / numpy loop": (ours("er", 1, few), loop(head_peers.er_loop, 1, few)),
         "er, batch 8 / numpy loop": (ours("er", 8, few), loop(head_peers.er_loop, 8, few)),
         "er, batch 128 / numpy loop": (ours("er", 128, half), loop(head_peers.er_loop, 128, half)),
         "gradient head, batch 256 / no driver": by_user(head_peers.ProductHead),
@@ -124,7 +125,7 @@ def main(classes: list[int], only: str, repeats: int) -> None:
         click.echo(f"{count:,} classes: microseconds a row, ours / the peer's")
         with tempfile.TemporaryDirectory() as folder:
             contests = _contests(Path(folder), count)
-            for batch in (1, 128):  # Compiles, or loads what was compiled.
+            for batch in (1, 8, 128):  # Compiles, or loads what was compiled.
                 replay(Path(folder, "store"), ["ncm", "ridge", "slda", "er"], batch=batch, rows=300)
             for name, timers in contests.items():
                 if only in name:

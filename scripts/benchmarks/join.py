@@ -26,7 +26,6 @@ from stream.progress import progress
 
 K = 16
 ROWS = {"fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
-HNSWLIB_ROWS = 60_000
 
 
 def _join(store: Store, rows: int) -> NDArray[np.int32]:
@@ -41,13 +40,13 @@ def _recall(found: NDArray[np.int64], exact: NDArray[np.int32]) -> float:
     return float((found[4 * K :, :, None] == exact[4 * K :, None, :]).any(axis=2).mean())
 
 
-def _against_peers(store: Store, repeats: int) -> None:
+def _against_peers(store: Store, repeats: int, with_hnswlib: bool) -> None:
     """Each peer runs between runs of ours, so that a machine's changing speed affects both."""
     x = store["train"].features[:].astype(np.float32)
     x /= np.linalg.norm(x, axis=1, keepdims=True)
     ours, exact = partial(_join, store, len(x)), _join(store, len(x))
     peers = dict([join_peers.tuned_exact_peer(x, K)])
-    if len(x) <= HNSWLIB_ROWS:
+    if with_hnswlib:
         peers["hnswlib row by row"] = partial(join_peers.hnswlib_row_by_row, x, K)
     times: dict[str, list[float]] = {name: [] for name in ("ours", "bare product", *peers)}
     recalls = {}
@@ -110,7 +109,7 @@ def main(data: list[str], rows: int | None, repeats: int, fashion_mnist: Path) -
             store = makers[name](Path(folder, "store"), rows or ROWS[name])
             click.echo(f"{name}, {len(store['train']):,} rows, k = {K}")
             if repeats:
-                _against_peers(store, repeats)
+                _against_peers(store, repeats, with_hnswlib=name == "fashion")
                 _other_kernels(store)
             _cached_heads(store, Path(folder, "cache"))
 

@@ -13,7 +13,8 @@ from threadpoolctl import threadpool_limits
 from scripts.benchmarks.measuring import seconds
 from stream.machine import usable_threads
 
-Rows, Neighbours = NDArray[np.float32], NDArray[np.int64]
+Rows = NDArray[np.float32]
+Neighbours = NDArray[np.int64]
 
 
 def bare_product_seconds(x: Rows) -> float:

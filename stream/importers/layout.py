@@ -103,6 +103,8 @@ def _is_title(fields: list[str], following: list[str], body: list[str]) -> bool:
     filled = [field for field in fields if field]
     if sum(map(_is_number, filled)) > len(filled) / 2:
         return False
+    if len(filled) == 1 and all(map(_is_number, body)) and len(body) > 2:
+        return True
     if len(body) == 1:
         return following[0].lower() in _COLUMN_NAMES or (
             _is_number(body[0]) and not _is_number(following[0])

@@ -22,7 +22,7 @@ class _Address(NamedTuple):
     name: str | None
 
 
-def _in_number_order(path: str) -> list[tuple[int, str]]:
+def in_number_order(path: str) -> list[tuple[int, str]]:
     """Sorts part2 before part10."""
     pieces = re.split(r"([0-9]+)", path)
     return [(int(piece) if i % 2 else 0, piece) for i, piece in enumerate(pieces)]
@@ -36,7 +36,7 @@ def _files(pattern: str) -> list[Path]:
                 f"{path} is a folder or a pipe, not a file. Name a file, or several with a quoted "
                 "pattern such as 'folder/part*.npy'."
             )
-    return [Path(match) for match in sorted(matches, key=_in_number_order)]
+    return [Path(match) for match in sorted(matches, key=in_number_order)]
 
 
 def _address(role: str, text: str, home: list[Path]) -> _Address:

@@ -214,6 +214,12 @@ def test_a_head_that_cannot_be_loaded(cli, spec, message):
     assert message in cli.error("s", "--head", spec)
 
 
+def test_sigterm_within_a_head_stops_the_run(cli):
+    Path("stop.py").write_text("import signal\ndef rule(*_):\n    signal.raise_signal(15)\n")
+    assert cli.run("s", "--head=stop.py:rule", "--out=run").exit_code == 143
+    assert not Path("run").exists()
+
+
 def test_batches_are_shared_unless_a_protocol_or_the_head_says_otherwise(cli):
     heads = "--head=knn", "--head=sgd", "--head=ncm"
     assert "Mixed" not in cli("s", *heads, "--batch=4", "--out=run").stdout

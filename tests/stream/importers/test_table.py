@@ -98,6 +98,11 @@ def test_labels_in_their_own_file(feature_store, text, labels):
     assert (train.features[:].tolist(), train.column("labels").tolist()) == (X, labels)
 
 
+def test_a_title_above_a_table_with_no_header(feature_store):
+    files = {"x.csv": "Garden objects,,\n,,\n" + FEATURES, "y.txt": "1\n2\n1\n3\n"}
+    assert imported(feature_store, files, "--labels", "y.txt").features[:].tolist() == X
+
+
 def test_a_label_column_never_becomes_a_feature(feature_store):
     files = {"x.csv": "a,label,b\n1,0,2\n3,1,4\n", "y.txt": "5\n6\n"}
     train = imported(feature_store, files, "--labels", "y.txt")
