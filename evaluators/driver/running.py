@@ -91,10 +91,9 @@ class Job:
         results = Results(cache, keys) if cache else None
         if not (trials := [trial for trial in trials if not (results and results.restore(trial))]):
             return None
-        checkpoints = Checkpoints(folder, keys) if folder else None
-        reader = Reader(
-            inputs.learned, self.store["train"].features.shape[1], self.protocol.metric == "cosine"
-        )
+        dim = self.store["train"].features.shape[1]
+        checkpoints = Checkpoints(folder, keys, dim) if folder else None
+        reader = Reader(inputs.learned, dim, self.protocol.metric == "cosine")
         with closing(reader), threadpool_limits(self.resources.threads):
             learnings = [Learning(trial, self.labels, reader) for trial in trials]
             for learning in learnings:

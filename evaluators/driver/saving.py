@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -100,23 +101,31 @@ class Results:
             log.warning("%s: %s. The result is not kept for reuse.", folder, error.strerror)
 
 
-class Checkpoints:
-    """Unfinished trials. A user's head is known by its name, options, file and first state."""
-
-    def __init__(self, folder: Path, keys: Keys) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._keys = folder, keys
-        self._paths: dict[Learning, Path] = {}
-
-    def _identity(self, learning: Learning) -> str:
-        digest = hashlib.sha256()
-        if source := learning.trial.plan.source:
-            digest.update(source.read_bytes())
-        with suppress(OSError, TypeError):  # A class from a notebook has no file.
-            digest.update(Path(inspect.getfile(type(learning.head))).read_bytes())
-        for _, value in sorted(learning.head.state_dict().items()):
+def _identity(trial: Trial, dim: int) -> str:
+    """What tells a user's head from another of the same name and options."""
+    digest = hashlib.sha256()
+    if trial.plan.source:
+        digest.update(trial.plan.source.read_bytes())
+    elif not trial.plan.built_in:
+        # An object's settings cannot be read, but they show in what a copy of it learns.
+        head, rng = trial.plan.build(trial.seed), np.random.default_rng(0)
+        for _ in range(4):
+            head.learn(rng.standard_normal((4, dim), np.float32) / dim**0.5, np.arange(4) % 2)
+        for _, value in sorted(head.state_dict().items()):
             digest.update(np.asarray(value).tobytes())
-        return digest.hexdigest()
+        with suppress(OSError, TypeError):  # A class from a notebook has no file.
+            digest.update(Path(inspect.getfile(type(head))).read_bytes())
+    return digest.hexdigest()
+
+
+class Checkpoints:
+    """Unfinished trials."""
+
+    def __init__(self, folder: Path, keys: Keys, dim: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._keys, self._dim = folder, keys, dim
+        self._paths: dict[Learning, Path] = {}
+        self._alike: Counter[str] = Counter()
 
     def resume(self, learning: Learning) -> None:
         trial = learning.trial
@@ -127,8 +136,9 @@ class Checkpoints:
             return
         with trial.running():
             try:
-                key = self._keys.of(trial, self._identity(learning))
-                self._paths[learning] = self._folder / f"{key}.checkpoint"
+                key = self._keys.of(trial, _identity(trial, self._dim))
+                self._alike[key] += 1
+                self._paths[learning] = self._folder / f"{key}-{self._alike[key]}.checkpoint"
                 if saved := _load(self._paths[learning]):
                     learning.restore(saved)
                     log.info("'%s' resumes at row %d.", trial.plan.name, learning.position)

@@ -31,7 +31,7 @@ _ADAPTERS = {
 class _Maker:
     build: Callable[[int], Any]  # A fresh head for a seed.
     options: dict[str, Any]
-    takes_seed: bool
+    seed: int | None  # Its own, or None if it is not random.
     kind: Kind
     probe: object
 
@@ -80,7 +80,7 @@ def _built_in(name: str, options: dict[str, Any], protocol: Protocol) -> _Maker:
         return BUILT_IN[name](**values | ({"seed": seed} if "seed" in known else {}))
 
     kind = "labels" if isinstance(probe, LabelRule) else kind
-    return _Maker(build, asdict(probe), "seed" in known, kind, probe)
+    return _Maker(build, asdict(probe), getattr(probe, "seed", None), kind, probe)
 
 
 def _accepts(function: Any, *arguments: Any, **options: Any) -> bool:
@@ -100,36 +100,51 @@ def _is_factory(target: Any) -> bool:
     return len(positional) < 3 and not any(p.kind == p.VAR_POSITIONAL for p in positional)
 
 
+def _stated(owner: object, name: str) -> int | None:
+    value = getattr(owner, name, None)
+    return value if isinstance(value, int) else None
+
+
 def _users(target: Any, options: dict[str, Any], name: str) -> _Maker:
+    """An option goes to the head if the head names it, or if the driver has no use for it."""
     factory = _is_factory(target)
     is_rule = not factory and _kind(target, name) == "rule"
-    named: list[str] = []
-    if factory or is_rule:
-        named = list(inspect.signature(target).parameters)[0 if factory else 3 :]
-    takes_seed = "seed" in named or (not factory and hasattr(target, "seed"))
-    reserved = [*_DRIVER_OPTIONS, *_RULE_DEFAULTS, *["seed"] * takes_seed]
-    own = {k: v for k, v in options.items() if k in named or k not in reserved}
-    for key in own:
-        if not ((factory or is_rule) and _accepts(target, **{key: None})):
-            one_of(f"option of '{name}':", key, dict.fromkeys([*named, *_DRIVER_OPTIONS]))
+    parameters = list(inspect.signature(target).parameters.items()) if factory or is_rule else []
+    named = dict(parameters[3 if is_rule else 0 :])
+    reserved = [*_DRIVER_OPTIONS, *_RULE_DEFAULTS, "seed"]
+    own = {key: value for key, value in options.items() if key in named or key not in reserved}
 
-    def build(seed: int) -> Any:
+    def refuse(key: str) -> None:
+        one_of(f"option of '{name}':", key, dict.fromkeys([*named, *_DRIVER_OPTIONS]))
+
+    for key in own:
+        if not (parameters and _accepts(target, **{key: None})):
+            refuse(key)
+
+    def build(seed: int | None) -> Any:
         values = own | ({"seed": seed} if "seed" in named else {})
         head = target(**values) if factory else copy.deepcopy(target)
-        if "seed" not in named and isinstance(getattr(head, "seed", None), int):
+        if seed is not None and "seed" not in named and _stated(head, "seed") is not None:
             head.seed = seed
-        return partial(head, **values) if is_rule else head
+        return partial(head, **values) if is_rule and values else head
 
+    seed = (_stated(named["seed"], "default") or 0) if "seed" in named else None
     try:
-        probe = build(0)
+        probe = build(seed)
     except (Exception, SystemExit):  # It fails again in its trial, which reports it.
-        return _Maker(build, options, takes_seed, "rule" if is_rule else "learner", None)
-    takes_seed = "seed" in named or isinstance(getattr(probe, "seed", None), int)
-    kind = _kind(probe, name)
-    if kind != "rule":
-        for key in options.keys() & _RULE_DEFAULTS.keys() - own.keys():
-            one_of(f"option of '{name}':", key, [*named, *_DRIVER_OPTIONS])
-    return _Maker(build, options, takes_seed, kind, probe)
+        return _Maker(build, options, seed, "rule" if is_rule else "learner", None)
+    kind, seed = _kind(probe, name), _stated(probe, "seed") if seed is None else seed
+    usable = [*own, *_DRIVER_OPTIONS, *["seed"] * (seed is not None)]
+    for key in options:
+        if key not in usable and not (kind == "rule" and key in _RULE_DEFAULTS):
+            refuse(key)
+    return _Maker(build, options, seed, kind, probe)
+
+
+def _own_k(target: Any, rule: object) -> int | None:
+    """The k that a rule states itself, as an attribute or as a default argument."""
+    parameter = inspect.isfunction(target) and inspect.signature(target).parameters.get("k")
+    return _stated(rule, "k") or _stated(parameter, "default")
 
 
 def _plan(
@@ -137,7 +152,7 @@ def _plan(
 ) -> dict[str, Any]:
     built_in = target if isinstance(target, str) else None
     maker = _built_in(target, options, protocol) if built_in else _users(target, options, name)
-    gradient = maker.kind == "learner" and hasattr(maker.probe, "updates")
+    gradient = maker.kind == "learner" and _stated(maker.probe, "updates") is not None
     batch = options.get("batch", protocol.gradient_batch if gradient else protocol.batch)
     cost = real_number(f"The cost of '{name}'", options.get("cost", 1), 1)
     if cost != 1 and maker.kind != "learner":
@@ -147,7 +162,9 @@ def _plan(
         "kind": maker.kind,
         "build": maker.build,
         "options": {k: v for k, v in maker.options.items() if k not in (*_DRIVER_OPTIONS, "seed")},
-        "seed": whole_number("seed", options.get("seed", 0), 0) if maker.takes_seed else None,
+        "seed": None
+        if maker.seed is None
+        else whole_number("seed", options.get("seed", maker.seed), 0),
         "gradient": gradient,
         "batch": whole_number(f"The batch of '{name}'", batch, 1),
         "cost": cost,
@@ -155,6 +172,7 @@ def _plan(
     if isinstance(maker.probe, Vote) and built_in:
         settings |= {"k": maker.probe.k, "choice": maker.probe.choice}
     elif maker.kind == "rule":
+        usual_k = _own_k(target, maker.probe) or usual_k
         k, period, window = (
             whole_number(f"The {key} of '{name}'", options.get(key, default or usual_k), 1)
             for key, default in _RULE_DEFAULTS.items()

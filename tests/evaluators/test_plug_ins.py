@@ -109,6 +109,14 @@ def test_the_stream_and_the_graph_are_read_once_for_all(monkeypatch):
     assert sum(gathers) == 20_300
 
 
+def test_a_rule_may_state_its_own_k():
+    def last_of_thirty(labels, similarities, ages, k=30):
+        return labels[:, k - 1]
+
+    own, given = replay(STORE, [last_of_thirty, Head(e.nth, n=29, k=30)]).results
+    assert own.a_T == given.a_T > 0
+
+
 def test_an_unlearned_class_counts_as_no_prediction(caplog):
     run = replay(from_arrays(X, Y), e.always_three)
     first = np.argmax(CODES == 3)
@@ -197,6 +205,7 @@ def test_a_failing_head_is_reported_and_the_others_finish(cli, name, message):
         ("mine.py:Sums:kep=1", "Did you mean 'keep'?"),
         ("mine.py:Sums:window=1", "Unknown option"),
         ("mine.py:nearest:n=1", "Unknown option"),
+        ("mine.py:Sums:seed=1", "Unknown option"),
         ("mine.py:np", "is not a head"),
         ("broken.py:Head", 'broken.py", line 1'),
         ("knn:cost=2", "does not train"),
@@ -251,6 +260,14 @@ def test_seeds_repeat_random_heads_alone(cli):
         assert spread["a_T"]["deviation"] > 0
         assert f"{np.mean(values):.4f} ± {np.std(values, ddof=1):.4f}" in output.stdout
     assert output.stdout.count("3 seeds") == 2
+
+
+def test_a_heads_own_seed_is_the_first():
+    class Seeded(e.Sums):
+        seed = 7
+
+    heads = [lambda seed=42: e.Noisy(seed), Seeded(), Head(lambda: Seeded(), seed=3), e.Sums]
+    assert [r.seed for r in replay(STORE, heads, seeds=2).results] == [42, 43, 7, 8, 3, 4, 0]
 
 
 def test_the_list_of_heads_matches_the_docs(cli):

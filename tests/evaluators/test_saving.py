@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from evaluators import Head, replay
+from evaluators import Head, TorchHead, replay
 from evaluators.driver import learners, running, saving
 from stream import from_arrays
 from tests.evaluators.heads import examples as e
@@ -99,6 +99,25 @@ def test_a_resumed_run_equals_an_unbroken_one(interrupted, tmp_path, settings, c
     assert starts[-1] == 0
     assert "'Sums' has no state_dict" in caplog.text
     assert not list(tmp_path.iterdir())
+
+
+def test_objects_of_one_name_resume_as_themselves(interrupted):
+    first, second = ([e.SavedSums(keep) for keep in keeps] for keeps in ((0.5, 0.9), (0.9, 0.7)))
+    expected = replay(STORE, second).results
+    results, starts = interrupted(first, second)
+    assert starts == [400, 0]
+    assert list(map(outcome, results)) == list(map(outcome, expected))
+
+
+def test_torch_heads_and_heads_from_files_resume(interrupted):
+    import torch
+
+    heads = [TorchHead(lambda dim: torch.nn.Linear(dim, 5), torch.optim.Adam)]
+    heads.append(f"{e.__file__}:SavedSums:keep=0.9")
+    expected = replay(STORE, heads, batch=10).results
+    results, starts = interrupted(heads, batch=10)
+    assert starts == [400, 400]
+    assert list(map(outcome, results)) == list(map(outcome, expected))
 
 
 def test_a_checkpoint_of_other_options_is_not_resumed(interrupted):
