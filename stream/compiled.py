@@ -7,8 +7,29 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
+
+from stream.progress import log
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Explains the wait, once, when one of our functions is not in numba's cache."""
+
+    said = False
+
+    def on_start(self, happening: Any) -> None:
+        package = str(happening.data["dispatcher"].py_func.__module__).partition(".")[0]
+        if not self.said and package in ("stream", "evaluators"):
+            self.said = True
+            log.info("Compiling for this CPU. Later runs skip this.")
+
+    def on_end(self, happening: Any) -> None:
+        """numba requires it."""
+
+
+event.register("numba:compile", _Announcer())
 
 
 @cache

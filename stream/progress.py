@@ -37,9 +37,10 @@ class Task:
 def _bar(label: str) -> Iterator[Callable[[float, str], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
 
     label_column = TextColumn("{task.description}", markup=False)
-    text_column = TextColumn("{task.fields[text]}", markup=False)
+    text_column = TextColumn("{task.fields[text]}", markup=False, table_column=Column())
     with Progress(label_column, BarColumn(12), text_column, console=Console(stderr=True)) as bar:
         task = bar.add_task(label, total=1, text="")
         yield lambda share, text: bar.update(task, completed=share, text=text)

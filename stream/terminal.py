@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr)
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 class _Terminated(BaseException):

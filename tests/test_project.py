@@ -49,7 +49,10 @@ def test_the_wheel_works_elsewhere_and_a_second_run_compiles_nothing(tmp_path):
     elsewhere = {"cwd": tmp_path, "env": os.environ | settings}
     output(COMMANDS / "feature-store", "synth", "s", "--rows=500", **elsewhere)
     command = COMMANDS / "replay-stream", "s", "--no-cache", "--protocol=cloc", "--out=run"
-    first, second = (output(*command, **elsewhere).stdout for _ in range(2))
+    first, second = (output(*command, **elsewhere) for _ in range(2))
+    assert first.stderr.count("Compiling") == 1
+    assert "Compiling" not in second.stderr
+    first, second = first.stdout, second.stdout
     assert "data saved" in first
     assert "data saved" not in second
     assert f"data loaded from '{tmp_path / 'site'}" in second

@@ -41,14 +41,12 @@ def write_shard(path: Path, stem: str, batch: Batch) -> ShardRecord:
                 shard.create_dataset(f"{name}_text", data=texts, dtype=h5py.string_dtype())
             if name != "features":
                 shard.create_dataset(name, data=column)
-    content = image.getbuffer()
-    with path.open("wb") as file:
-        file.write(content)
+    with image.getbuffer() as content, path.open("wb") as file:
+        size, digest = file.write(content), hashlib.sha256(content).hexdigest()
         file.flush()
         os.fsync(file.fileno())
-    digest = hashlib.sha256(content).hexdigest()
     name = f"{stem}-{digest[:12]}.h5"
-    return ShardRecord(name, len(features), features.dtype.name, offset, len(content), digest)
+    return ShardRecord(name, len(features), features.dtype.name, offset, size, digest)
 
 
 def mapped_features(folder: Path, record: ShardRecord, dim: int) -> MappedArray:
