@@ -12,7 +12,7 @@ from evaluators.protocol import SEARCHES, Protocol, departures, resolve_protocol
 from evaluators.results import Result, Run, over_seeds
 from evaluators.run_folder import prepare_folder, save_run
 from stream import InputError, Store, open_store
-from stream.errors import one_of, whole_number
+from stream.errors import one_of, real_number, whole_number
 from stream.machine import usable_threads
 from stream.neighbours.cache import GraphCache
 from stream.progress import log
@@ -172,7 +172,6 @@ def replay(
     """
     from evaluators.driver.running import Job, Resources
     from evaluators.driver.trial import Labels
-    from evaluators.heads.catalogue import real_number
     from evaluators.heads.loading import HeadFiles
     from evaluators.heads.plans import USUAL_K, plans_for
 

@@ -1,8 +1,10 @@
 """The one error type that carries a message to the user."""
 
 import difflib
+import sys
 from collections.abc import Iterable
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 
 class InputError(ValueError):
@@ -26,6 +28,13 @@ def whole_number(name: str, value: object, least: int) -> int:
     if int(value) >= 2**62:
         raise InputError(f"{name} is too large: {value}. Keep it below 2^62.")
     return int(value)
+
+
+def real_number(name: str, value: Any, least: float) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not least <= value < sys.float_info.max:
+        raise InputError(f"{name} must be a number of at least {least}, not {value!r}.")
+    return float(value)
 
 
 def one_of(name: str, value: object, known: Iterable[str]) -> str:

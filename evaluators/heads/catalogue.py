@@ -1,9 +1,7 @@
 """The built-in heads. Each is a dataclass whose fields are its options."""
 
 import inspect
-import sys
 from dataclasses import fields
-from numbers import Real
 from typing import Any, get_args
 
 from evaluators.heads.acm import Acm
@@ -15,7 +13,7 @@ from evaluators.heads.ncm import Ncm
 from evaluators.heads.ridge import Ridge
 from evaluators.heads.sgd import Sgd
 from evaluators.heads.slda import Slda
-from stream.errors import InputError, one_of, whole_number
+from stream.errors import one_of, real_number, whole_number
 
 BUILT_IN: dict[str, Any] = {
     "knn": Knn,
@@ -29,13 +27,6 @@ BUILT_IN: dict[str, Any] = {
     "sgd": Sgd,
     "er": Er,
 }
-
-
-def real_number(name: str, value: Any, least: float) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not least <= value < sys.float_info.max:
-        raise InputError(f"{name} must be a number of at least {least}, not {value!r}.")
-    return float(value)
 
 
 def checked_option(name: str, key: str, value: object) -> object:

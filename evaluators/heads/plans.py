@@ -9,12 +9,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-from evaluators.heads.catalogue import BUILT_IN, checked_option, real_number
+from evaluators.heads.catalogue import BUILT_IN, checked_option
 from evaluators.heads.interface import Choice, LabelRule, Learner, Vote
 from evaluators.heads.loading import HeadFiles
 from evaluators.heads.specs import Head, parts_of
 from evaluators.protocol import Protocol
-from stream.errors import InputError, one_of, whole_number
+from stream.errors import InputError, one_of, real_number, whole_number
 
 Kind = Literal["learner", "vote", "rule", "labels"]
 USUAL_K = 16

@@ -4,7 +4,6 @@ import math
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,9 +49,9 @@ def _sliced(array: Any, multiple: int = 1) -> Chunks:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
+    except (InputError, MemoryError, PermissionError):
+        raise
+    except Exception as error:  # zipfile and h5py raise many kinds for a damaged file.
         raise InputError(f"{path} cannot be read ({error}). Copy or save it again.") from None
 
 

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from stream import import_split, open_store
+from stream import InputError, import_split, open_store
 from tests.streams import labelled, snapshot
 
 X, Y = labelled(0, 50)
@@ -140,6 +140,20 @@ def test_a_split_is_not_overwritten_or_joined_by_another_width(feature_store, tm
     assert snapshot(tmp_path) == before
     feature_store("import", "s", "--features", "a.npz", "--append")
     assert_imported(np.r_[X, X], np.r_[Y, Y])
+
+
+def test_a_damaged_archive_is_refused_or_read_right(tmp_path):
+    np.savez_compressed(path := tmp_path / "x.npz", features=X[:3], labels=Y[:3])
+    content, refused = path.read_bytes(), 0
+    for at in range(len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 0xA1]) + content[at + 1 :])
+        try:
+            import_split(tmp_path / "s", path, mode="replace")
+        except InputError:
+            refused += 1
+        else:
+            np.testing.assert_array_equal(open_store(tmp_path / "s")["train"].features, X[:3])
+    assert refused > len(content) / 2
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.h5"])
