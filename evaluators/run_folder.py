@@ -14,6 +14,7 @@ import numpy as np
 
 from evaluators.results import Curve, Result, Run
 from stream.atomic import replacing
+from stream.cells import as_text_cell
 from stream.errors import InputError
 
 FORMAT = 1
@@ -68,8 +69,7 @@ def _write_curves(path: Path, names: tuple[str, str], curves: list[tuple[Result,
         writer = csv.writer(file)
         writer.writerow(["head", "delay", "batch", "seed", *names])
         for result, (x, y) in curves:
-            # A spreadsheet would run a name that starts like a formula.
-            head = "'" * result.head.startswith(("=", "+", "-", "@", "\t", "\r")) + result.head
+            head = as_text_cell(result.head)
             points = zip(x.tolist(), y.tolist(), strict=True)
             writer.writerows((head, result.delay, result.batch, result.seed, *p) for p in points)
 

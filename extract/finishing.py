@@ -11,6 +11,7 @@ from extract.plan import PROJECTOR, Job
 from extract.sources.source import digest_of_file, digest_of_texts
 from extract.tally import Tally, report_of
 from stream.atomic import replacing
+from stream.cells import as_text_cell
 from stream.errors import InputError
 from stream.progress import log
 from stream.store.columns import as_integer
@@ -28,8 +29,8 @@ def publish_projector(job: Job) -> None:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) and as_integer(cell) is None else cell
+    """A label such as -1 stays a number."""
+    return as_text_cell(cell) if as_integer(cell) is None else cell
 
 
 def _write_skipped(path: Path, parts: Parts) -> None:

@@ -1,7 +1,6 @@
 """What a run has done so far: images left out and why, and the time of each stage."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,13 +44,11 @@ def report_of(record: UnitRecord) -> Report:
 class Tally:
     """Counts only, so that it stays small."""
 
-    def __init__(self, job_rows: int, max_failures: float, reports: Iterable[Report] = ()) -> None:
+    def __init__(self, job_rows: int, max_failures: float) -> None:
         self._least_judged, self._max_failures = min(job_rows, _LEAST_JUDGED), max_failures
         self._totals = Report()
         self.causes: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        for report in reports:
-            self.add(report)
 
     @property
     def precisions(self) -> list[str]:
