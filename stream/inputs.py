@@ -19,9 +19,17 @@ class Inputs:
     restore_norms: bool = False
     scale: bool = False
 
+    @cached_property
+    def _segments(self) -> dict[str, Segment]:
+        return {}
+
     def segment(self, name: str) -> Segment:
-        split = self.store[name]
-        return Segment(split, split.column("norms") if self.restore_norms else None)
+        """Made once, since it holds the split's norms."""
+        if name not in self._segments:
+            split = self.store[name]
+            norms = split.column("norms") if self.restore_norms else None
+            self._segments[name] = Segment(split, norms)
+        return self._segments[name]
 
     @cached_property
     def learned_segments(self) -> list[Segment]:

@@ -44,9 +44,8 @@ class Job:
     graph_k: int
     resources: Resources
 
-    def _keys(self, inputs: Inputs, pool: ThreadPoolExecutor) -> Keys:
+    def _keys(self, inputs: Inputs, digests: Digests) -> Keys:
         def features() -> list[str]:
-            digests = Digests(self.resources.cache or GraphCache([]), pool)
             segments = [
                 *inputs.learned_segments,
                 *[inputs.segment(n) for n in ("test",) if n in self.store],
@@ -113,14 +112,21 @@ class Job:
         inputs = Inputs(self.store, rules.warm_start, rules.restore_norms, rules.scale == "online")
         search: dict[str, Any] = {"mode": "exact", "recall": 1.0, "cached": False, "seconds": 0.0}
         with _threads(resources.threads) as pool:
+            digests = Digests(resources.cache, pool)
             learners = [trial for trial in trials if trial.plan.kind == "learner"]
-            checkpoints = self._run_learners(learners, inputs, self._keys(inputs, pool))
+            checkpoints = self._run_learners(learners, inputs, self._keys(inputs, digests))
             for trial in trials:
                 if trial.plan.kind == "labels":
                     run_label_rule(trial, self.labels)
             if voters := [trial for trial in trials if trial.plan.k]:
                 join = Join(
-                    inputs, rules.metric, self.graph_k, resources.cache, resources.threads, pool
+                    inputs,
+                    rules.metric,
+                    self.graph_k,
+                    resources.cache,
+                    resources.threads,
+                    pool,
+                    digests,
                 )
                 run_neighbour_rules(voters, join, self.labels, rules.metric == "cosine", pool)
                 search |= {"cached": not join.computed_blocks, "seconds": join.seconds}

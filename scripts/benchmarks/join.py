@@ -19,7 +19,7 @@ from scripts.benchmarks.measuring import machine, seconds
 from stream import Store
 from stream.inputs import Inputs
 from stream.machine import usable_threads
-from stream.neighbours.digests import SETTLED_NANOSECONDS
+from stream.neighbours.digests import SETTLED_NANOSECONDS, Digests
 from stream.neighbours.graph import Join
 from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels, choose_kernel
 from stream.progress import progress
@@ -30,7 +30,7 @@ ROWS = {"fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
 
 def _join(store: Store, rows: int) -> NDArray[np.int32]:
     with ThreadPoolExecutor(usable_threads()) as pool:
-        join = Join(Inputs(store), "cosine", K, None, usable_threads(), pool)
+        join = Join(Inputs(store), "cosine", K, None, usable_threads(), pool, Digests(None, pool))
         graph = join.of_stream(rows, batch=1, delay=0)
         with progress("Join", join.work(graph)) as task:
             return np.concatenate([block.rows for _, block in join.blocks(graph, task)])

@@ -48,11 +48,11 @@ def _hash(features: Features, start: int, stop: int) -> str:
 
 
 class Digests:
-    def __init__(self, cache: GraphCache, pool: Executor) -> None:
-        self._cache, self._pool = cache, pool
+    def __init__(self, cache: GraphCache | None, pool: Executor) -> None:
+        self._cache, self._pool = cache or GraphCache([]), pool
         self._remembered: dict[str, str] = {}
         self._of_this_run: dict[tuple[Features, int, int], str] = {}
-        for folder in cache.folders:
+        for folder in self._cache.folders:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 memo = json.loads((folder / _MEMO).read_bytes())
                 if memo["format"] == FORMAT:

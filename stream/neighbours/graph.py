@@ -56,10 +56,11 @@ class Join:
         cache: GraphCache | None,
         threads: int,
         pool: Executor,
+        digests: Digests,
     ) -> None:
         self._inputs, self._metric, self._k, self._cache = inputs, metric, k, cache
         self._threads, self._pool = threads, pool
-        self._digests = Digests(cache, pool) if cache else None
+        self._digests = digests
         self.kernel_name, self._kernel = choose_kernel()
         self.computed_blocks = 0
         self.seconds = 0.0
@@ -71,7 +72,7 @@ class Join:
         self.seconds += time.perf_counter() - started
 
     def _chain(self, split: str, rows: int | None = None) -> list[str]:
-        if self._digests is None:
+        if self._cache is None:
             return []
         segment = self._inputs.segment(split)
         with self._timed():
