@@ -107,8 +107,10 @@ class _Bench:
 
     def trial(self, batch: int, delay: int, **changes: Any) -> tuple["Trial", list[Any]]:
         """The trial, and its predictions as labels."""
-        from evaluators.driver.running import Job, Resources
-        from evaluators.driver.trial import Labels, Trial
+        from evaluators.driver.labels import Labels
+        from evaluators.driver.resources import Resources
+        from evaluators.driver.running import Job
+        from evaluators.driver.trial import Trial
 
         bench = replace(self, **changes)
         store, plan = from_arrays(bench.x, bench.y), replace(bench.plan, batch=batch)

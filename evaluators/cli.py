@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from evaluators import replay
-from evaluators.protocol import METRICS, PRESETS, SCALES, SEARCHES
+from evaluators.protocol import METRICS, PRESETS, SCALES
+from evaluators.search_options import search_options
 from evaluators.table import show
 from stream.progress import log
 from stream.terminal import reporting
@@ -83,26 +84,7 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
 )
 @click.option("--warm-start", is_flag=True, help="Learn the pretrain split before row 0.")
 @click.option("--rows", metavar="N", type=click.IntRange(1), help="Replay only the first N rows.")
-@click.option("--search", type=click.Choice(SEARCHES), default="auto", show_default=True)
-@click.option(
-    "--graph-k",
-    metavar="K",
-    type=click.IntRange(1),
-    help="Neighbours a row in the graph.  [default: 16, or the largest k]",
-)
-@click.option(
-    "--threads",
-    metavar="N",
-    type=click.IntRange(1),
-    help="[default: all that this process may use]",
-)
-@click.option(
-    "--cache",
-    metavar="DIR",
-    type=click.Path(path_type=Path, file_okay=False),
-    help="Where graphs and results are kept.  [default: in the store]",
-)
-@click.option("--no-cache", is_flag=True, help="Neither read nor keep a graph or result.")
+@search_options
 @click.option(
     "--out",
     metavar="RUN",

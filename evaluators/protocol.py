@@ -9,7 +9,6 @@ from stream.errors import one_of, whole_number
 
 METRICS = ("cosine", "euclidean")
 SCALES = ("none", "online")
-SEARCHES = ("auto", "exact")
 _PAPER_UNSCORED = 256
 
 

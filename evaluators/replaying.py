@@ -7,23 +7,23 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evaluators.driver.resources import Location, checked_resources
 from evaluators.metrics import RetentionSpan, retention_curve, retention_spans
-from evaluators.protocol import SEARCHES, Protocol, departures, resolve_protocol
+from evaluators.protocol import Protocol, departures, resolve_protocol
 from evaluators.results import Result, Run, over_seeds
 from evaluators.run_folder import prepare_folder, save_run
 from stream import InputError, Store, open_store
-from stream.errors import one_of, real_number, whole_number
-from stream.machine import usable_threads
-from stream.neighbours.cache import GraphCache
+from stream.errors import whole_number
+from stream.neighbours.settings import USUAL_RECALL, Search
 from stream.progress import log
 from stream.store.summary import is_synthetic
 
 if TYPE_CHECKING:  # These import numba, which `--help` must not wait for.
+    from evaluators.driver.labels import Labels
     from evaluators.driver.running import Job
-    from evaluators.driver.trial import Labels, Trial
+    from evaluators.driver.trial import Trial
     from evaluators.heads.plans import Plan
 
-Location = str | os.PathLike[str]
 MAX_K = 4096
 
 
@@ -41,12 +41,6 @@ def _graph_width(plans: "list[Plan]", usual: int, fixed: bool) -> int:
     if (width := max(usual, widest.k)) > MAX_K:
         raise InputError(f"{width:,} neighbours pass the limit of {MAX_K:,}. Take a smaller k.")
     return width
-
-
-def _graph_cache(store: Store, cache: bool | Location) -> GraphCache | None:
-    if not isinstance(cache, bool):
-        return GraphCache([Path(cache)])
-    return GraphCache.of_store(store.path) if cache and store.path else None
 
 
 def _head_departures(plans: "list[Plan]", protocol: Protocol) -> list[str]:
@@ -153,8 +147,14 @@ def replay(
     rows: int | None = None,
     seeds: int = 1,
     search: str = "auto",
+    recall: float = USUAL_RECALL,
+    search_seed: int = 0,
+    engine: str = "auto",
     graph_k: int | None = None,
     threads: int | None = None,
+    memory: int | str | None = None,
+    scratch: Location | None = None,
+    scheduler: str | None = None,
     cache: bool | Location = True,
     checkpoint: Location | None = None,
     checkpoint_every: float = 300,
@@ -170,8 +170,8 @@ def replay(
     >>> [result.a_T for result in replay(rows, ["knn:k=1", "blind"]).results]
     [0.5, 0.0]
     """
-    from evaluators.driver.running import Job, Resources
-    from evaluators.driver.trial import Labels
+    from evaluators.driver.labels import Labels
+    from evaluators.driver.running import Job
     from evaluators.heads.loading import HeadFiles
     from evaluators.heads.plans import USUAL_K, plans_for
 
@@ -202,16 +202,20 @@ def replay(
         [plan for plans in planned for plan in plans], usual_k, graph_k is not None
     )
     spans = retention_spans(store, [str(h).strip() for h in _listed(ir)], rules.rows)
-    one_of("search", search, SEARCHES)
-    resources = Resources(
-        threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
-        cache=_graph_cache(store, cache),
-        checkpoint=None if checkpoint is None else Path(checkpoint),
-        checkpoint_seconds=real_number("checkpoint_every", checkpoint_every, 0),
+    wanted = Search.checked(search, recall, search_seed, engine)
+    resources = checked_resources(
+        store,
+        threads=threads,
+        memory=memory,
+        cache=cache,
+        scratch=scratch,
+        scheduler=scheduler,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
     )
     if out is not None:
         prepare_folder(Path(out))
-    job = Job(store, rules, Labels.read(store, rules), width, resources)
+    job = Job(store, rules, Labels.read(store, rules, resources.scratch), width, resources, wanted)
     run = _run(job, planned, lags, whole_number("seeds", seeds, 1), spans)
     if out is not None:
         save_run(run, Path(out))

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from evaluators.results import Result, Run
+from evaluators.search_notes import search_lines
 from stream.terminal import print_table, printable
 
 
 def _caption(run: Run) -> str:
-    data, rules, search = run.data, run.protocol, run.search
+    data, rules = run.data, run.protocol
     rows = f"{rules['rows']:,} rows"
     if rules["partial"]:
         rows = f"PARTIAL, the first {rules['rows']:,} of {data['rows']['train']:,} rows"
@@ -27,10 +28,7 @@ def _caption(run: Run) -> str:
         rules["unscored"] and f"first {rules['unscored']:,} unscored",
     ]
     caption = f"{data['store']}: {', '.join(filter(None, facts))}."
-    if "kernel" in search:
-        how = "read from the cache" if search["cached"] else f"computed ({search['kernel']})"
-        caption += f"\nExact {search['k']}-neighbour graph {how} in {search['seconds']:.2f} s."
-    return caption
+    return "\n".join([caption, *search_lines(run.search)])
 
 
 def _cells(run: Run, results: list[Result], spread: dict[str, Any] | None) -> dict[str, str]:

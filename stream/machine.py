@@ -19,21 +19,35 @@ def _quota(folder: Path) -> float:
     return math.inf
 
 
-def usable_threads(root: Path = Path("/")) -> int:
-    """The CPUs of the affinity mask, capped by the quotas of this cgroup and those above it."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """The folders of this process's cgroup and of those above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
-        return cpus
-    limit = float(cpus)
+        return []
+    folders = []
     for membership in memberships:
         _, controllers, name = membership.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
-            mount = root / "sys/fs/cgroup" / controllers
-            limit = min(limit, *(_quota(mount / folder) for folder in (group, *group.parents)))
-    return math.ceil(limit)
+            folders += [root / "sys/fs/cgroup" / controllers / f for f in (group, *group.parents)]
+    return folders
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """The CPUs of the affinity mask, capped by the cgroups' quotas."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min([cpus, *map(_quota, _cgroups(root, "cpu"))]))
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's memory in bytes, capped by the cgroups' limits."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _cgroups(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # Absent, or "max".
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
 
 
 def allow_open_files(count: int) -> None:

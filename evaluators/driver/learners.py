@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.driver.labels import Labels
 from evaluators.driver.schedule import Schedule
-from evaluators.driver.trial import Labels, Trial, checked_output, span
+from evaluators.driver.trial import Trial, checked_output, span
 from evaluators.heads.interface import NONE, BlockLearner, Codes, Replaying, Resumable, Rows
 from stream import InputError
 from stream.progress import log

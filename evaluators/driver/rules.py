@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.driver.choosing import Chooser
-from evaluators.driver.trial import Labels, Trial, checked_output, span
+from evaluators.driver.labels import Labels
+from evaluators.driver.trial import Trial, checked_output, span
 from evaluators.heads.interface import NONE, Neighbours
 from stream import InputError
 from stream.compiled import compiled

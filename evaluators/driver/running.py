@@ -4,36 +4,27 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from evaluators.driver.labels import Labels
 from evaluators.driver.learners import PREDICTED_AT_ONCE, Learning
+from evaluators.driver.resources import Resources
 from evaluators.driver.rules import run_label_rule, run_neighbour_rules
 from evaluators.driver.saving import Checkpoints, Keys, Results
-from evaluators.driver.trial import Labels, Trial
+from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
 from stream import Store
 from stream.inputs import Inputs
-from stream.neighbours.cache import GraphCache
 from stream.neighbours.digests import Digests
 from stream.neighbours.graph import BLOCK_ROWS, Join
+from stream.neighbours.settings import Search
 from stream.progress import log, progress
 from stream.reader import Reader, seen_by_heads
 
 STEP_ROWS = 2048
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a run may use. None of it changes a result."""
-
-    threads: int = 1
-    cache: GraphCache | None = None
-    checkpoint: Path | None = None
-    checkpoint_seconds: float = 300
 
 
 @dataclass(frozen=True)
@@ -43,6 +34,7 @@ class Job:
     labels: Labels
     graph_k: int
     resources: Resources
+    search: Search = field(default_factory=Search)
 
     def _keys(self, inputs: Inputs, digests: Digests) -> Keys:
         def features() -> list[str]:

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 import evaluators
 import stream
+from evaluators.driver.labels import Labels
 from evaluators.driver.learners import Learning
-from evaluators.driver.trial import Labels, Trial
+from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
 from stream.atomic import replacing
 from stream.neighbours.cache import GraphCache

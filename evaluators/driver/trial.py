@@ -3,45 +3,20 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.driver.labels import Labels
 from evaluators.heads.interface import NONE
 from evaluators.heads.loading import own_traceback
 from evaluators.heads.plans import Plan
 from evaluators.metrics import OnlineAccuracy
 from evaluators.protocol import Protocol
-from stream import InputError, Store
+from stream import InputError
 from stream.horizon import horizons
 from stream.progress import log
-from stream.store.columns import joined
-from stream.store.model import coded_column
-
-
-@dataclass(frozen=True)
-class Labels:
-    """Labels as indices into the sorted `classes`: the smaller index is the smaller label."""
-
-    classes: list[int] | list[str]
-    learned: NDArray[np.int32]  # Warm-start rows, then the replayed rows of the stream.
-    stream: NDArray[np.int32]
-    test: NDArray[np.int32] | None
-
-    @classmethod
-    def read(cls, store: Store, protocol: Protocol) -> "Labels":
-        names = ["pretrain"] * protocol.warm_start + ["train"] + ["test"] * ("test" in store)
-        values, codes = joined(coded_column(store[name], "labels") for name in names)
-        warm = len(store["pretrain"]) if protocol.warm_start else 0
-        learned = codes[: warm + protocol.rows]
-        test = codes[warm + len(store["train"]) :] if "test" in store else None
-        return cls(values.tolist(), learned, learned[warm:], test)
-
-    @property
-    def warm_rows(self) -> int:
-        return len(self.learned) - len(self.stream)
 
 
 class HeadFailure(Exception):
@@ -53,7 +28,7 @@ class Trial:
         self, plan: Plan, delay: int, seed: int, protocol: Protocol, labels: Labels
     ) -> None:
         self.plan, self.delay, self.seed = plan, delay, seed
-        self.online = np.full(protocol.rows, NONE, np.int32)
+        self.online = labels.scratch.full(protocol.rows, NONE, np.int32)
         self.test = None if labels.test is None else np.full(len(labels.test), NONE, np.int32)
         self.accuracy = OnlineAccuracy(protocol.rows, protocol.unscored)
         self.seconds = 0.0

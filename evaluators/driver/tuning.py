@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from evaluators.driver.labels import Labels
 from evaluators.driver.running import Job
-from evaluators.driver.trial import Labels, Trial
+from evaluators.driver.trial import Trial
 from evaluators.heads.plans import Plan
 from stream import InputError, Store
 from stream.progress import log
@@ -24,7 +25,8 @@ def _on_pretrain(job: Job, name: str) -> Job:
         job.protocol, warm_start=False, unscored=unscored, rows=len(split), partial=False
     )
     store = Store({"train": split}, job.store.path)
-    return replace(job, store=store, protocol=protocol, labels=Labels.read(store, protocol))
+    labels = Labels.read(store, protocol, job.resources.scratch)
+    return replace(job, store=store, protocol=protocol, labels=labels)
 
 
 def _best(tries: list[Trial]) -> Tuned:

@@ -1,6 +1,6 @@
 """A store and its splits, the same whether they come from shards, .npy files or arrays."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,20 @@ class Split:
 
 def coded_column(split: Split, name: str) -> Coded:
     return joined(p if isinstance(p, Coded) else coded(p) for p in split._pieces(name))
+
+
+def coded_into(codes: NDArray[np.int32], splits: Iterable[Split], name: str) -> NDArray[Any]:
+    """Fill `codes` with the splits' column, a piece at a time, and return its distinct values."""
+    tables, spans, start = [], [], 0
+    for piece in (piece for split in splits for piece in split._pieces(name)):
+        values, own = piece if isinstance(piece, Coded) else coded(piece)
+        tables.append(Coded(values, np.arange(len(values), dtype=np.int32)))
+        spans.append(codes[start : (start := start + len(own))])
+        spans[-1][:] = own
+    values, merged = joined(tables)
+    for table, span in zip(tables, spans, strict=True):
+        span[:], merged = merged.take(span), merged[len(table.values) :]
+    return values
 
 
 def where(split: Split) -> str:

@@ -1,0 +1,87 @@
+"""What a run may use. None of it changes a result."""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stream import InputError, Store
+from stream.errors import real_number, whole_number
+from stream.machine import usable_memory, usable_threads
+from stream.neighbours.cache import GraphCache
+from stream.scratch import Scratch, gigabytes
+
+Location = str | os.PathLike[str]
+LEAST_MEMORY = 10**9
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?))?b?")
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int = 1
+    cache: GraphCache | None = None
+    checkpoint: Path | None = None
+    checkpoint_seconds: float = 300
+    memory: int = field(default_factory=usable_memory)
+    scratch: Scratch = field(default_factory=Scratch)
+    scheduler: str | None = None
+
+
+def _bytes(memory: int | str) -> int:
+    if not (match := _SIZE.fullmatch(str(memory).strip().lower())):
+        raise InputError(f"--memory {memory} is not understood. Give a size such as 12G or 1500M.")
+    number, prefix, binary = match.groups()
+    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    if size < LEAST_MEMORY:
+        raise InputError(
+            f"--memory {memory} is too little: a replay needs {gigabytes(LEAST_MEMORY)}. "
+            "Give a size with its unit, such as 12G."
+        )
+    return size
+
+
+def _scratch_folder(scratch: Location | None, cache: GraphCache | None) -> Path | None:
+    """By default beside the cache, since the system's temporary folder is often held in memory."""
+    if scratch is None:
+        places = (cache.folders[0], *cache.folders[0].absolute().parents) if cache else ()
+        nearest = next(filter(Path.is_dir, places), None)
+        return nearest if nearest and os.access(nearest, os.W_OK) else None
+    try:
+        Path(scratch).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=scratch).close()
+    except OSError as error:
+        raise InputError(
+            f"{scratch} cannot be written ({error.strerror}). Change --scratch."
+        ) from None
+    return Path(scratch)
+
+
+def _graph_cache(store: Store, cache: bool | Location) -> GraphCache | None:
+    if not isinstance(cache, bool):
+        return GraphCache([Path(cache)])
+    return GraphCache.of_store(store.path) if cache and store.path else None
+
+
+def checked_resources(
+    store: Store,
+    *,
+    threads: int | None,
+    memory: int | str | None,
+    cache: bool | Location,
+    scratch: Location | None,
+    scheduler: str | None,
+    checkpoint: Location | None,
+    checkpoint_every: float,
+) -> Resources:
+    size = max(usable_memory(), LEAST_MEMORY) if memory is None else _bytes(memory)
+    graphs = _graph_cache(store, cache)
+    return Resources(
+        threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
+        cache=graphs,
+        checkpoint=None if checkpoint is None else Path(checkpoint),
+        checkpoint_seconds=real_number("checkpoint_every", checkpoint_every, 0),
+        memory=size,
+        scratch=Scratch(_scratch_folder(scratch, graphs), allowance=size // 8),
+        scheduler=scheduler,
+    )
