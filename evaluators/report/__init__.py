@@ -1,0 +1,1 @@
+"""Pages, plots and tables: for a reader, and for a paper."""

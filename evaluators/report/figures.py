@@ -1,0 +1,197 @@
+"""Line plots as PDF, PNG and inline SVG, in colours that colour-blind readers can tell apart."""
+
+import io
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from evaluators.report.tables import one_line
+
+if TYPE_CHECKING:  # matplotlib is slow to import, so it waits until something is drawn.
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, without its yellow, which is faint on white.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
+_MARKERS = "os^DvPX"  # 6, 5 and 7 share no factor, so 210 styles differ.
+_WIDTH, _HEIGHT, _LEGEND_LINE = 4.6, 3.0, 0.17  # Inches.
+_MARKED_POINTS = 30
+_SETTINGS: dict[Any, Any] = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "replay-stream",
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "legend.handlelength": 3,
+    "legend.columnspacing": 1,
+}
+
+
+class Style(NamedTuple):
+    colour: str
+    dashes: tuple[float, ...] = ()
+    marker: str = "o"
+
+
+BASELINE = Style("#000000", (), "x")
+REFERENCE = Style("#888888", (2, 2), "")
+
+
+def styles(names: Iterable[str]) -> dict[str, Style]:
+    """A style for each name. Make them once a page, so that a name looks the same in every plot."""
+    return {
+        name: Style(_COLOURS[i % 6], _DASHES[i // 6 % 5], _MARKERS[i % 7])
+        for i, name in enumerate(dict.fromkeys(names))
+    }
+
+
+@dataclass(frozen=True)
+class Line:
+    """Points (n,), with a band from `low` to `high` if given. A few points get markers."""
+
+    name: str
+    x: ArrayLike
+    y: ArrayLike
+    style: Style
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+
+    @property
+    def marker(self) -> str:
+        return self.style.marker if np.size(self.x) <= _MARKED_POINTS else ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`name` is the stem of its files. The scale `symlog` is logarithmic, with a place for 0."""
+
+    name: str
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+    x_scale: Literal["linear", "log", "symlog"] = "linear"
+    caption: str = ""
+
+
+class Drawn(NamedTuple):
+    svg: str  # With no legend, as a page sets its own. Line i is in the class `line-i`.
+    pdf: bytes
+    png: bytes
+
+
+def _tick(value: float, _position: object) -> str:
+    size, suffix = next(((s, u) for s, u in ((1e6, "M"), (1e4, "k")) if abs(value) >= s), (1, ""))
+    return f"{value / (1e3 if suffix == 'k' else size):zg}{suffix}"
+
+
+def _in_font(text: str) -> str:
+    """Characters that the font lacks are spelled out: as empty boxes, they would all look alike."""
+    from matplotlib.font_manager import findfont, get_font
+
+    font = get_font(findfont("DejaVu Sans"))
+    return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in one_line(text))
+
+
+@contextmanager
+def _own_settings() -> Iterator[None]:
+    import matplotlib
+
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()  # A user's matplotlibrc may send text through TeX.
+        matplotlib.rcParams.update(_SETTINGS)
+        yield
+
+
+def _draw_line(axes: "Axes", line: Line, group: str) -> Any:
+    x, (colour, dashes, _) = np.asarray(line.x), line.style
+    if line.low is not None and line.high is not None:
+        band = np.asarray(line.low, float), np.asarray(line.high, float)
+        if len(x) > 1:
+            axes.fill_between(x, *band, color=colour, alpha=0.15, lw=0, gid=group)
+        else:
+            axes.vlines(x, *band, color=colour, lw=1, gid=group)
+    shape = {"linestyle": (0, dashes) if dashes else "-", "marker": line.marker, "markersize": 4}
+    return axes.plot(x, line.y, color=colour, lw=1.3, gid=group, **shape)[0]  # type: ignore[arg-type]
+
+
+def _axes(figure: "Figure", plot: Plot) -> "Axes":
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+
+    axes = figure.add_axes((0.145, 0.16, 0.82, 0.81))
+    axes.set_xscale(plot.x_scale, **({"linthresh": 1} if plot.x_scale == "symlog" else {}))
+    xs = np.concatenate([np.asarray(line.x, float) for line in plot.lines] or [np.ones(1)])
+    if plot.x_scale == "linear":
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=bool((xs == xs.round()).all())))
+    elif plot.x_scale == "log" and xs.max() < 100 * xs.min():
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(_tick)
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(_tick)
+    axes.set(xlabel=_in_font(plot.x_label), ylabel=_in_font(plot.y_label))
+    axes.xaxis.set_label_coords(0.5, -0.115)  # Fixed places save a layout pass for each format.
+    axes.yaxis.set_label_coords(-0.125, 0.5)
+    return axes
+
+
+def _add_legend(figure: "Figure", handles: list[Any], names: list[str]) -> None:
+    """Below the axes, on paper added for it."""
+    names = [textwrap.fill(_in_font(name), 58) for name in names]
+    columns = max(1, min(len(names), 4, 68 // (max(map(len, names)) + 9)))
+    lines = -(-sum(name.count("\n") + 1 for name in names) // columns)
+    height = _HEIGHT + 0.1 + lines * _LEGEND_LINE
+    left, bottom, width, tall = figure.axes[0].get_position().bounds
+    share = _HEIGHT / height
+    figure.set_size_inches(_WIDTH, height)
+    figure.axes[0].set_position((left, 1 - share + bottom * share, width, tall * share))
+    legend = figure.legend(handles, ["-"] * len(names), loc="lower center", ncols=columns)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)  # `legend` itself may drop a name that starts with an underscore.
+
+
+def _inline(svg: str, name: str) -> str:
+    """Without its size, its page-wide style, or an id that another plot could have."""
+    svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
+    svg = re.sub(r' (width|height)="[0-9.]+pt"', "", svg, count=2)
+    svg = re.sub(r'<g id="(line-[0-9]+)"', r'<g class="line \1"', svg)
+    svg = re.sub(r'<g id="[^"]*"', "<g", svg)
+    stem = re.sub(r"\W", "-", name)
+
+    def renamed(tag: re.Match[str]) -> str:
+        return re.sub(r'( id="|href="#|url\(#)', rf"\g<0>{stem}-", tag[0])
+
+    return re.sub(r"\s+", " ", re.sub(r"<[^>]*>", renamed, svg))
+
+
+def draw(plot: Plot) -> Drawn:
+    from matplotlib.figure import Figure
+
+    def saved(kind: str, **options: Any) -> bytes:
+        figure.savefig(file := io.BytesIO(), format=kind, **options)
+        return file.getvalue()
+
+    with _own_settings():
+        figure = Figure((_WIDTH, _HEIGHT))
+        axes = _axes(figure, plot)
+        handles = [_draw_line(axes, line, f"line-{i}") for i, line in enumerate(plot.lines)]
+        svg = saved("svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        if handles:
+            _add_legend(figure, handles, [line.name for line in plot.lines])
+        return Drawn(
+            _inline(svg.decode(), plot.name),
+            saved("pdf", metadata={"CreationDate": None}),
+            saved("png", dpi=300, pil_kwargs={"compress_level": 3}),
+        )

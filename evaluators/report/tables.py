@@ -1,0 +1,166 @@
+"""A table as CSV, Markdown, LaTeX and HTML. A `str` in it stays text in all four."""
+
+import csv
+import html
+import io
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from stream.cells import as_text_cell
+from stream.terminal import printable
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A number with its interval, or a mean with its deviation over seeds."""
+
+    value: float
+    interval: Sequence[float] | None = None
+    deviation: float | None = None
+
+
+Cell = str | int | float | Estimate | None
+Heading = str | tuple[str, str]  # A pair is (group of columns, column).
+
+_LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "[": "{[}",  # After \\, LaTeX would take this and the star for its arguments.
+    "*": "{*}",
+}
+_SYMBOLS = {"a_T": "$a_T$", "a_t": "$a_t$"}
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def as_html(text: str) -> str:
+    return html.escape(one_line(text))
+
+
+def _as_markdown(text: str) -> str:
+    # An underscore between letters or digits marks nothing, and a_T is easier to read bare.
+    text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
+    return html.escape(text, quote=False)
+
+
+def _as_latex(text: str) -> str:
+    return re.sub(r"-(?=-)", "-{}", "".join(_LATEX.get(c, c) for c in one_line(text)))
+
+
+def _latex_heading(name: str) -> str:
+    if name.startswith("IR_"):
+        return f"IR\\textsubscript{{{_as_latex(name[3:])}}}"
+    return _SYMBOLS.get(name) or _as_latex(name)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`name` is the stem of its files. CSV holds every digit; the others show `digits` decimals."""
+
+    name: str
+    header: Sequence[Heading]
+    rows: Sequence[Sequence[Cell]]
+    digits: int = 4
+
+    def _column(self, at: int) -> list[Cell]:
+        return [row[at] for row in self.rows]
+
+    @property
+    def _names(self) -> list[str]:
+        return [h if isinstance(h, str) else " ".join(h) for h in self.header]
+
+    @property
+    def _left(self) -> list[bool]:
+        columns = map(self._column, range(len(self.header)))
+        return [all(isinstance(cell, str | None) for cell in column) for column in columns]
+
+    @property
+    def _levels(self) -> tuple[list[tuple[str, int]], list[str]]:
+        """The groups with their widths, if any column is in one, and the columns' own names."""
+        pairs = [("", h) if isinstance(h, str) else h for h in self.header]
+        groups = [(group, len(list(own))) for group, own in groupby(g for g, _ in pairs)]
+        return groups if any(group for group, _ in groups) else [], [name for _, name in pairs]
+
+    def _shown(
+        self, text: Callable[[str], str], pm: str = "±", minus: str = "-", aside: str = "{}"
+    ) -> list[list[str]]:
+        def number(value: float) -> str:
+            shown = f"{value:,}" if isinstance(value, int) else f"{value:z.{self.digits}f}"
+            return shown.replace("-", minus)
+
+        def shown(cell: Cell) -> str:
+            if cell is None or isinstance(cell, str):
+                return text(cell or "")
+            if not isinstance(cell, Estimate):
+                return number(cell)
+            parts = [number(cell.value)]
+            if cell.deviation is not None:
+                parts.append(f"{pm} {number(cell.deviation)}")
+            if cell.interval is not None:
+                parts.append(aside.format(f"[{', '.join(map(number, cell.interval))}]"))
+            return " ".join(parts)
+
+        return [list(map(shown, row)) for row in self.rows]
+
+    def csv(self) -> str:
+        """An interval or a deviation gets columns of its own."""
+        columns: list[list[object]] = []
+        for at, name in enumerate(self._names):
+            cells = self._column(at)
+            columns.append([name, *(c.value if isinstance(c, Estimate) else c for c in cells)])
+            deviations = [getattr(cell, "deviation", None) for cell in cells]
+            intervals = [getattr(cell, "interval", None) or (None, None) for cell in cells]
+            more = {"deviation": deviations}
+            more |= {"low": [i[0] for i in intervals], "high": [i[1] for i in intervals]}
+            columns += [[f"{name} {k}", *v] for k, v in more.items() if set(v) - {None}]
+        file = io.StringIO()
+        csv.writer(file).writerows(
+            [as_text_cell(c) if isinstance(c, str) else c for c in row]
+            for row in zip(*columns, strict=True)
+        )
+        return file.getvalue()
+
+    def markdown(self) -> str:
+        rule = [":--" if left else "--:" for left in self._left]
+        lines = [list(map(_as_markdown, self._names)), rule, *self._shown(_as_markdown)]
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    def latex(self) -> str:
+        """A `tabular`, which needs the package booktabs."""
+        groups, names = self._levels
+        above = [f"\\multicolumn{{{width}}}{{c}}{{{_as_latex(g)}}}" for g, width in groups]
+        header = [above] * bool(above) + [list(map(_latex_heading, names))]
+        lines = [
+            f"\\begin{{tabular}}{{{''.join('l' if left else 'r' for left in self._left)}}}",
+            r"\toprule",
+            *(" & ".join(row) + r" \\" for row in header),
+            r"\midrule",
+            *(" & ".join(row) + r" \\" for row in self._shown(_as_latex, r"$\pm$", "$-$")),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            kinds = [' class="text"' * left for left in self._left]
+            inner = (f"<{tag}{kind}>{c}</{tag}>" for kind, c in zip(kinds, cells, strict=True))
+            return f"<tr>{''.join(inner)}</tr>\n"
+
+        groups, names = self._levels
+        above = "".join(f'<th class="group" colspan="{n}">{as_html(g)}</th>' for g, n in groups)
+        rows = self._shown(as_html, minus="\N{MINUS SIGN}", aside="<small>{}</small>")
+        return (
+            f'<table id="{as_html(self.name)}">\n<thead>{above and f"<tr>{above}</tr>"}'
+            f"{line('th', list(map(as_html, names)))}</thead>\n"
+            f"<tbody>\n{''.join(line('td', row) for row in rows)}</tbody></table>"
+        )
