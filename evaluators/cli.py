@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from evaluators import replay
-from evaluators.protocol import METRICS, PRESETS, SCALES
+from evaluators.protocol import METRICS, PRESETS, SCALES, SCORES
 from evaluators.search_options import search_options
 from evaluators.table import show
 from stream.progress import log
@@ -26,6 +26,15 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
         context.exit()
 
 
+class _Delay(click.IntRange):
+    name = "whole number or 'auto'"
+
+    def convert(
+        self, value: Any, option: click.Parameter | None, context: click.Context | None
+    ) -> Any:
+        return value if value == "auto" else super().convert(value, option, context)
+
+
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="replay-stream")
 @click.argument("store", type=click.Path(path_type=Path))
@@ -40,11 +49,11 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
 @click.option(
     "--delay",
     "delays",
-    metavar="D",
-    type=click.IntRange(0),
+    metavar="D|auto",
+    type=_Delay(0),
     multiple=True,
     default=(0,),
-    help="Rows by which labels lag; repeatable.  [default: 0]",
+    help="Rows by which labels lag; repeatable. auto outlasts the bursts.  [default: 0]",
 )
 @click.option(
     "--batch",
@@ -82,6 +91,19 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
     type=click.IntRange(0),
     help="Learn the first N rows without scoring them.",
 )
+@click.option(
+    "--score",
+    type=click.Choice(SCORES),
+    default="all",
+    show_default=True,
+    help="other-group skips rows of a user or album that was just learned, as CLOC does.",
+)
+@click.option(
+    "--predictions",
+    metavar="[NAME=]ONLINE[,TEST]",
+    multiple=True,
+    help="Also score these .npy files from other code, such as ACM's; repeatable.",
+)
 @click.option("--warm-start", is_flag=True, help="Learn the pretrain split before row 0.")
 @click.option("--rows", metavar="N", type=click.IntRange(1), help="Replay only the first N rows.")
 @search_options
@@ -89,8 +111,10 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
     "--out",
     metavar="RUN",
     type=click.Path(path_type=Path),
-    help="A folder for summary.json, curves and predictions.",
+    help="A folder for report.html, summary.json, curves and predictions.",
 )
+@click.option("--audit/--no-audit", default=True, help="Look for bursts and duplicate test rows.")
+@click.option("--report/--no-report", default=True, help="Save the page, figures and tables.")
 @click.option(
     "--seeds",
     metavar="N",
@@ -133,8 +157,9 @@ def main(store: Path, cache: Path | None, no_cache: bool, **options: Any) -> Non
         run = replay(store, cache=cache or not no_cache, **options)
         show(run)
         if options["out"]:
-            log.info("Saved in %s.", options["out"])
+            page = f" Open {options['out'] / 'report.html'}." * options["report"]
+            log.info("Saved in %s.%s", options["out"], page)
         else:
-            log.info("Pass --out RUN to save the summary, curves and predictions.")
+            log.info("Pass --out RUN to save the report, curves and predictions.")
     if any(result.error for result in run.results):
         raise SystemExit(1)

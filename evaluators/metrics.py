@@ -26,25 +26,24 @@ class OnlineAccuracy:
     def __init__(self, rows: int, unscored: int) -> None:
         self.t = curve_points(unscored + 1, rows)
         self.correct_at = np.zeros(len(self.t), np.int64)
-        self.correct = 0
-        self._unscored, self._seen = unscored, 0
+        self.scored_at = np.zeros(len(self.t), np.int64)
+        self.correct = self.scored = self._seen = 0
 
-    def add(self, hits: NDArray[np.bool_]) -> None:
-        start = max(self._seen, self._unscored)
-        scored, self._seen = hits[start - self._seen :], self._seen + len(hits)
-        if len(scored):
+    def add(self, hits: NDArray[np.bool_], scored: NDArray[np.bool_] | None) -> None:
+        """The next rows: which were right, and which count, unless all do."""
+        start, self._seen = self._seen, self._seen + len(hits)
+        inside = slice(*np.searchsorted(self.t, [start, self._seen], side="right"))
+        points = self.t[inside] - start - 1
+        running = (hits if scored is None else hits & scored).cumsum(dtype=np.int32)
+        self.correct_at[inside] = self.correct + running[points]
+        self.correct += int(running[-1])
+        if scored is None:
+            self.scored_at[inside] = self.scored + points + 1
+            self.scored += len(hits)
+        else:
             running = scored.cumsum(dtype=np.int32)
-            inside = slice(*np.searchsorted(self.t, [start, self._seen], side="right"))
-            self.correct_at[inside] = self.correct + running[self.t[inside] - start - 1]
-            self.correct += int(running[-1])
-
-    @property
-    def scored(self) -> int:
-        return max(0, self._seen - self._unscored)
-
-    @property
-    def curve(self) -> NDArray[np.float64]:
-        return self.correct_at / (self.t - self._unscored)
+            self.scored_at[inside] = self.scored + running[points]
+            self.scored += int(running[-1])
 
 
 def retention_curve(hits: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -9,7 +9,8 @@ from stream.errors import one_of, whole_number
 
 METRICS = ("cosine", "euclidean")
 SCALES = ("none", "online")
-_PAPER_UNSCORED = 256
+SCORES = ("all", "other-group")
+PAPER_UNSCORED = 256
 
 
 class Preset(NamedTuple):
@@ -28,6 +29,7 @@ class Protocol:
     restore_norms: bool
     warm_start: bool
     unscored: int
+    score: str
     batch: int
     rows: int
     partial: bool
@@ -50,6 +52,7 @@ def resolve_protocol(
     restore_norms: bool | None = None,
     warm_start: bool = False,
     unscored: int | None = None,
+    score: str = "all",
     batch: int = 1,
     rows: int | None = None,
 ) -> Protocol:
@@ -60,7 +63,7 @@ def resolve_protocol(
     if rows > total:
         raise InputError(f"--rows is {rows:,}, but the stream has {total:,}. Ask for fewer.")
     if unscored is None:
-        unscored = _PAPER_UNSCORED if preset else 0
+        unscored = PAPER_UNSCORED if preset else 0
     if whole_number("unscored", unscored, 0) >= rows:
         raise InputError(
             f"The first {unscored:,} rows are unscored, and only {rows:,} are replayed. "
@@ -83,6 +86,7 @@ def resolve_protocol(
         restore_norms=bool(restore_norms),
         warm_start=bool(warm_start),
         unscored=int(unscored),
+        score=one_of("score", score, SCORES),
         batch=whole_number("batch", batch, 1),
         rows=rows,
         partial=rows < total,
@@ -103,7 +107,8 @@ def departures(protocol: Protocol, store: Store, delays: Sequence[int]) -> list[
     settings = [
         ("metric", protocol.metric, "cosine"),
         ("scale", protocol.scale, "online"),
-        ("unscored", protocol.unscored, _PAPER_UNSCORED),
+        ("unscored", protocol.unscored, PAPER_UNSCORED),
+        ("score", protocol.score, "all"),
         ("batch", protocol.batch, 1),
         *(("delay", delay, 0) for delay in delays),
     ]

@@ -1,30 +1,19 @@
-"""The whole job: settings checked, heads run, results gathered."""
+"""The whole job: settings checked, heads run, results gathered and saved."""
 
-import math
+import inspect
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evaluators.driver.resources import Location, checked_resources
-from evaluators.metrics import RetentionSpan, retention_curve, retention_spans
-from evaluators.protocol import Protocol, departures, resolve_protocol
-from evaluators.results import Result, Run, over_seeds
+from evaluators.metrics import retention_spans
+from evaluators.protocol import resolve_protocol
+from evaluators.results import Run
 from evaluators.run_folder import prepare_folder, save_run
 from stream import InputError, Store, open_store
 from stream.errors import whole_number
 from stream.neighbours.settings import USUAL_RECALL, Search
-from stream.progress import log
-from stream.store.summary import is_synthetic
-
-if TYPE_CHECKING:  # These import numba, which `--help` must not wait for.
-    from evaluators.driver.labels import Labels
-    from evaluators.driver.running import Job
-    from evaluators.driver.trial import Trial
-    from evaluators.heads.plans import Plan
-
-MAX_K = 4096
 
 
 def _listed(given: object) -> list[Any]:
@@ -32,110 +21,21 @@ def _listed(given: object) -> list[Any]:
     return list(given) if several else [given]  # type: ignore[call-overload]
 
 
-def _graph_width(plans: "list[Plan]", usual: int, fixed: bool) -> int:
-    widest = max(plans, key=lambda plan: plan.k)
-    if fixed and widest.k > usual:
-        raise InputError(
-            f"'{widest.name}' needs {widest.k} neighbours, but --graph-k is {usual}. Raise it."
-        )
-    if (width := max(usual, widest.k)) > MAX_K:
-        raise InputError(f"{width:,} neighbours pass the limit of {MAX_K:,}. Take a smaller k.")
-    return width
-
-
-def _head_departures(plans: "list[Plan]", protocol: Protocol) -> list[str]:
-    from evaluators.heads.catalogue import BUILT_IN
-
-    found = []
-    for plan in plans if protocol.name else ():
-        usual = {"batch": protocol.gradient_batch if plan.gradient else protocol.batch}
-        if plan.built_in in ("acm", "blind"):
-            usual |= asdict(
-                BUILT_IN[plan.built_in](**protocol.head_defaults.get(plan.built_in, {}))
-            )
-        ours, name = plan.options | {"batch": plan.batch}, plan.built_in or plan.name
-        found += [f"{name}'s {k} is {ours[k]}, not {v}" for k, v in usual.items() if ours[k] != v]
-    return list(dict.fromkeys(found))
-
-
-def _result(
-    trial: "Trial", tuned: dict[str, Any] | None, labels: "Labels", spans: list[RetentionSpan]
-) -> Result:
-    accuracy, retention, curve = trial.accuracy, {}, None
-    if trial.test is not None and not trial.error:
-        hits = trial.test == labels.test
-        retention = {span.key: int(hits[span.rows].sum()) / len(span.rows) for span in spans}
-        h, correct = retention_curve(hits)
-        curve = h, correct / h
-    return Result(
-        head=trial.plan.name,
-        options=trial.plan.options,
-        delay=trial.delay,
-        batch=trial.plan.batch,
-        cost=trial.plan.cost,
-        seed=trial.seed,
-        a_T=math.nan if trial.error else accuracy.correct / accuracy.scored,
-        correct=accuracy.correct,
-        scored=accuracy.scored,
-        IR=retention,
-        updates=trial.updates,
-        seconds=trial.seconds,
-        reused=trial.reused,
-        tuned=tuned,
-        error=trial.error,
-        online=trial.online,
-        test=trial.test,
-        a_t=None if trial.error else (accuracy.t, accuracy.curve),
-        IR_h=curve,
-    )
-
-
-def _run(
-    job: "Job", heads: "list[list[Plan]]", delays: list[int], seeds: int, spans: list[RetentionSpan]
-) -> Run:
-    from evaluators.driver.trial import Trial
-    from evaluators.driver.tuning import tuned
-
-    store, rules, labels = job.store, job.protocol, job.labels
-    plans = [plan for head in heads for plan in head]
-    departed = departures(rules, store, delays) + _head_departures(plans, rules)
-    for departure in departed:
-        log.warning("Departure from the %s protocol: %s.", rules.name, departure)
-    lines = []
-    for by_delay in tuned(job, heads, delays):
-        for (plan, how), delay in zip(by_delay, delays, strict=True):
-            own_seeds = [0] if plan.seed is None else range(plan.seed, plan.seed + seeds)
-            lines.append(([Trial(plan, delay, seed, rules, labels) for seed in own_seeds], how))
-    search = job.run([trial for trials, _ in lines for trial in trials])
-    results: list[Result] = []
-    spreads = []
-    for trials, how in lines:
-        line = [_result(trial, how, labels, spans) for trial in trials]
-        if len(line) > 1 and not any(result.error for result in line):
-            spreads.append(over_seeds(line, len(results)))
-        results += line
-    mixed = len({plan.batch for plan in plans}) > 1
-    return Run(
-        results=results,
-        over_seeds=spreads,
-        classes=labels.classes,
-        protocol=asdict(rules) | {"mixed_batches": mixed, "departures": departed},
-        search=search,
-        data={
-            "store": store.path and str(store.path),
-            "synthetic": is_synthetic(store),
-            "dim": store["train"].features.shape[1],
-            "rows": {name: len(split) for name, split in store.splits.items()},
-        },
-        IR_spans={span.key: {"unit": span.unit, "test_rows": len(span.rows)} for span in spans},
-    )
+def _changed(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `replay` that are not at their defaults. Heads are always named."""
+    usual = inspect.signature(replay).parameters
+    return {
+        name: value
+        for name, value in options.items()
+        if name != "store" and value not in (usual[name].default, [usual[name].default])
+    }
 
 
 def replay(
     store: Store | Location,
     heads: object = ("acm", "blind"),
     *,
-    delays: Iterable[int] | int = 0,
+    delays: Iterable[int | str] | int | str = 0,
     batch: int = 1,
     ir: Iterable[int | str] | int | str = (),
     metric: str = "cosine",
@@ -143,9 +43,11 @@ def replay(
     scale: str | None = None,
     restore_norms: bool | None = None,
     unscored: int | None = None,
+    score: str = "all",
     warm_start: bool = False,
     rows: int | None = None,
     seeds: int = 1,
+    predictions: Iterable[Location] | Location = (),
     search: str = "auto",
     recall: float = USUAL_RECALL,
     search_seed: int = 0,
@@ -159,6 +61,8 @@ def replay(
     checkpoint: Location | None = None,
     checkpoint_every: float = 300,
     out: Location | None = None,
+    audit: bool = True,
+    report: bool = True,
 ) -> Run:
     """Replay a stream and score each head at each delay. The options are `replay-stream`'s.
 
@@ -170,10 +74,18 @@ def replay(
     >>> [result.a_T for result in replay(rows, ["knn:k=1", "blind"]).results]
     [0.5, 0.0]
     """
+    heads, delays, ir, predictions = map(_listed, (heads, delays, ir, predictions))
+    options = dict(locals())
+    # These import numba, which `--help` must not wait for.
     from evaluators.driver.labels import Labels
     from evaluators.driver.running import Job
+    from evaluators.gathering import run_replay
     from evaluators.heads.loading import HeadFiles
     from evaluators.heads.plans import USUAL_K, plans_for
+    from evaluators.imported import imported_trial
+    from evaluators.provenance import command
+    from evaluators.scoring import Scoring
+    from evaluators.setting_up import Setup, graph_width, resolve_delays
 
     if isinstance(store, str | os.PathLike):
         store = open_store(store)
@@ -187,6 +99,7 @@ def replay(
         restore_norms=restore_norms,
         warm_start=warm_start,
         unscored=unscored,
+        score=score,
         batch=batch,
         rows=rows,
     )
@@ -194,14 +107,16 @@ def replay(
         whole_number("graph_k", USUAL_K if graph_k is None else graph_k, 1),
         HeadFiles(),
     )
-    planned = [plans_for(head, rules, usual_k, files) for head in _listed(heads)]
-    lags = [whole_number("delay", delay, 0) for delay in _listed(delays)]
-    if not planned or not lags:
+    planned = [plans_for(head, rules, usual_k, files) for head in heads]
+    if not (planned or predictions) or not delays:
         raise InputError("There is nothing to replay. Give at least one head and one delay.")
-    width = _graph_width(
-        [plan for plans in planned for plan in plans], usual_k, graph_k is not None
-    )
-    spans = retention_spans(store, [str(h).strip() for h in _listed(ir)], rules.rows)
+    if predictions and (len(delays) > 1 or "auto" in delays):
+        raise InputError(
+            "--predictions were made at one delay: give that --delay alone. "
+            "replay-report puts runs at several delays together."
+        )
+    width = graph_width(planned, usual_k, graph_k is not None)
+    spans = retention_spans(store, [str(h).strip() for h in ir], rules.rows)
     wanted = Search.checked(search, recall, search_seed, engine)
     resources = checked_resources(
         store,
@@ -216,7 +131,22 @@ def replay(
     if out is not None:
         prepare_folder(Path(out))
     job = Job(store, rules, Labels.read(store, rules, resources.scratch), width, resources, wanted)
-    run = _run(job, planned, lags, whole_number("seeds", seeds, 1), spans)
+    scoring = Scoring.read(store, rules, resources.scratch)
+    lags, bursts = resolve_delays(list(delays), job, scoring, planned)
+    setup = Setup(
+        job=job,
+        heads=planned,
+        imported=[imported_trial(os.fspath(p), job, scoring, lags[0]) for p in predictions],
+        delays=lags,
+        seeds=whole_number("seeds", seeds, 1),
+        spans=spans,
+        scoring=scoring,
+        audit=audit,
+        bursts=bursts,
+        command=command(store.path, _changed(options | {"heads": [p[0].name for p in planned]})),
+    )
+
+    run = run_replay(setup, fingerprinted=out is not None)
     if out is not None:
-        save_run(run, Path(out))
+        save_run(run, Path(out), report=report)
     return run

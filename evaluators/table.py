@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
+from evaluators.audit.verdict import warnings
 from evaluators.results import Result, Run
 from evaluators.search_notes import search_lines
 from stream.terminal import print_table, printable
 
 
-def _caption(run: Run) -> str:
-    data, rules = run.data, run.protocol
+def settings_line(data: dict[str, Any], rules: dict[str, Any]) -> str:
+    """From the `data` and `protocol` of `summary.json`."""
     rows = f"{rules['rows']:,} rows"
     if rules["partial"]:
         rows = f"PARTIAL, the first {rules['rows']:,} of {data['rows']['train']:,} rows"
@@ -26,9 +27,9 @@ def _caption(run: Run) -> str:
         rules["restore_norms"] and "norms restored",
         rules["warm_start"] and "warm start",
         rules["unscored"] and f"first {rules['unscored']:,} unscored",
+        rules["score"] == "other-group" and "scored only on another group than was just learned",
     ]
-    caption = f"{data['store']}: {', '.join(filter(None, facts))}."
-    return "\n".join([caption, *search_lines(run.search)])
+    return f"{data['store'] or 'Arrays'}: {', '.join(filter(None, facts))}."
 
 
 def _cells(run: Run, results: list[Result], spread: dict[str, Any] | None) -> dict[str, str]:
@@ -44,12 +45,16 @@ def _cells(run: Run, results: list[Result], spread: dict[str, Any] | None) -> di
         scores = {name: f"{s['mean']:.4f} ± {s['deviation']:.4f}" for name, s in pairs}
         notes.append(f"{len(results)} seeds")
     else:
+        assert one.intervals
         cells["correct"] = f"{one.correct:,}"
+        cells["95% interval"] = "{:.4f} to {:.4f}".format(*one.intervals["a_T"])
     if one.tuned:
         chosen = ",".join(f"{key}={value}" for key, value in one.tuned["chosen"].items())
         notes.append(f"{chosen} tuned on pretrain")
     if all(result.reused for result in results):
         notes.append("reused")
+    if one.kind == "imported":
+        return cells | scores | {"scored": f"{one.scored:,}", "notes": "imported"}
     cells |= scores | {"scored": f"{one.scored:,}", "notes": "; ".join(notes)}
     cells["updates"] = "" if one.updates is None else f"{one.updates:,}"
     return cells | {"seconds": f"{fmean(result.seconds for result in results):.2f}"}
@@ -64,9 +69,17 @@ def _lines(run: Run) -> Iterator[dict[str, str]]:
 
 
 def show(run: Run) -> None:
-    click.echo(printable(_caption(run)) + "\n")
+    caption = [settings_line(run.data, run.protocol), *search_lines(run.search)]
+    click.echo(printable("\n".join(caption)) + "\n")
     lines = list(_lines(run))
-    names = ["head", "delay", "batch", "a_T", *(f"IR_{key}" for key in run.IR_spans)]
+    names = [
+        "head",
+        "delay",
+        "batch",
+        "a_T",
+        "95% interval",
+        *(f"IR_{key}" for key in run.IR_spans),
+    ]
     names += ["correct", "scored", "updates", "seconds", "notes"]
     names = [name for name in names if any(line.get(name) for line in lines)]
     left = [column for column, name in enumerate(names) if name in ("head", "notes")]
@@ -77,5 +90,5 @@ def show(run: Run) -> None:
     if run.IR_spans:
         spans = (f"IR_{key}: {span['test_rows']:,}" for key, span in run.IR_spans.items())
         footnotes.append(f"Test rows in {'; '.join(spans)}.")
-    if footnotes:
+    if footnotes := footnotes + warnings(run.audit):
         click.echo("\n" + "\n".join(footnotes))

@@ -52,6 +52,18 @@ def _load(path: Path) -> Arrays | None:
         return None
 
 
+def remembered(cache: GraphCache, key: object, make: Callable[[], Arrays]) -> Arrays:
+    """What `make` returns, kept among the results. `key` is all that decides it but the code."""
+    name = f"{digest_of(FORMAT, _code_version(), key)}.result"
+    if saved := next(filter(None, (_load(folder / name) for folder in cache.folders)), None):
+        return saved
+    made = make()
+    if folder := cache.writable:
+        with suppress(OSError):
+            _save(folder / name, made)
+    return made
+
+
 class Keys:
     def __init__(self, protocol: Protocol, labels: Labels, features: Callable[[], object]) -> None:
         self._protocol, self._labels, self._features = protocol, labels, features
@@ -59,7 +71,7 @@ class Keys:
     @cached_property
     def _of_run(self) -> str:
         labels = hashlib.sha256(self._labels.learned.data).hexdigest(), len(self._labels.classes)
-        rules = {key: value for key, value in asdict(self._protocol).items() if key != "batch"}
+        rules = {k: v for k, v in asdict(self._protocol).items() if k not in ("batch", "score")}
         return digest_of(FORMAT, _code_version(), rules, labels, self._features())
 
     def of(self, trial: Trial, *more: object) -> str:
@@ -77,7 +89,7 @@ class Results:
     def restore(self, trial: Trial) -> bool:
         for folder in self._cache.folders if trial.plan.built_in else ():
             if saved := _load(folder / f"{self._keys.of(trial)}.result"):
-                trial.online = saved["online"].astype(np.int32)
+                trial.online[:] = saved["online"]
                 trial.test = None if trial.test is None else saved["test"].astype(np.int32)
                 trial.updates = int(saved["updates"]) if trial.plan.gradient else None
                 trial.seconds, trial.reused = float(saved["seconds"]), True

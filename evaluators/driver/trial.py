@@ -14,9 +14,13 @@ from evaluators.heads.loading import own_traceback
 from evaluators.heads.plans import Plan
 from evaluators.metrics import OnlineAccuracy
 from evaluators.protocol import Protocol
+from evaluators.scoring import Scoring
 from stream import InputError
 from stream.horizon import horizons
 from stream.progress import log
+
+_ROWS_AT_ONCE = 2**18
+Mask = NDArray[np.bool_]
 
 
 class HeadFailure(Exception):
@@ -25,7 +29,13 @@ class HeadFailure(Exception):
 
 class Trial:
     def __init__(
-        self, plan: Plan, delay: int, seed: int, protocol: Protocol, labels: Labels
+        self,
+        plan: Plan,
+        delay: int,
+        seed: int,
+        protocol: Protocol,
+        labels: Labels,
+        scoring: Scoring | None = None,
     ) -> None:
         self.plan, self.delay, self.seed = plan, delay, seed
         self.online = labels.scratch.full(protocol.rows, NONE, np.int32)
@@ -34,9 +44,17 @@ class Trial:
         self.seconds = 0.0
         self.updates: int | None = None
         self.unlearned = 0  # Predictions of classes that had not been learned, which became NONE.
-        self.reused = False
+        self.reused = self.imported = False
         self.error: str | None = None
-        self._truth, self._scored = labels.stream, 0
+        self._truth, self._counted = labels.stream, 0
+        self._scoring = scoring or Scoring(protocol.unscored)
+
+    @property
+    def kind(self) -> str:
+        """As `summary.json` has it."""
+        if self.plan.kind == "labels":
+            return "imported" if self.imported else "blind"
+        return "neighbours" if self.plan.k else "learner"
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -64,10 +82,28 @@ class Trial:
     def horizons(self, start: int, rows: int) -> NDArray[np.int64]:
         return horizons(start, min(start + rows, len(self.online)), self.plan.batch, self.delay)
 
+    def scored(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of these rows of the stream count towards a_t."""
+        return self._scoring.of_rows(rows, self.plan.batch, self.delay)
+
+    def _judged(self, start: int, stop: int) -> Iterator[tuple[slice, Mask, Mask | None]]:
+        """Pieces of these rows: which were right, and which count, unless all do."""
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            rows = slice(first, min(first + _ROWS_AT_ONCE, stop))
+            scored = self._scoring.of_range(first, rows.stop, self.plan.batch, self.delay)
+            yield rows, self.online[rows] == self._truth[rows], scored
+
     def score(self, stop: int) -> None:
         """Count the predictions up to row `stop` towards a_t."""
-        rows, self._scored = slice(self._scored, stop), stop
-        self.accuracy.add(self.online[rows] == self._truth[rows])
+        for _, hits, scored in self._judged(self._counted, stop):
+            self.accuracy.add(hits, scored)
+        self._counted = stop
+
+    def outcomes(self) -> Iterator[tuple[NDArray[np.int32], Mask]]:
+        """Pieces of the scored rows: their labels, and which were right."""
+        for rows, hits, scored in self._judged(0, len(self.online)):
+            which = slice(None) if scored is None else scored
+            yield self._truth[rows][which], hits[which]
 
     def as_classes(
         self, codes: NDArray[Any], met: Any, classes: NDArray[np.int32]

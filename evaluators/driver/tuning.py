@@ -7,6 +7,7 @@ from evaluators.driver.labels import Labels
 from evaluators.driver.running import Job
 from evaluators.driver.trial import Trial
 from evaluators.heads.plans import Plan
+from evaluators.scoring import Scoring
 from stream import InputError, Store
 from stream.progress import log
 
@@ -31,7 +32,7 @@ def _on_pretrain(job: Job, name: str) -> Job:
 
 def _best(tries: list[Trial]) -> Tuned:
     """The highest a_T; of equals, the first. A try that failed comes last."""
-    scores = [None if t.error else t.accuracy.correct / t.accuracy.scored for t in tries]
+    scores = [None if t.error else t.accuracy.correct / max(t.accuracy.scored, 1) for t in tries]
     best = tries[max(range(len(tries)), key=lambda i: -1 if scores[i] is None else scores[i] or 0)]
     log.info(
         "Tuned '%s' on pretrain, at delay %d: %s.", best.plan.name, best.delay, best.plan.tuned
@@ -46,9 +47,10 @@ def tuned(job: Job, heads: list[list[Plan]], delays: list[int]) -> list[list[Tun
     tries: dict[tuple[int, int], list[Trial]] = {}
     if open_heads:
         job = _on_pretrain(job, open_heads[0][0].name)
+        scoring = Scoring.read(job.store, job.protocol, job.resources.scratch)
         tries = {
             (id(plans), delay): [
-                Trial(p, delay, p.seed or 0, job.protocol, job.labels) for p in plans
+                Trial(p, delay, p.seed or 0, job.protocol, job.labels, scoring) for p in plans
             ]
             for plans in open_heads
             for delay in delays

@@ -7,11 +7,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from evaluators.report.figures import Line, Plot, draw
+from evaluators.report.folder import GENERATOR, PAGE
 from evaluators.report.tables import Table, as_html
 from stream.atomic import replacing
 from stream.terminal import printable
 
-PAGE = "report.html"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MARKERS = {
     "o": "M-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0",
@@ -36,7 +36,15 @@ class Code:
     text: str
 
 
-Part = str | Alert | Code | Table | Plot  # A `str` is a paragraph.
+@dataclass(frozen=True)
+class Folded:
+    """A long table, shown on a click."""
+
+    title: str
+    table: Table
+
+
+Part = str | Alert | Code | Table | Folded | Plot  # A `str` is a paragraph.
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,10 @@ def _part(part: Part, made: dict[str, bytes]) -> str:
         for kind, text in {"csv": part.csv(), "md": part.markdown(), "tex": part.latex()}.items():
             made[f"tables/{part.name}.{kind}"] = text.encode(errors="backslashreplace")
         return f'<div class="table">{part.html()}</div>'
+    if isinstance(part, Folded):
+        return (
+            f"<details><summary>{as_html(part.title)}</summary>{_part(part.table, made)}</details>"
+        )
     if isinstance(part, Alert):
         return f'<p class="alert" role="alert">{as_html(part.text)}</p>'
     if isinstance(part, Code):
@@ -94,7 +106,7 @@ def report_files(title: str, sections: Sequence[Section]) -> dict[str, bytes]:
     lines = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        '<meta name="generator" content="replay-stream">',
+        GENERATOR,
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f'<title>{as_html(title)}</title><link rel="icon" href="data:,">',
         f"<style>{_style(sections)}</style></head>",
@@ -106,10 +118,14 @@ def report_files(title: str, sections: Sequence[Section]) -> dict[str, bytes]:
     return made | {PAGE: "\n".join([*lines, "</body></html>\n"]).encode()}
 
 
-def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
-    """Write all of `report_files` under `folder`, and return the page's path."""
-    for name, content in report_files(title, sections).items():
+def write_files(folder: Path, made: dict[str, bytes]) -> None:
+    for name, content in made.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name, durable=False) as temporary:
             temporary.write_bytes(content)
+
+
+def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
+    """Write all of `report_files` under `folder`, and return the page's path."""
+    write_files(folder, report_files(title, sections))
     return folder / PAGE

@@ -111,6 +111,10 @@ class Table:
 
         return [list(map(shown, row)) for row in self.rows]
 
+    def plain(self) -> tuple[list[str], list[list[str]], list[int]]:
+        """The arguments of `print_table`."""
+        return self._names, self._shown(one_line), [at for at, x in enumerate(self._left) if x]
+
     def csv(self) -> str:
         """An interval or a deviation gets columns of its own."""
         columns: list[list[object]] = []

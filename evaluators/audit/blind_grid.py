@@ -1,0 +1,62 @@
+"""The blind classifier's exact score at many windows and delays, in one pass over the labels."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.blind import Blind
+from evaluators.scoring import Scoring
+from stream.horizon import horizon
+
+WINDOWS = (1, 5, 25, 100)
+STEP = 2**16  # Horizons at a time: their predictions stay in the CPU's cache for all delays.
+
+
+def blind_counts(
+    learned: NDArray[np.int32],
+    warm: int,
+    scoring: Scoring,
+    batch: int,
+    delays: Sequence[int],
+    pool: Executor,
+) -> NDArray[np.int64]:
+    """(delays, windows + 1): the correct rows for each window, and last the scored rows.
+
+    `learned` holds the labels of `warm` warm-start rows and then of the stream.
+    """
+    labels = learned[warm:]
+    rows = len(labels)
+    batch = min(batch, rows)
+
+    def first_row(reached: int, delay: int) -> int:
+        """The first row whose horizon is at least `reached`."""
+        return min(-(-(reached + delay) // batch) * batch, rows) if reached else 0
+
+    def of_horizons(low: int, high: int) -> NDArray[np.int64]:
+        start = max(0, warm + low - max(WINDOWS))
+        recent = learned[start : warm + high]
+        guesses = [Blind(w).after_each(recent)[warm + low - start : -1] for w in WINDOWS]
+        found = np.zeros((len(delays), len(WINDOWS) + 1), np.int64)
+        for at, delay in enumerate(delays):
+            first, stop = first_row(low, delay), first_row(high, delay)
+            for piece in range(first, stop, STEP):
+                end = min(piece + STEP, stop)
+                if batch == 1 and low:
+                    which = slice(horizon(piece, 1, delay) - low, horizon(end, 1, delay) - low)
+                    spread = [guess[which] for guess in guesses]
+                else:
+                    starts = np.arange(piece - piece % batch, end, batch)
+                    sizes = np.diff(starts.clip(piece), append=end)
+                    known = horizon(starts, batch, delay) - low
+                    spread = [guess[known].repeat(sizes) for guess in guesses]
+                scored, truth = scoring.of_range(piece, end, batch, delay), labels[piece:end]
+                for window, guess in enumerate(spread):
+                    hits = guess == truth
+                    found[at, window] += np.count_nonzero(hits if scored is None else hits & scored)
+                found[at, -1] += len(truth) if scored is None else np.count_nonzero(scored)
+        return found
+
+    edges = [0, *range(1, rows, STEP), rows]  # Horizon 0 is apart: it serves any number of rows.
+    return np.asarray(sum(pool.map(of_horizons, edges[:-1], edges[1:])))

@@ -1,0 +1,61 @@
+"""What a report needs of one result, as integer counts whose size does not grow with the stream."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.intervals import Blocks, in_blocks
+
+Pair = NDArray[Any]  # (2, n): correct rows, and scored rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    t: NDArray[np.int64]
+    online: Pair  # Among the first t rows.
+    classes: Pair  # For each class of the stream.
+    test: Pair | None  # Among the last h test rows, so that its second row is h.
+    test_classes: Pair | None
+    spans: Mapping[str, Blocks]  # For each key of IR.
+
+    @property
+    def scores(self) -> dict[str, Blocks]:
+        """Under their names in tables: a_T, IR_all and so on."""
+        return {"a_T": in_blocks(self.online)} | {f"IR_{k}": v for k, v in self.spans.items()}
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        named = {name: getattr(self, name) for name in ("t", *_PAIRS)}
+        named |= {f"IR_{key}": blocks for key, blocks in self.spans.items()}
+        return {name: array for name, array in named.items() if array is not None}
+
+    @classmethod
+    def of_arrays(cls, named: Mapping[str, NDArray[Any]]) -> "Counts":
+        spans = {name[3:]: blocks for name, blocks in named.items() if name.startswith("IR_")}
+        test = named.get("test"), named.get("test_classes")
+        return cls(named["t"], named["online"], named["classes"], *test, spans)
+
+    @classmethod
+    def mean(cls, seeds: Sequence["Counts"]) -> "Counts":
+        every = [counts.arrays() for counts in seeds]
+        shared = [name for name in every[0] if all(name in arrays for arrays in every)]
+        means = {name: np.mean([arrays[name] for arrays in every], axis=0) for name in shared}
+        return cls.of_arrays(means | {"t": seeds[0].t})
+
+
+_PAIRS = "online", "classes", "test", "test_classes"
+
+
+def by_class(pieces: Iterable[tuple[NDArray[np.int32], NDArray[np.bool_]]], classes: int) -> Pair:
+    """From pieces of the scored rows: their labels, and which were predicted."""
+    found = sum(np.bincount(2 * truth + hits, minlength=2 * classes) for truth, hits in pieces)
+    wrong, right = np.reshape(found, (classes, 2)).T
+    return np.stack([right, right + wrong])
+
+
+def balanced(classes: Pair) -> float:
+    """The mean accuracy of the classes that have scored rows."""
+    right, scored = classes[:, classes[1] > 0]
+    return float((right / scored).mean())

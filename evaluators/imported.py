@@ -1,0 +1,144 @@
+"""Predictions that other code made, read from .npy files and scored like a head's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.driver.running import Job
+from evaluators.driver.trial import Trial
+from evaluators.heads.interface import NONE
+from evaluators.heads.plans import Plan
+from evaluators.protocol import PAPER_UNSCORED
+from evaluators.scoring import Scoring
+from stream import InputError
+from stream.importers.arrays import open_npy
+from stream.importers.source import Source
+from stream.progress import log
+from stream.store.columns import coded
+
+_ONLINE, _TEST = "_online_preds", "_test_preds"  # In the names of ACM's files.
+Meanings = dict[str, int]  # A value in a file, as text -> its index in the run's classes.
+
+
+@dataclass(frozen=True)
+class _Files:
+    name: str
+    online: Path
+    test: Path | None
+
+
+def _beside(path: Path, old: str, new: str) -> Path | None:
+    other = path.with_name(path.name.replace(old, new))
+    return other if other != path and other.is_file() else None
+
+
+def _files(given: str) -> _Files:
+    """[NAME=]ONLINE[,TEST]. File names may hold both marks: the first that exist are meant."""
+    for start in (0, *(at + 1 for at, mark in enumerate(given) if mark == "=")):
+        rest = given[start:]
+        for cut in (len(rest), *(at for at, mark in enumerate(rest) if mark == ",")):
+            online, test = Path(rest[:cut]), Path(rest[cut + 1 :]) if cut < len(rest) else None
+            if online.is_file() and (test is None or test.is_file()):
+                name = given[: max(start - 1, 0)] or online.stem.replace(_ONLINE, "").rstrip("_")
+                return _Files(name, online, test or _beside(online, _ONLINE, _TEST))
+    raise InputError(
+        f"--predictions {given} names a file that does not exist. "
+        "Give ONLINE.npy, ONLINE.npy,TEST.npy, or either after NAME=."
+    )
+
+
+def _column(path: Path) -> Source:
+    return open_npy(path).column("labels", None)
+
+
+def _pieces(source: Source, first: int, stop: int) -> Iterator[tuple[slice, list[str], Any]]:
+    """Of a file that starts at row `first`: rows before `stop`, distinct values, and codes."""
+    for chunk in source.chunks():
+        if len(chunk := chunk[: max(stop - first, 0)]):
+            values, codes = coded(chunk)
+            yield slice(first, first := first + len(chunk)), list(map(str, values)), codes
+
+
+def _learn_meanings(path: Path, first: int, truth: NDArray[np.int32], meanings: Meanings) -> None:
+    """ACM renumbers the classes, and saves the labels so numbered beside its predictions."""
+    for rows, values, codes in _pieces(_column(path), first, len(truth)):
+        firsts = truth[rows][np.unique(codes, return_index=True)[1]].tolist()
+        table = np.array([meanings.setdefault(v, c) for v, c in zip(values, firsts, strict=True)])
+        wrong = np.flatnonzero(table[codes] != truth[rows])
+        if len(wrong) or len(set(meanings.values())) < len(meanings):
+            where = f", from its row {rows.start - first + wrong[0]:,}" if len(wrong) else ""
+            raise InputError(
+                f"{path} does not hold the labels of this store{where}. "
+                "Replay the data that these predictions were made on, in the same order."
+            )
+
+
+def _first_row(path: Path, rows: int, job: Job) -> int:
+    """A file may lack the first rows, if those are unscored."""
+    total, unscored = len(job.store["train"]), job.protocol.unscored
+    for whole in total, job.protocol.rows:
+        if whole - rows in (0, unscored) or whole - rows == PAPER_UNSCORED <= unscored:
+            return whole - rows
+    remedy = "Give one for each row, or for each row after the first --unscored."
+    if total - rows == PAPER_UNSCORED:
+        remedy = f"ACM leaves out the first {PAPER_UNSCORED}: pass --protocol, or --unscored."
+    raise InputError(f"{path} has {rows:,} predictions, and the stream {total:,} rows. {remedy}")
+
+
+def _fill(predictions: NDArray[np.int32], path: Path, first: int, meanings: Meanings) -> None:
+    known = unknown = 0
+    for rows, values, codes in _pieces(_column(path), first, len(predictions)):
+        predictions[rows] = np.array([meanings.get(value, NONE) for value in values])[codes]
+        unknown += int(np.count_nonzero(predictions[rows] == NONE))
+        known += rows.stop - rows.start
+    if unknown == known:
+        raise InputError(
+            f"No value in {path} is a label of this store. Save labels such as "
+            f"{next(iter(meanings), 0)!r}, not their numbers or scores."
+        )
+    if unknown:
+        log.warning("%s: %d values are no label of this store, and count as wrong.", path, unknown)
+
+
+def imported_trial(given: str, job: Job, scoring: Scoring, delay: int) -> Trial:
+    files, labels = _files(given), job.labels
+    plan = Plan(
+        name=files.name,
+        built_in=None,
+        kind="labels",
+        build=lambda _seed: None,
+        options={},
+        seed=None,
+        gradient=False,
+        batch=job.protocol.batch,
+        cost=1.0,
+        source=files.online,
+    )
+    trial = Trial(plan, delay, 0, job.protocol, labels, scoring)
+    trial.imported = True
+    first = _first_row(files.online, _column(files.online).shape[0], job)
+    splits = [(trial.online, files.online, first, labels.stream)]
+    if files.test:
+        if (rows := _column(files.test).shape[0]) != (held := len(job.store["test"])):
+            raise InputError(
+                f"{files.test} has {rows:,} predictions, and the test split {held:,} rows. "
+                "Give one for each row."
+            )
+        assert trial.test is not None
+        assert labels.test is not None
+        splits.append((trial.test, files.test, 0, labels.test))
+    else:
+        trial.test = None
+    meanings: Meanings = {}
+    for _, path, start, truth in splits:
+        if theirs := _beside(path, "_preds", "_labels"):
+            _learn_meanings(theirs, start, truth, meanings)
+    meanings = meanings or {str(label): index for index, label in enumerate(labels.classes)}
+    for predictions, path, start, _ in splits:
+        _fill(predictions, path, start, meanings)
+    trial.score(len(trial.online))
+    return trial

@@ -1,0 +1,62 @@
+"""What a reader must know before trusting the numbers."""
+
+from collections.abc import Iterator
+
+from evaluators.audit.verdict import burst_warning, duplicate_warning, rival_delays
+from evaluators.intervals import BLOCKS
+from evaluators.report.boards import Board, conditions
+from evaluators.report.page import Alert
+from evaluators.report.searches import missed_recall
+
+_BURSTS_PER_BLOCK = 5  # With fewer, intervals were too narrow in simulation.
+
+
+def incomparable(boards: list[Board]) -> list[str]:
+    if len(boards) < 2:
+        return []
+    every = [conditions(board.runs[0]) for board in boards]
+    names = dict.fromkeys(name for own in every for name in own)
+    differing = [name for name in names if len({own.get(name) for own in every}) > 1]
+    return [
+        f"These runs differ in their data or protocol ({', '.join(differing)}), so they are "
+        f"ranked apart: {'; '.join(board.name for board in boards)}."
+    ]
+
+
+def _of_audit(board: Board) -> Iterator[str]:
+    """Heads of one run are held against the audit of another, where that covers their delay."""
+    seeing = [(entry["delay"], entry.a_T) for entry in board.entries if entry["kind"] != "blind"]
+    rivals = [
+        (delay, audit)
+        for audit in board.audits
+        for delay in rival_delays(audit, [s for s in seeing if s[0] in audit["delays"]])
+    ]
+    if rivals:
+        delay, audit = min(rivals, key=lambda pair: pair[0])
+        yield burst_warning(audit, delay)
+    for audit in board.audits[:1]:
+        if audit["duplicates"] and audit["duplicates"]["rows"]:
+            yield duplicate_warning(audit)
+        rows = board.runs[0].summary["protocol"]["rows"]
+        if rows / BLOCKS < _BURSTS_PER_BLOCK * audit["mean_burst"]:
+            yield (
+                f"The stream has only {round(rows / audit['mean_burst']):,} bursts of one label, "
+                "so the intervals of a_T may be too narrow."
+            )
+
+
+def alerts(board: Board) -> list[Alert]:
+    texts = list(_of_audit(board))
+    if len({entry["batch"] for entry in board.entries}) > 1:
+        texts.append("Mixed batches: batch size alone can move a_T by tens of points.")
+    missed = []
+    for run in board.runs:
+        rules = run.summary["protocol"]
+        if departed := "; ".join(rules["departures"]):
+            texts.append(f"{run.name} departs from the {rules['name']} protocol: {departed}.")
+        for result in run.summary["results"]:
+            if result["error"]:
+                first, *rest = result["error"].strip().splitlines()
+                texts.append(" ".join([f"In {run.name},", first, *rest[-1:]]))
+        missed += missed_recall(run.summary["search"], run.name)
+    return [*map(Alert, dict.fromkeys(texts)), *missed]

@@ -1,0 +1,126 @@
+"""The report of one run or of several, section by section."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from evaluators.audit.verdict import why_no_delay
+from evaluators.report import curves, rankings
+from evaluators.report.alerts import alerts, incomparable
+from evaluators.report.boards import Board, boards_of
+from evaluators.report.curves import Looks
+from evaluators.report.folder import report_paths
+from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files, write_files
+from evaluators.report.saved import SavedRun, read_runs
+from evaluators.report.searches import search_parts
+from evaluators.report.tables import Cell, Table
+from evaluators.table import settings_line
+
+_DELAYS_DRAWN = 3
+_INTERVALS = (
+    "Brackets are 95% intervals from a block bootstrap over the rows. ± is the deviation over "
+    "seeds. Differences are paired: where one's interval holds 0, this stream does not tell the "
+    "two heads apart."
+)
+
+
+def _leaderboard(board: Board) -> list[Part]:
+    spans = {key: span for run in board.runs for key, span in run.summary["IR_spans"].items()}
+    sizes = "; ".join(f"IR_{key}: {span['test_rows']:,}" for key, span in spans.items())
+    note = _INTERVALS + (sizes and f" Test rows in {sizes}.")
+    parts: list[Part] = [rankings.leaderboard(board), note]
+    if (pairs := rankings.differences(board)).rows:
+        parts.append(Folded("Every pair of heads", pairs))
+    return parts
+
+
+def _bursts(board: Board, looks: Looks) -> list[Part]:
+    if not board.audits:
+        off = "The audit was switched off, so nothing has looked for bursts or duplicate test rows."
+        return [off, *[curves.over_delay(board, looks)] * (len(board.delays) > 1)]
+    audit = board.audits[0]
+    verdict = f"It is at chance at delay {audit['delay']}."
+    if audit["delay"] is None:
+        verdict = f"No delay keeps it at chance, since {why_no_delay(audit)}."
+    text = (
+        "The blind classifier guesses the commonest of the last few labels, and sees no feature. "
+        f"Chance, the share of the commonest class, is {audit['chance']:.4f}. {verdict} "
+        f"A burst of one label lasts {audit['mean_burst']:,.1f} rows on average."
+    )
+    if found := audit["duplicates"]:
+        text += f" Of {found['of']:,} test rows, {found['rows']:,} duplicate a learned row."
+    header = ["delay", *(f"window {window}" for window in audit["windows"]), "scored rows"]
+    columns = audit["delays"], *audit["blind"], audit["scored"]
+    rows: list[list[Cell]] = [list(row) for row in zip(*columns, strict=True)]
+    table = Folded("The blind classifier's scores", Table(f"blind{board.suffix}", header, rows))
+    return [text, curves.over_delay(board, looks), curves.blind(board), table]
+
+
+def _over_time(board: Board, looks: Looks) -> list[Part]:
+    every = board.delays
+    drawn = every if len(every) <= _DELAYS_DRAWN else [every[0], every[len(every) // 2], every[-1]]
+    plots = [draw(board, d, looks) for d in drawn for draw in (curves.online, curves.windowed)]
+    return [*plots, *["Curves at the other delays are in a_t.csv."] * (drawn != every)]
+
+
+def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
+    parts: list[Part] = [*curves.retention(board, looks)]
+    parts += curves.against_cost(board, board.delays[0], looks)
+    if searched := [entry for entry in board.entries if entry["kind"] == "neighbours"]:
+        cached = any(entry.run.summary["search"]["cached"] for entry in searched)
+        parts.append(
+            "The time of a neighbour head includes the whole of its run's search."
+            + " A graph read from the cache costs far less than computing it did." * cached
+        )
+    return parts
+
+
+def _sections(board: Board, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
+    if not board.entries:
+        return
+    yield "Leaderboard", _leaderboard(board)
+    yield "Bursts and delay", _bursts(board, looks)
+    yield "Over time", _over_time(board, looks)
+    yield "Retention and cost" if board.scores[1:] else "Cost", _retention_and_cost(board, looks)
+    note = "Balanced accuracy is the mean over classes, so a rare class counts as much as any."
+    worst = Folded("The ten worst classes of each head", rankings.worst_classes(board))
+    yield "Classes", [rankings.classes(board), note, worst]
+    searches: list[Part] = []
+    for number, run in enumerate(board.runs, 1):
+        suffix = board.suffix + f"-run{number}" * (len(board.runs) > 1)
+        searches += search_parts(run.summary["search"], run.name, suffix)
+    yield "Search", searches
+
+
+def _reproduction(run: SavedRun) -> list[Part]:
+    def listed(values: dict[str, str]) -> str:
+        return ", ".join(f"{name} {value}" for name, value in values.items())
+
+    summary = run.summary
+    return [
+        Code(summary["command"]),
+        f"{run.name} ran on {listed(summary['versions'])}. "
+        f"Fingerprints of its data: {listed(summary['data']['fingerprints'])}.",
+    ]
+
+
+def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
+    runs = read_runs(folders)
+    boards = boards_of(runs)
+    looks, several = curves.looks_of(boards), len(boards) > 1
+    paper = rankings.paper_table(boards)
+    side_by_side = Section("For a paper", [paper, "Means, with their deviation over seeds."])
+    sections = [Section("", [*map(Alert, incomparable(boards))]), *[side_by_side] * several]
+    for board in boards:
+        summary = board.runs[0].summary
+        opening: list[Part] = [settings_line(summary["data"], summary["protocol"]), *alerts(board)]
+        sections.append(Section(board.name if several else "", opening))
+        for title, parts in _sections(board, looks):
+            sections.append(Section(f"{board.name}: {title.lower()}" if several else title, parts))
+    sections += [side_by_side] * (not several and bool(paper.rows))
+    sections.append(Section("To reproduce", [p for run in runs for p in _reproduction(run)]))
+    title = f"Replay of {boards[0].name}" if len(runs) == 1 else f"{len(runs)} replays compared"
+    made = report_files(title, sections)
+    write_files(out, made)
+    for stale in report_paths(out) - {out / name for name in made}:
+        stale.unlink()
+    return boards
