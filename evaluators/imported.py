@@ -36,7 +36,7 @@ def _beside(path: Path, old: str, new: str) -> Path | None:
     return other if other != path and other.is_file() else None
 
 
-def _files(given: str) -> _Files:
+def _files(given: str, tested: bool) -> _Files:
     """[NAME=]ONLINE[,TEST]. File names may hold both marks: the first that exist are meant."""
     for start in (0, *(at + 1 for at, mark in enumerate(given) if mark == "=")):
         rest = given[start:]
@@ -44,7 +44,8 @@ def _files(given: str) -> _Files:
             online, test = Path(rest[:cut]), Path(rest[cut + 1 :]) if cut < len(rest) else None
             if online.is_file() and (test is None or test.is_file()):
                 name = given[: max(start - 1, 0)] or online.stem.replace(_ONLINE, "").rstrip("_")
-                return _Files(name, online, test or _beside(online, _ONLINE, _TEST))
+                beside = _beside(online, _ONLINE, _TEST) if tested else None
+                return _Files(name, online, test or beside)
     raise InputError(
         f"--predictions {given} names a file that does not exist. "
         "Give ONLINE.npy, ONLINE.npy,TEST.npy, or either after NAME=."
@@ -90,22 +91,24 @@ def _first_row(path: Path, rows: int, job: Job) -> int:
 
 
 def _fill(predictions: NDArray[np.int32], path: Path, first: int, meanings: Meanings) -> None:
-    known = unknown = 0
+    total = unknown = 0
     for rows, values, codes in _pieces(_column(path), first, len(predictions)):
         predictions[rows] = np.array([meanings.get(value, NONE) for value in values])[codes]
         unknown += int(np.count_nonzero(predictions[rows] == NONE))
-        known += rows.stop - rows.start
-    if unknown == known:
+        total += rows.stop - rows.start
+    if unknown == total:
         raise InputError(
             f"No value in {path} is a label of this store. Save labels such as "
             f"{next(iter(meanings), 0)!r}, not their numbers or scores."
         )
     if unknown:
-        log.warning("%s: %d values are no label of this store, and count as wrong.", path, unknown)
+        log.warning(
+            "%s: %d of %d values are no label here, and count as wrong.", path, unknown, total
+        )
 
 
 def imported_trial(given: str, job: Job, scoring: Scoring, delay: int) -> Trial:
-    files, labels = _files(given), job.labels
+    files, labels = _files(given, "test" in job.store), job.labels
     plan = Plan(
         name=files.name,
         built_in=None,
@@ -136,8 +139,11 @@ def imported_trial(given: str, job: Job, scoring: Scoring, delay: int) -> Trial:
     meanings: Meanings = {}
     for _, path, start, truth in splits:
         if theirs := _beside(path, "_preds", "_labels"):
+            if _column(theirs).shape != _column(path).shape:
+                raise InputError(f"{theirs} and {path} differ in length. Take both from one run.")
             _learn_meanings(theirs, start, truth, meanings)
-    meanings = meanings or {str(label): index for index, label in enumerate(labels.classes)}
+    usual = {str(label): index for index, label in enumerate(labels.classes)}
+    meanings = usual if meanings.items() <= usual.items() else meanings
     for predictions, path, start, _ in splits:
         _fill(predictions, path, start, meanings)
     trial.score(len(trial.online))

@@ -46,7 +46,8 @@ def test_a_result_is_reused_only_when_all_is_the_same(tmp_path, change):
 
 def test_new_code_a_damaged_file_and_a_users_head_all_run_afresh(tmp_path, monkeypatch):
     def reused():
-        return [result.reused for result in replay(STORE, ["ncm", e.Sums], cache=tmp_path).results]
+        run = replay(STORE, ["ncm", e.Sums], cache=tmp_path, audit=False)
+        return [result.reused for result in run.results]
 
     assert (reused(), reused()) == ([False, False], [True, False])
     (path,) = tmp_path.glob("*.result")
