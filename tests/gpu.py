@@ -1,0 +1,8 @@
+"""Marks for tests that need a GPU. `scripts/gpu` runs them."""
+
+import pytest
+
+from stream.neighbours.gpu.probe import obstacle
+
+_CAUSE = obstacle().partition(". ")[0]
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_CAUSE), reason=f"needs a GPU: {_CAUSE}")]
