@@ -34,7 +34,10 @@ event.register("numba:compile", _Announcer())
 
 @cache
 def _sources_digest(folder: Path) -> str:
+    """Of the folder's modules, and of those above it as far as `stream/neighbours` or the like."""
     sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    if (folder.parents[1] / "__init__.py").exists():
+        sources += _sources_digest(folder.parent).encode()
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
@@ -52,6 +55,11 @@ def _compile(function: F, **options: Any) -> F:
 def compiled(function: F) -> F:
     """Compile with strict floating point: the same bits on every CPU."""
     return _compile(function)
+
+
+def compiled_bare(function: F) -> F:
+    """As `compiled`, for inner loops that allocate nothing: inlined, and no reference counts."""
+    return _compile(function, _nrt=False, forceinline=True)
 
 
 def compiled_loosely(function: F) -> F:

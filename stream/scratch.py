@@ -55,6 +55,15 @@ class Scratch:
         if size <= self._allowance or not size:
             self._allowance -= size
             return np.empty(shape, dtype)
+        return self._mapped(shape, dtype, size)
+
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Always on disk."""
+        out = self._mapped(array.shape, array.dtype, array.nbytes)
+        out[...] = array
+        return out
+
+    def _mapped(self, shape: tuple[int, ...], dtype: DTypeLike, size: int) -> NDArray[Any]:
         with self.file(size) as file:
             return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
 

@@ -1,6 +1,7 @@
 """Rows as heads see them, before the metric: float32, with norms restored on request."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from stream.store.features import RandomAccess
 from stream.store.model import Split, where
 
 _LARGEST_BITS = np.float32(MAX_MAGNITUDE).view(np.int32)
+_RUN = 4096
 
 
 class View(Protocol):
@@ -114,3 +116,34 @@ class Concatenated:
             out[inside] = segment.take(rows[inside])
             rows = rows - len(segment)
         return read_only(out)
+
+
+def spread_rows(rng: np.random.Generator, start: int, stop: int, count: int) -> NDArray[np.int64]:
+    """One random row from each of `count` equal stretches, or all rows if they are fewer."""
+    count = min(count, stop - start)
+    edges = start + np.arange(count + 1) * (stop - start) // count
+    return rng.integers(edges[:-1], edges[1:])
+
+
+def taken(view: View, rows: NDArray[Any]) -> NDArray[np.float32]:
+    """Rows by number. A view that can only be read in order is read around each."""
+    if isinstance(view, Concatenated):
+        values = view.take(rows)
+        if _largest_size(values.view(np.int32).reshape(-1)) <= _LARGEST_BITS:
+            return values
+    order = rows.argsort()
+    runs = np.split(rows[order], np.flatnonzero(np.diff(rows[order] // _RUN)) + 1)
+    values = np.concatenate([view.read(int(r[0]), int(r[-1]) + 1)[r - r[0]] for r in runs])
+    return read_only(values[order.argsort()])
+
+
+def read_whole(view: View, start: int, stop: int, pool: Executor) -> NDArray[np.float32]:
+    """As `view.read`, for many rows: by several threads, and with no second copy."""
+    out = np.empty((stop - start, view.read(0, 1).shape[1]), np.float32)
+    edges = [start, *range(start - start % _RUN + _RUN, stop, _RUN), stop]
+
+    def read(first: int, last: int) -> None:
+        out[first - start : last - start] = view.read(first, last)
+
+    list(pool.map(read, edges, edges[1:]))
+    return read_only(out)

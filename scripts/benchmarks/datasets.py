@@ -17,11 +17,23 @@ def _stored(folder: Path, features: NDArray[np.float32], labels: NDArray[np.uint
     unit = features / np.linalg.norm(features, axis=1, keepdims=True)
     np.savez(file := folder.with_suffix(".npz"), features=unit, labels=labels)
     import_split(folder, file)
+    file.unlink()
     return open_store(folder)
 
 
-def fashion(folder: Path, rows: int, source: Path) -> Store:
-    """Fashion-MNIST (Zalando Research, MIT): the square roots of the pixels, reduced by PCA."""
+def _moved(images: NDArray[np.float32], variant: int) -> NDArray[np.float32]:
+    """One of 18 variants, the first being no change: a shift of at most a pixel, and a flip."""
+    down, right = ((0, 1, -1)[index] for index in divmod(variant // 2, 3))
+    padded = np.pad(images.reshape(-1, 28, 28), ((0, 0), (1, 1), (1, 1)))
+    moved = padded[:, 1 - down : 29 - down, 1 - right : 29 - right]
+    return (moved[:, :, ::-1] if variant % 2 else moved).reshape(-1, 784)
+
+
+def fashion(folder: Path, rows: int, source: Path = FASHION_MNIST) -> Store:
+    """Fashion-MNIST (Zalando Research, MIT): the square roots of the pixels, reduced by PCA.
+
+    Past its 60,000 images, and up to 1,080,000, it adds shifts and flips, and is shuffled.
+    """
     files = [source / f"train-{name}-ubyte.gz" for name in ("images-idx3", "labels-idx1")]
     if not all(file.exists() for file in files):
         raise click.ClickException(
@@ -30,9 +42,16 @@ def fashion(folder: Path, rows: int, source: Path) -> Store:
         )
     images, labels = (np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8) for file in files)
     pixels = np.sqrt(images[16:].reshape(-1, 784) / np.float32(255))
-    pixels -= pixels.mean(axis=0)
-    directions = np.linalg.eigh(pixels.T @ pixels).eigenvectors[:, : -DIM - 1 : -1]
-    return _stored(folder, (pixels @ directions)[:rows], labels[8:][:rows])
+    variants = range(min(-(-rows // len(pixels)), 18))
+    sample = np.concatenate([_moved(pixels[v :: len(variants)], v) for v in variants])
+    mean = sample.mean(axis=0)
+    directions = np.linalg.eigh((sample - mean).T @ (sample - mean)).eigenvectors
+    directions = directions[:, : -DIM - 1 : -1].copy()
+    features = np.concatenate([(_moved(pixels, v) - mean) @ directions for v in variants])
+    order = np.arange(len(features))
+    if len(variants) > 1:
+        np.random.default_rng(0).shuffle(order)
+    return _stored(folder, features[order[:rows]], labels[8:][order[:rows] % len(pixels)])
 
 
 def isotropic(folder: Path, rows: int) -> Store:

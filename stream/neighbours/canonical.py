@@ -100,8 +100,20 @@ def replace_worst(best: NDArray[np.uint64], query: int, key: np.uint64) -> None:
     best[query, at] = key
 
 
-def ranked(best: NDArray[np.uint64]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """Heaps (n, k) -> rows (n, k) and distances (n, k), nearest first."""
-    keys = np.sort(best, axis=1)
+def ranked(
+    best: NDArray[np.uint64], k: int | None = None
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Keys (n, m) -> rows (n, k) and distances (n, k), nearest first. Without k, all of them."""
+    keys = np.sort(best, axis=1)[:, :k]
     distances = (keys >> np.uint64(32)).astype(np.uint32).view(np.float32)
     return keys.astype(np.uint32).view(np.int32), distances
+
+
+def merged(
+    best: NDArray[np.uint64], rows: NDArray[np.int32], distances: NDArray[np.float32]
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """As `ranked`, of keys (n, k) together with neighbours (n, k). One in both counts once."""
+    others = distances.view(np.uint32).astype(np.uint64) << np.uint64(32) | rows.view(np.uint32)
+    keys = np.sort(np.hstack([best, others]), axis=1)
+    keys[:, 1:][keys[:, 1:] == keys[:, :-1]] = NO_NEIGHBOUR
+    return ranked(keys, best.shape[1])

@@ -8,12 +8,14 @@ stream. Each thread takes a chunk of queries, so no two threads write to the sam
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.canonical import ranked
+from stream.neighbours.cache import Block
+from stream.neighbours.canonical import merged, ranked
 from stream.neighbours.frame import Frame, cheapest_basis, frame_around, narrowed, placed
 from stream.neighbours.kernels import Filter
 from stream.neighbours.operands import (
@@ -21,6 +23,7 @@ from stream.neighbours.operands import (
     Queries,
     as_memory,
     as_queries,
+    limit_to,
     prepared,
     weights_of,
 )
@@ -30,6 +33,30 @@ from stream.view import View, read_only
 
 _SAMPLED_QUERIES, _SAMPLED_MEMORY = 512, 2048
 _PAIRS_WORTH_NARROWING = 2**26
+_BAND_WORTH_NARROWING = 8192
+
+
+class Exact(Protocol):
+    """An engine's exact search of the learned rows."""
+
+    @property
+    def kernel_name(self) -> str: ...
+
+    def __call__(
+        self,
+        values: NDArray[np.float32],
+        horizons: NDArray[np.int64],
+        k: int,
+        advance: Callable[[int], None] = ...,
+    ) -> Block:
+        """As `ExactSearch`."""
+
+
+class Known(NamedTuple):
+    """Each query's neighbours among the rows before its start. Starts never decrease."""
+
+    starts: NDArray[np.int64]
+    block: Block
 
 
 @dataclass(frozen=True)
@@ -66,12 +93,13 @@ class ExactSearch:
         return read_only(np.concatenate(runs))
 
     def _fit(
-        self, values: NDArray[np.float32], horizons: NDArray[np.int64]
+        self, values: NDArray[np.float32], horizons: NDArray[np.int64], known: Known | None
     ) -> tuple[Frame, NDArray[np.float32] | None]:
         """The frame for these queries, and the basis that narrows it, if one pays."""
         sample = read_only(values[:: max(1, len(values) // _SAMPLED_QUERIES)].copy())
         frame = frame_around(sample, weights_of(sample, self.cosine), self.cosine)
-        if horizons.sum() < _PAIRS_WORTH_NARROWING:
+        narrow_band = known and (horizons - known.starts).mean() < _BAND_WORTH_NARROWING
+        if narrow_band or horizons.sum() < _PAIRS_WORTH_NARROWING:
             return frame, None
         queries, memory = (
             placed(rows, weights_of(rows, self.cosine), frame)[0]
@@ -82,25 +110,37 @@ class ExactSearch:
         cost = self.kernel.survivor_cost * values.shape[1]
         return frame, cheapest_basis(queries, memory, share, cost)
 
+    def _chunks(self, starts: NDArray[np.int64]) -> list[slice]:
+        """A chunk's queries all start in the same tile."""
+        edges = np.flatnonzero(np.diff(starts // self.tiling.tile_rows)) + 1
+        size = self.tiling.chunk_queries
+        runs = pairwise([0, *edges.tolist(), len(starts)])
+        return [slice(at, min(at + size, end)) for run, end in runs for at in range(run, end, size)]
+
     def __call__(
         self,
         values: NDArray[np.float32],
         horizons: NDArray[np.int64],
         advance: Callable[[int], None],
+        known: Known | None = None,
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Queries (n, d) -> neighbours (n, k) and distances (n, k); -1 and inf where none.
 
-        `advance` is told how many pairs have been searched since it was last called.
+        `advance` is told how many pairs have been searched since it was last called. Tiles that
+        end before a query's start are not searched, and `known` stands in for them.
         """
         kernel, tiling, pool = self.kernel, self.tiling, self.pool
-        frame, basis = self._fit(values, horizons)
-        stop = int(horizons.max())
+        frame, basis = self._fit(values, horizons, known)
+        starts = known.starts if known else np.zeros(len(values), np.int64)
+        starts, stop = starts // tiling.tile_rows * tiling.tile_rows, int(horizons.max())
+        parts = self._chunks(starts)
 
-        def chunk_from(first: int) -> tuple[Queries, Any]:
-            part = slice(first, first + tiling.chunk_queries)
+        def chunk_of(part: slice) -> tuple[Queries, Any]:
             rows, in_frame, halves = prepared(values[part], frame)
-            codes = kernel.encode_queries(narrowed(in_frame, basis, frame), halves)
-            return as_queries(rows, horizons[part], self.k), codes
+            queries = as_queries(rows, horizons[part], self.k)
+            if known:
+                limit_to(queries, known.block.distances[part, -1], frame)
+            return queries, kernel.encode_queries(narrowed(in_frame, basis, frame), halves)
 
         def tile_from(first: int) -> tuple[Memory, Any]:
             tile = self.memory.read(first, min(first + tiling.tile_rows, stop))
@@ -108,19 +148,25 @@ class ExactSearch:
             codes = kernel.encode_memory(narrowed(in_frame, basis, frame), halves)
             return as_memory(rows, first, self.k), codes
 
-        def scan(chunk: tuple[Queries, Any], tiles: list[tuple[Memory, Any]]) -> None:
+        def scan(index: int, tiles: list[tuple[Memory, Any]]) -> None:
+            start, end = starts[parts[index].start], chunks[index][0].horizons.max()
             for tile in tiles:
-                kernel.scan(*chunk, *tile, frame)
+                if start <= tile[0].first < end:
+                    kernel.scan(*chunks[index], *tile, frame)
 
-        chunks = list(pool.map(chunk_from, range(0, len(values), tiling.chunk_queries)))
-        firsts = range(0, stop, tiling.tile_rows)[::-1]
+        def result(part: slice, chunk: tuple[Queries, Any]) -> tuple[Any, Any]:
+            best = chunk[0].best
+            return merged(best, *(a[part] for a in known.block)) if known else ranked(best)
+
+        chunks = list(pool.map(chunk_of, parts))
+        firsts = range(int(starts[0]), stop, tiling.tile_rows)[::-1]
         searched = 0
         for wave in range(0, len(firsts), tiling.tiles_at_once):
             tiles = list(pool.map(tile_from, firsts[wave : wave + tiling.tiles_at_once]))
             # Late chunks see the most rows: starting with them evens out the threads.
-            list(pool.map(scan, chunks[::-1], [tiles] * len(chunks)))
+            list(pool.map(scan, range(len(chunks))[::-1], [tiles] * len(chunks)))
             pairs = int(np.maximum(horizons - tiles[-1][0].first, 0).sum())
             advance(pairs - searched)
             searched = pairs
-        rows, distances = zip(*pool.map(lambda chunk: ranked(chunk[0].best), chunks), strict=True)
+        rows, distances = zip(*pool.map(result, parts, chunks), strict=True)
         return np.concatenate(rows), np.concatenate(distances)

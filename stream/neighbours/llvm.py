@@ -81,8 +81,9 @@ def prefetch_row(_typing: Any, array: Any, row: Any) -> Any:
         e = Emitter(context, b)
         start = e.address(signature.args[0], *arguments, 0)
         per_line = 512 // signature.args[0].dtype.bitwidth
-        for column in range(0, 256, per_line):  # Past the array's end is harmless.
-            line = b.gep(start, [I64(column)])
+        stop = e.call("llvm.smin.i64", I64, e.extent(signature.args[0], arguments[0], 1), I64(256))
+        with cgutils.for_range_slice(b, I64(0), stop, I64(per_line)) as (column, _):
+            line = b.gep(start, [column])  # A row past the array's end is harmless.
             e.call("llvm.prefetch.p0", ir.VoidType(), b.bitcast(line, I8.as_pointer()), *_READ_DATA)
 
     return types.void(array, types.int64), emit

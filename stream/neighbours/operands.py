@@ -94,6 +94,15 @@ def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> Queries:
     return Queries(rows, np.where(zero, 0, horizons), bounds, bounds[:, 0].copy(), best)
 
 
+def limit_to(queries: Queries, distances: NDArray[np.float32], frame: Frame) -> None:
+    """Rule out all that is further than `distances` (n,), where k rows are known to be."""
+    with np.errstate(over="ignore"):
+        zoomed = distances.astype(np.float64) * frame.zoom
+        gaps = zoomed * frame.zoom if frame.cosine else zoomed**2 / 2
+        queries.bounds[:, :-1] = (gaps * (1 + frame.slack) + frame.grain)[:, None]
+        queries.limits[:] = queries.bounds[:, 0] * (1 + frame.slack)
+
+
 def as_memory(rows: Rows, first: int, k: int) -> Memory:
     """Of identical rows only the k earliest are eligible: no filter could tell the rest apart."""
     eligible = np.zeros(round_up(len(rows.values), WORD), bool)

@@ -76,9 +76,10 @@ class RandomAccess:
         if len(features._parts) == 1:
             return np.asarray(self._whole(0)[rows], features.dtype)
         out = np.empty((len(rows), features.shape[1]), features.dtype)
-        for at, row in enumerate(rows.tolist()):
-            index = bisect_right(starts, row) - 1
-            out[at] = self._whole(index)[row - starts[index]]
+        parts = np.searchsorted(starts, rows, side="right") - 1
+        for index in set(parts.tolist()):
+            inside = parts == index
+            out[inside] = self._whole(index)[rows[inside] - starts[index]]
         return out
 
 

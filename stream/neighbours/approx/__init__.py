@@ -1,0 +1,1 @@
+"""The approximate join: short rows in lists propose candidates, and whole rows rank them."""

@@ -1,0 +1,159 @@
+"""The learned rows' sketches in lists, as volumes that each cover a stretch of time.
+
+Only the last volume grows. The others go to scratch files, and a search reads them one after
+another. Where the volumes end changes no result.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.neighbours.approx.gap_tile import GapTile
+from stream.neighbours.approx.lists import TERMS, Coded, Lists, packed, records_of
+from stream.neighbours.approx.scan import Probing, scan
+from stream.neighbours.approx.shortlist import EMPTY, rows_of
+from stream.neighbours.approx.partition import Partition
+from stream.neighbours.approx.sketch import Sketches
+from stream.neighbours.workplace import Workplace
+from stream.scaler import CHECKPOINT_ROWS
+from stream.scratch import Scratch
+from stream.view import View
+
+_ROWS_PER_TASK = 2048
+_OVERSIZED = 8  # Times the mean list.
+
+
+class Index(Protocol):
+    def proposals(
+        self,
+        queries: NDArray[np.float32],
+        first: int | None,
+        cuts: list[NDArray[np.int64]],
+        advance: Callable[[float], None],
+    ) -> list[NDArray[np.int32]]:
+        """For each set of cuts (n,), the shortlists (n, length) among the rows before them.
+
+        Cuts never decrease, along a set or from one to the next. -1 fills a list that is short.
+        `first` is the first query's number, if they are learned rows. `advance` is told of each
+        further share of the work.
+        """
+
+
+def _without_copies(coded: Coded, lists: int, keep: int) -> Coded:
+    """Rows with equal records tie, so only the `keep` earliest can ever reach a shortlist."""
+    sizes = np.bincount(coded.lists)
+    oversized = np.flatnonzero(sizes > max(keep, _OVERSIZED * len(coded.lists) // lists))
+    wanted = np.ones(len(coded.lists), bool)
+    for which in oversized:
+        members = np.flatnonzero(coded.lists == which)
+        records = coded.records[members]
+        records = records.view(f"V{records.strides[0]}")[:, 0]
+        order = records.argsort(kind="stable")
+        wanted[members[order[keep:]]] = records[order[keep:]] != records[order[:-keep]]
+    return coded if wanted.all() else Coded(*(column[wanted] for column in coded))
+
+
+def _on_disk(lists: Lists, scratch: Scratch) -> Lists:
+    moved = {name: getattr(lists, name) for name in ("panels", "terms", "rows")}
+    return lists._replace(**{name: scratch.copy(array) for name, array in moved.items()})
+
+
+def bytes_per_row(width: int) -> int:
+    return width + 4 * TERMS + 8
+
+
+class ListIndex:
+    def __init__(self, memory: View, partition: Partition, tile: GapTile, place: Workplace) -> None:
+        self._memory, self._partition, self._tile, self._place = memory, partition, tile, place
+        # The open volume is held twice: in time order, and in lists.
+        room = place.index_bytes // (2 * bytes_per_row(partition.sketcher.width))
+        self._volume_rows = max(1, room)
+        self._closed: list[tuple[int, int, Lists]] = []
+        self._open: list[Coded] = []
+        self._first = self._rows = 0
+
+    def _coded(self, start: int, sketches: Sketches, lists: NDArray[np.int32]) -> Coded:
+        records = records_of(*sketches, self._partition.means, lists)
+        return Coded(records, lists, np.arange(start, start + len(lists), dtype=np.int32))
+
+    def _read(self, start: int, stop: int) -> Coded:
+        sketches, places = self._partition.sketched(self._memory.read(start, stop))
+        return self._coded(start, sketches, self._partition.centres.assigned(places))
+
+    def _add(self, parts: list[Coded]) -> None:
+        """Rows that follow the last ones. The open volume is packed when a search needs it."""
+        for part in parts:
+            self._open.append(part)
+            self._rows += len(part.rows)
+            if self._rows - self._first >= self._volume_rows:
+                self._closed.append((self._first, self._rows, self._packed(self._place.scratch)))
+                self._first, self._open = self._rows, []
+
+    def _read_up_to(self, rows: int) -> None:
+        while self._rows < rows:
+            stop = min(rows, self._rows + 8 * self._place.threads * CHECKPOINT_ROWS)
+            after = self._rows - self._rows % CHECKPOINT_ROWS + CHECKPOINT_ROWS
+            edges = [self._rows, *range(after, stop, CHECKPOINT_ROWS), stop]
+            self._add(list(self._place.pool.map(self._read, edges, edges[1:])))
+
+    def _packed(self, scratch: Scratch | None = None) -> Lists:
+        partition = self._partition
+        self._open = [Coded(*map(np.concatenate, zip(*self._open, strict=True)))]
+        self._open = [_without_copies(self._open[0], len(partition.centres), partition.length)]
+        lists = packed(self._open[0], partition.means, self._place.pool)
+        return _on_disk(lists, scratch) if scratch else lists
+
+    def _chunks(self, queries: int) -> list[slice]:
+        """Large enough for several queries to share a list, and few enough to fit in memory."""
+        partition, threads = self._partition, self._place.threads
+        each = 16 * partition.length + 8 * partition.probes + 600
+        size = min(max(8192, 4 * len(partition.centres)), self._place.task_bytes // each)
+        size = -(-queries // (threads * -(-queries // (threads * size))))
+        return [slice(first, first + size) for first in range(0, queries, size)]
+
+    def proposals(
+        self,
+        queries: NDArray[np.float32],
+        first: int | None,
+        cuts: list[NDArray[np.int64]],
+        advance: Callable[[float], None],
+    ) -> list[NDArray[np.int32]]:
+        partition, pool, count = self._partition, self._place.pool, len(queries)
+        self._read_up_to(int(cuts[-1][-1]) if first is None else first)
+        joining = first == self._rows
+        values = np.empty((count, partition.sketcher.width), np.float32)
+        probes = np.empty((count, partition.probes), np.int32)
+        kept = np.empty((count, partition.length), np.uint64)
+
+        def prepare(start: int) -> list[Coded]:
+            part = slice(start, start + _ROWS_PER_TASK)
+            sketches, places = partition.sketched(queries[part])
+            values[part], probes[part], kept[part] = sketches.values, partition.probed(places), EMPTY
+            if first is None or not joining:
+                return []
+            return [self._coded(first + start, sketches, probes[part, 0].copy())]
+
+        def search(lists: Lists, everyone: Probing, part: slice) -> None:
+            # The nearest lists go first, so that few rows of the others survive.
+            phases = np.split(probes[part], [max(1, partition.probes // 16)], axis=1)
+            scan(self._tile, lists, Probing(*(a[part] for a in everyone)), phases, kept[part])
+
+        for own in pool.map(prepare, range(0, count, _ROWS_PER_TASK)):
+            self._add(own)
+        self._read_up_to(int(cuts[-1][-1]))
+        volumes = self._closed + ([(self._first, self._rows, self._packed())] if self._open else [])
+        found, begins, chunks = [], np.zeros(count, np.int64), self._chunks(count)
+        for ends in cuts:
+            for start, stop, lists in volumes:
+                rows = ends.clip(start, stop) - begins.clip(start, stop)
+                active = [part for part in chunks if rows[part].any()]
+                jobs = [pool.submit(search, lists, Probing(values, begins, ends), p) for p in active]
+                for part, job in zip(active, jobs, strict=True):
+                    job.result()
+                    advance(float(rows[part].sum() / cuts[-1].sum()))
+            found.append(rows_of(kept))
+            begins = ends
+        return found

@@ -1,0 +1,127 @@
+"""The approximate join of a run of queries, epoch by epoch.
+
+A query's neighbours are the nearest, by the canonical routine, of two sets of rows: all rows from
+its cut to its horizon, and its shortlist among the rows before the cut. Both depend only on the
+query and on rows before it, so batches, threads, memory and other delays change nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.neighbours.approx.epochs import Epoch, Lengths, Schedule
+from stream.neighbours.approx.gap_tile import GapTile, Portable
+from stream.neighbours.approx.index import Index, ListIndex
+from stream.neighbours.approx.partition import Partition
+from stream.neighbours.approx.tuning import Tuner
+from stream.neighbours.cache import Block
+from stream.neighbours.exact import Exact, Known
+from stream.neighbours.int8_filter import Int8Filter
+from stream.neighbours.kernels import choose_kernel
+from stream.neighbours.rescoring import rescored
+from stream.neighbours.searching import Advance, ExactJoin, Queries
+from stream.neighbours.settings import Search
+from stream.neighbours.workplace import Workplace
+from stream.progress import log
+from stream.view import View, read_whole
+
+METHOD = 1  # Part of the cache's keys. Raise it with any change that moves an approximate graph.
+LENGTHS = Lengths()
+_LEAST_BATCH = 2**19
+MakeIndex = Callable[[View, Partition, GapTile, Workplace], Index]
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    rows: int
+    partition: Partition
+    index: Index
+
+
+class ApproxJoin:
+    def __init__(self, exact: ExactJoin, wanted: Search, make_index: MakeIndex = ListIndex) -> None:
+        self._exact, self._make_index = exact, make_index
+        self._memory, self._k, self._place = exact.memory, exact.k, exact.place
+        self.kernel_name, kernel = choose_kernel()
+        self._tile: GapTile = kernel.tile if isinstance(kernel, Int8Filter) else Portable()
+        self._schedule = Schedule(self._memory, exact.cosine, wanted.seed, LENGTHS, self._tile)
+        self._tuner = Tuner(
+            self._memory,
+            exact.engine,
+            self._k,
+            exact.cosine,
+            1 - wanted.recall,
+            wanted.seed,
+            LENGTHS.recent,
+            self._tile,
+            self._place.pool,
+        )
+        self._fitted: _Fitted | None = None
+        self._unfit = {0}
+
+    @staticmethod
+    def cost(horizons: NDArray[np.int64]) -> float:
+        return float(np.sqrt(horizons + 2.0**18).sum())
+
+    def _fit(self, rows: int) -> _Fitted | None:
+        if rows in self._unfit or rows < 16 * self._k:
+            return None
+        if self._fitted is None or self._fitted.rows != rows:
+            self._fitted = None  # Frees the old index first.
+            if (partition := self._tuner.fit(rows)) is None:
+                log.info("From row %s lists cannot reach the recall: searching exactly.", f"{rows:,}")
+                self._unfit.add(rows)
+                return None
+            index = self._make_index(self._memory, partition, self._tile, self._place)
+            self._fitted = _Fitted(rows, partition, index)
+        return self._fitted
+
+    def _batch_rows(self, fitted: _Fitted, graphs: int) -> int:
+        """Each batch reads all learned rows once, so it should not be a small share of them."""
+        partition, dim = fitted.partition, len(fitted.partition.sketcher.frame.centre)
+        searching = 4 * (partition.sketcher.width + partition.probes + 2 * partition.length)
+        each = 4 * dim + max(searching, 12 * partition.length) + 64
+        each += graphs * (8 * partition.length + 24 * self._k + 16)
+        room = min(self._place.batch_bytes // each, 2**31 // partition.length)
+        return max(1, min(room, max(_LEAST_BATCH, fitted.rows // 8)))
+
+    def _batch(
+        self, fitted: _Fitted, epoch: Epoch, queries: Queries, start: int, stop: int, advance: Advance
+    ) -> list[Block]:
+        exact, step = self._exact, LENGTHS.step
+        values = read_whole(queries.view, queries.first + start, queries.first + stop, exact.place.pool)
+        horizons = [limits(start, stop) for limits in queries.horizons]
+        cuts = [np.minimum(h - LENGTHS.recent, epoch.trusted) // step * step for h in horizons]
+        cuts = [np.where(cut < LENGTHS.exact // 2, 0, cut) for cut in cuts]
+        cost, first = self.cost(horizons[-1]), None if queries.held_out else queries.first + start
+        proposals = fitted.index.proposals(values, first, cuts, lambda s: advance(s * cost))
+        far = rescored(self._memory, values, proposals, cuts, self._k, exact.cosine, exact.place.pool)
+        del proposals
+        return [
+            exact.completed(values, limits, Known(cut, block), step)
+            for limits, cut, block in zip(horizons, cuts, far, strict=True)
+        ]
+
+    def pieces(
+        self, queries: Queries, start: int, stop: int, advance: Advance
+    ) -> Iterator[list[Block]]:
+        if queries.held_out:
+            learned = int(queries.horizons[0](0, 1)[0])
+            spans = [(start, stop, self._schedule.epochs(learned, learned + 1)[0])]
+        else:
+            first = queries.first
+            epochs = self._schedule.epochs(first + start, first + stop)
+            spans = [(epoch.start - first, epoch.stop - first, epoch) for epoch in epochs]
+        for begin, end, epoch in spans:
+            if (fitted := self._fit(epoch.fitted)) is None:
+                for blocks in self._exact.pieces(queries, begin, end, lambda _: None):
+                    advance(self.cost(queries.horizons[-1](begin, begin := begin + len(blocks[0].rows))))
+                    yield blocks
+                continue
+            batches = -(-(end - begin) // self._batch_rows(fitted, len(queries.horizons)))
+            edges = [begin + (end - begin) * i // batches for i in range(batches + 1)]
+            for low, high in zip(edges, edges[1:], strict=False):
+                yield self._batch(fitted, epoch, queries, low, high, advance)
+            del fitted

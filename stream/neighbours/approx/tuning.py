@@ -1,0 +1,116 @@
+"""Fitting an epoch's lists, and choosing the least work that reaches the wanted recall.
+
+A neighbour is missed if its list is not probed, or if its sketch ranks it past the end of the
+shortlist. The allowed misses are shared between the two. Costs are fixed figures and not timings,
+so the choice is the same on every machine.
+"""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.neighbours.approx.centres import Centres, k_means, list_means
+from stream.neighbours.approx.gap_tile import GapTile
+from stream.neighbours.approx.partition import Partition, reaches
+from stream.neighbours.approx.shortlist import gaps_of, rows_of
+from stream.neighbours.approx.sketch import Sketcher, principal_basis
+from stream.neighbours.approx.truth import Truth, sampled_truth
+from stream.neighbours.approx.widths import WIDTHS, sufficient
+from stream.neighbours.exact import Exact
+from stream.neighbours.frame import frame_around
+from stream.neighbours.operands import weights_of
+from stream.view import View, read_only, spread_rows, taken
+
+_LEADING = 64  # Columns that place a row in a list.
+_WIDEST_FOR_PCA = 8192
+_SHORTLIST_SHARE = 0.25  # Of the misses.
+_CANDIDATE_COST = 45_000  # Of a place on the shortlist, in columns of one pair.
+_SAMPLED_VALUES = 2**27
+_ROWS_PER_TASK = 2048
+
+
+@dataclass(frozen=True)
+class Tuner:
+    memory: View
+    exact: Exact
+    k: int
+    cosine: bool
+    misses: float  # 1 - recall.
+    seed: int
+    burst: int
+    tile: GapTile
+    pool: Executor
+
+    def _sketched(self, sketcher: Sketcher, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        out = np.empty((len(rows), sketcher.width), np.float32)
+
+        def fill(first: int) -> None:
+            part = slice(first, first + _ROWS_PER_TASK)
+            out[part] = sketcher(taken(self.memory, rows[part])).values
+
+        list(self.pool.map(fill, range(0, len(rows), _ROWS_PER_TASK)))
+        return out
+
+    def _widest(self, rng: np.random.Generator, rows: int) -> Sketcher:
+        sample = taken(self.memory, spread_rows(rng, 0, rows, 4096))
+        few, dim = read_only(sample[::4].copy()), sample.shape[1]
+        frame = frame_around(few, weights_of(few, self.cosine), self.cosine)
+        widths = [width for width in WIDTHS if width <= 0.75 * dim and dim <= _WIDEST_FOR_PCA]
+        return Sketcher(frame, principal_basis(sample, frame, widths[-1]) if widths else None)
+
+    def _probing(
+        self, sketcher: Sketcher, centres: Centres, truth: Truth
+    ) -> tuple[int, float, NDArray[np.int32]]:
+        """The most probes and the reach, and the lists (n, probes) that those give the queries."""
+        keys = centres.nearest(sketcher(truth.queries).values, len(centres))
+        order, ranks = rows_of(keys), np.empty(keys.shape, np.int32)
+        np.put_along_axis(ranks, order, np.arange(len(centres), dtype=np.int32), 1)
+        wanted, places = np.unique(truth.rows[:, : self.k], return_inverse=True)
+        lists = centres.assigned(self._sketched(sketcher, wanted.astype(np.int64)), self.pool)
+        ranks = np.take_along_axis(ranks, lists[places].reshape(-1, self.k), 1)
+        misses = (1 - _SHORTLIST_SHARE) * self.misses
+
+        def enough(needs: NDArray[np.generic], share: float) -> float:
+            """Neither the old queries nor the recent ones may fall far behind."""
+            groups = (needs, share), (needs[::2], 1.3 * share), (needs[1::2], 1.3 * share)
+            return max(float(np.quantile(part, 1 - s, method="higher")) for part, s in groups)
+
+        probes = min(len(centres), max(8, 1 + int(enough(ranks, misses / 3))))
+        beyond = reaches(keys[:, :probes])
+        needed = np.take_along_axis(beyond, ranks.clip(max=probes - 1), 1)
+        reach = enough(np.where(ranks < probes, needed, np.inf), misses)
+        return probes, reach, np.where(beyond <= reach, order[:, :probes], -1)
+
+    def fit(self, rows: int) -> Partition | None:
+        """From the first `rows` rows. None where only an exact search reaches the recall."""
+        rng = np.random.default_rng([self.seed, rows, 2])
+        truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
+        widest, count = self._widest(rng, rows), max(2, int(rows**0.625 / 2.5))
+        leading = widest.narrowed(_LEADING)
+        size = min(max(24 * count, rows // 16), 128 * count, _SAMPLED_VALUES // leading.width)
+        chosen = spread_rows(rng, 0, rows, size)
+        sample = self._sketched(leading, chosen)
+        hashes = sample.view(np.uint64) @ rng.integers(2**63, size=leading.width // 2, dtype="u8")
+        distinct = np.sort(np.unique(hashes, return_index=True)[1])
+        centres = k_means(sample := sample[distinct], count, self.tile, self.pool)
+        lists = centres.assigned(sample, self.pool)
+        del sample
+        probes, reach, probed = self._probing(leading, centres, truth)
+        sizes = np.append(np.bincount(lists, minlength=len(centres)) * rows / len(chosen), 0)
+        scanned = float(sizes[probed].sum(axis=1).mean())
+        few = truth.some(256)
+        residuals = gaps_of(centres.nearest(leading(few.queries).values, 1)).clip(0)
+        misses = _SHORTLIST_SHARE * self.misses
+        options = sufficient(self.memory, few, widest, residuals, self.k, misses, self.pool)
+        if not options or scanned > 0.6 * rows:
+            return None
+        sketcher, length = min(
+            options, key=lambda o: 1.5 * scanned * o[0].width + _CANDIDATE_COST * o[1]
+        )
+        step = -(-len(distinct) // (16 * len(centres)))
+        wide = self._sketched(sketcher, chosen[distinct][::step])
+        # A list that the sample missed takes any row's place: that costs only precision.
+        means = list_means(wide, lists[::step].copy(), np.resize(wide, (len(centres), wide.shape[1])))
+        return Partition(sketcher, leading, centres, means, probes, reach, length)

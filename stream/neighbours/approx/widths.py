@@ -1,0 +1,101 @@
+"""How wide sketches must be, and how long shortlists, for true neighbours to stay on them."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.compiled import compiled
+from stream.neighbours.approx.residuals import LANES
+from stream.neighbours.approx.sketch import Sketcher
+from stream.neighbours.approx.truth import Truth
+from stream.view import View, taken
+
+WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
+_CODE_NOISE = 0.008  # Of a gap from codes, relative to the query's gap from its centre.
+
+
+@compiled
+def _half_squares(
+    rows: NDArray[np.float32], queries: NDArray[np.float32], each: int
+) -> NDArray[np.float32]:
+    """(n, width) -> (n, width / 16): halved squares of row less query, summed up to each width."""
+    sums, lanes = np.empty((len(rows), rows.shape[1] // LANES), np.float32), np.empty(LANES, "f")
+    for r in range(len(rows)):
+        row, query, total = rows[r], queries[r // each], np.float32(0)
+        for part in range(sums.shape[1]):
+            for i in range(LANES):
+                lanes[i] = (row[part * LANES + i] - query[part * LANES + i]) ** 2
+            for i in range(4):
+                total += (lanes[i] + lanes[i + 4]) + (lanes[i + 8] + lanes[i + 12])
+            sums[r, part] = total / 2
+    return sums
+
+
+def _estimates(
+    memory: View, truth: Truth, widest: Sketcher, pool: Executor
+) -> Iterator[tuple[Sketcher, NDArray[np.float32]]]:
+    """Each sketcher worth trying, with the gaps (n, pool) that it estimates. The last is whole."""
+    frame, (count, size) = widest.frame, truth.rows.shape
+    with np.errstate(over="ignore"):
+        apart = truth.distances.astype(np.float64) * frame.zoom
+        whole = apart * frame.zoom if frame.cosine else apart**2 / 2
+    whole = np.minimum(whole, 1e30).astype(np.float32)
+
+    def shortened(values: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The widest sketches, and what the rows lose at each width."""
+        short, rests = replace(widest, rest_weight=1)(values)
+        kept = _half_squares(short, 0 * short[:1], len(short))
+        return short, rests[:, None] + kept[:, -1:] - kept
+
+    def of_queries(part: slice) -> NDArray[np.float32]:
+        short, lost = shortened(taken(memory, truth.rows[part].reshape(-1)))
+        queries, own = shortened(truth.queries[part])
+        return np.stack([_half_squares(short, queries, size), lost, own.repeat(size, axis=0)])
+
+    if widest.basis is not None:
+        step = max(1, 2**19 // len(frame.centre) // size)
+        parts = pool.map(of_queries, [slice(at, at + step) for at in range(0, count, step)])
+        terms = np.concatenate(list(parts), axis=1).reshape(3, count, size, -1)
+        for width in (width for width in WIDTHS if width <= widest.width):
+            gaps, lost, own = terms[..., width // LANES - 1].copy()
+            with np.errstate(over="ignore"):
+                shares = ((whole - gaps) / (lost + own).clip(1e-30)).clip(0, 1)
+            weight = round(float(np.median(shares)), 1)
+            yield replace(widest.narrowed(width), rest_weight=weight), gaps + weight * lost
+    yield Sketcher(frame), whole
+
+
+def _length(gaps: NDArray[np.float32], truth: Truth, k: int, misses: float) -> int | None:
+    """None if the pool is too small to tell. A row as near as the k-th counts as a neighbour."""
+    true = truth.distances <= truth.distances[:, [k - 1]]
+    needed = np.sort(np.where(true, gaps, np.inf), axis=1)[:, :k]
+    ranks = list(map(np.searchsorted, np.sort(gaps, axis=1), needed))
+    length = max(k, 1 + int(np.quantile(ranks, 1 - misses, method="higher")))
+    if length > 0.6 * gaps.shape[1]:
+        return None
+    return length + (length - k) // 4 + 2  # Rows from beyond the pool compete too.
+
+
+def sufficient(
+    memory: View,
+    truth: Truth,
+    widest: Sketcher,
+    residuals: NDArray[np.float32],
+    k: int,
+    misses: float,
+    pool: Executor,
+) -> list[tuple[Sketcher, int]]:
+    """The sketchers that can keep misses to that share, each with its shortlists' length.
+
+    residuals (n, 1): the queries' gaps from their centres, which set the error of their codes.
+    """
+    noise = np.random.default_rng(0).standard_normal(truth.rows.shape, np.float32)
+    noise *= np.float32(_CODE_NOISE) * residuals
+    return [
+        (sketcher, length)
+        for sketcher, gaps in _estimates(memory, truth, widest, pool)
+        if (length := _length(gaps + noise, truth, k, misses))
+    ]
