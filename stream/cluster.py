@@ -85,6 +85,12 @@ class Cluster:
                 "this command, and the same files at the same paths."
             )
 
+    def must_see(self, files: Sequence[Path]) -> None:
+        """Check these files now, and on later workers in place of the paths given before."""
+        paths = [file.absolute() for file in files]
+        self._shared = Shared(self._shared.code, [Sight(p, p, looks(p)) for p in paths])
+        self._check()
+
     def _result(self, unit: object, future: Any) -> Any:
         from distributed import KilledWorker
 
