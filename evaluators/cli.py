@@ -10,7 +10,7 @@ from evaluators.protocol import METRICS, PRESETS, SCALES, SCORES
 from evaluators.search_options import search_options
 from evaluators.table import show
 from stream.progress import log
-from stream.terminal import reporting
+from stream.terminal import part_of, reporting
 
 
 def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -> None:
@@ -108,6 +108,13 @@ class _Delay(click.IntRange):
 @click.option("--rows", metavar="N", type=click.IntRange(1), help="Replay only the first N rows.")
 @search_options
 @click.option(
+    "--part",
+    metavar="I/N",
+    callback=part_of,
+    help="Only cache the I-th of N shares of the graph, as one job of an array.",
+)
+@click.option("--plan", is_flag=True, help="Only estimate the search's time, memory and disk.")
+@click.option(
     "--out",
     metavar="RUN",
     type=click.Path(path_type=Path),
@@ -143,7 +150,14 @@ class _Delay(click.IntRange):
     callback=_list_heads,
     help="Show the built-in heads and their options, and exit.",
 )
-def main(store: Path, cache: Path | None, no_cache: bool, **options: Any) -> None:
+def main(
+    store: Path,
+    cache: Path | None,
+    no_cache: bool,
+    part: tuple[int, int] | None,
+    plan: bool,
+    **options: Any,
+) -> None:
     """Replay STORE, or a folder of ACM .npy files, and score online heads on a_t and IR_h.
 
     \b
@@ -153,8 +167,16 @@ def main(store: Path, cache: Path | None, no_cache: bool, **options: Any) -> Non
     """
     if cache and no_cache:
         raise click.UsageError("Pass --cache or --no-cache, not both.")
+    if part and (plan or no_cache or options["scheduler"]):
+        raise click.UsageError("--part cannot go with --plan, --no-cache or --scheduler.")
+    options["cache"] = cache or not no_cache
     with reporting():
-        run = replay(store, cache=cache or not no_cache, **options)
+        if part or plan:
+            from evaluators.search_alone import search_alone
+
+            search_alone(store, options, part)
+            return
+        run = replay(store, **options)
         show(run)
         if options["out"]:
             page = f" Open {options['out'] / 'report.html'}." * options["report"]

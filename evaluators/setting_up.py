@@ -1,19 +1,43 @@
 """A replay that is ready to run: all of its input is checked, and no head has run."""
 
+import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from evaluators.audit.auditing import bursts, near_future_delay
 from evaluators.audit.verdict import Audit
+from evaluators.driver.labels import Labels
+from evaluators.driver.resources import checked_resources
 from evaluators.driver.running import Job
 from evaluators.driver.trial import Trial
 from evaluators.heads.catalogue import BUILT_IN
-from evaluators.heads.plans import Plan
-from evaluators.metrics import RetentionSpan
-from evaluators.protocol import Protocol
+from evaluators.heads.loading import HeadFiles
+from evaluators.heads.plans import USUAL_K, Plan, plans_for
+from evaluators.imported import imported_trial
+from evaluators.metrics import RetentionSpan, retention_spans
+from evaluators.protocol import Protocol, resolve_protocol
+from evaluators.run_folder import prepare_folder
 from evaluators.scoring import Scoring
+from stream import Store, open_store
 from stream.errors import InputError, whole_number
+from stream.neighbours import engines
+from stream.neighbours.settings import Search
 
+_OF_PROTOCOL = (
+    "metric",
+    "scale",
+    "restore_norms",
+    "warm_start",
+    "unscored",
+    "score",
+    "batch",
+    "rows",
+)
+_OF_RESOURCES = (
+    *("threads", "memory", "cache", "scratch", "scheduler"),
+    *("checkpoint", "checkpoint_every"),
+)
 MAX_K = 4096
 AUTO = "auto"
 
@@ -29,7 +53,7 @@ class Setup:
     scoring: Scoring
     audit: bool
     bursts: Audit | None  # Where `--delay auto` has needed them already.
-    command: str
+    command: str = ""
 
     @property
     def plans(self) -> list[Plan]:
@@ -76,3 +100,51 @@ def head_departures(plans: list[Plan], protocol: Protocol) -> list[str]:
         ours, name = plan.options | {"batch": plan.batch}, plan.built_in or plan.name
         found += [f"{name}'s {k} is {ours[k]}, not {v}" for k, v in usual.items() if ours[k] != v]
     return list(dict.fromkeys(found))
+
+
+def set_up(
+    store: object,
+    heads: list[object],
+    delays: list[Any],
+    predictions: list[Any],
+    graph_k: int | None,
+    **options: Any,
+) -> Setup:
+    """From all the options of `replay`."""
+    if isinstance(store, str | os.PathLike):
+        store = open_store(store)
+    if not isinstance(store, Store):
+        raise InputError("replay takes a path or a store. For arrays, use from_arrays(x, y).")
+    rules = resolve_protocol(store, options["protocol"], **{k: options[k] for k in _OF_PROTOCOL})
+    usual_k = whole_number("graph_k", USUAL_K if graph_k is None else graph_k, 1)
+    files = HeadFiles()
+    planned = [plans_for(head, rules, usual_k, files) for head in heads]
+    if not (planned or predictions) or not delays:
+        raise InputError("There is nothing to replay. Give at least one head and one delay.")
+    if predictions and (len(delays) > 1 or AUTO in delays):
+        raise InputError(
+            "--predictions were made at one delay: give that --delay alone. "
+            "replay-report puts runs at several delays together."
+        )
+    width = graph_width(planned, usual_k, graph_k is not None)
+    spans = retention_spans(store, [str(h).strip() for h in options["ir"]], rules.rows)
+    search = Search.checked(*(options[k] for k in ("search", "recall", "search_seed", "engine")))
+    resources = checked_resources(store, **{k: options[k] for k in _OF_RESOURCES})
+    if resources.scheduler is None:  # Otherwise it is the workers that need the engine.
+        engines.require(search.engine)
+    if options["out"] is not None:
+        prepare_folder(Path(options["out"]))
+    job = Job(store, rules, Labels.read(store, rules, resources.scratch), width, resources, search)
+    scoring = Scoring.read(store, rules, resources.scratch)
+    lags, found = resolve_delays(list(delays), job, scoring, planned)
+    return Setup(
+        job=job,
+        heads=planned,
+        imported=[imported_trial(os.fspath(p), job, scoring, lags[0]) for p in predictions],
+        delays=lags,
+        seeds=whole_number("seeds", options["seeds"], 1),
+        spans=spans,
+        scoring=scoring,
+        audit=options["audit"],
+        bursts=found,
+    )

@@ -7,6 +7,9 @@ from typing import Any
 import click
 
 from stream import import_split, open_store, synthesise
+from stream.neighbours.cache import GRAPHS
+from stream.neighbours.holdings import holdings, remove
+from stream.scratch import gigabytes
 from stream.store.export import export_store
 from stream.store.model import SPLITS
 from stream.store.opening import verify_store
@@ -14,6 +17,12 @@ from stream.store.summary import describe
 from stream.terminal import print_table, printable, reporting
 
 _store = click.argument("store", type=click.Path(path_type=Path))
+_cache = click.option(
+    "--cache",
+    metavar="DIR",
+    type=click.Path(path_type=Path, exists=True, file_okay=False),
+    help="The folder given to replay-stream --cache.  [default: the store's own]",
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -78,13 +87,28 @@ def import_(store: Path, replace: bool, append: bool, **options: Any) -> None:
 @main.command()
 @_store
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with how each split was made.")
-def info(store: Path, as_json: bool) -> None:
-    """Show the splits of STORE."""
-    description = describe(open_store(store))
+@_cache
+def info(store: Path, as_json: bool, cache: Path | None) -> None:
+    """Show the splits of STORE, and its cached graphs."""
+    description, held = describe(open_store(store)), holdings(cache or store / GRAPHS)
     if as_json:
-        click.echo(json.dumps(description, indent=2))
-    else:
-        _show(store, description)
+        click.echo(json.dumps(description | {"cache": held}, indent=2))
+        return
+    _show(store, description)
+    if held:
+        click.echo()
+        rows = [[one["name"], f"{one['files']:,}", gigabytes(one["bytes"])] for one in held]
+        print_table(["cached", "files", "size"], rows, left=(0,))
+
+
+@main.command("clear-cache")
+@_store
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@_cache
+def clear_cache(store: Path, names: tuple[str, ...], cache: Path | None) -> None:
+    """Remove the cached graphs and results of STORE: those named as by info, or else all."""
+    open_store(store)
+    click.echo(printable(f"{store}: freed {gigabytes(remove(cache or store / GRAPHS, names))}."))
 
 
 @main.command()

@@ -1,12 +1,17 @@
 """The features that a replay presents: which rows, in what order, and after what scaling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+
+import numpy as np
 
 from stream.errors import InputError
 from stream.scaler import FinallyScaled, OnlineScaled
+from stream.scratch import Scratch
 from stream.store.checks import MAX_ROWS
-from stream.store.model import Store
+from stream.store.model import Store, column_into
+from stream.store.opening import open_store
 from stream.view import Concatenated, Segment, View
 
 
@@ -18,6 +23,7 @@ class Inputs:
     warm_start: bool = False
     restore_norms: bool = False
     scale: bool = False
+    scratch: Scratch = field(default_factory=Scratch)
 
     @cached_property
     def _segments(self) -> dict[str, Segment]:
@@ -26,8 +32,9 @@ class Inputs:
     def segment(self, name: str) -> Segment:
         """Made once, since it holds the split's norms."""
         if name not in self._segments:
-            split = self.store[name]
-            norms = split.column("norms") if self.restore_norms else None
+            split, norms = self.store[name], None
+            if self.restore_norms:
+                norms = column_into(self.scratch.empty((len(split),), np.float32), split, "norms")
             self._segments[name] = Segment(split, norms)
         return self._segments[name]
 
@@ -53,3 +60,23 @@ class Inputs:
         if isinstance(self.learned, OnlineScaled):
             return FinallyScaled(raw, self.learned, self.warm_rows + rows)
         return raw
+
+    def stored(self) -> "StoredInputs":
+        assert self.store.path
+        names = {role: split.name for role, split in self.store.splits.items()}
+        options = self.warm_start, self.restore_norms, self.scale
+        return StoredInputs(self.store.path.absolute(), names, options)
+
+
+@dataclass(frozen=True)
+class StoredInputs:
+    """How another process opens the same inputs. `splits` names the split that plays each role."""
+
+    path: Path
+    splits: dict[str, str]
+    options: tuple[bool, bool, bool]
+
+    def opened(self, scratch: Scratch) -> Inputs:
+        whole = open_store(self.path)
+        store = Store({role: whole[name] for role, name in self.splits.items()}, self.path)
+        return Inputs(store, *self.options, scratch)

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -67,6 +68,17 @@ def reporting() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def part_of(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
+    """The callback of a --part I/N option."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)):
+        raise click.BadParameter(f"Write it as I/N, such as 3/8, not '{printable(text)}'.")
+    if not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter(f"There is no part {match[1]} of {match[2]}. Count from 1.")
+    return int(match[1]), int(match[2])
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:

@@ -58,6 +58,11 @@ class Chooser:
         """Add the next rows' candidates (n, c) and labels (n,). Horizons keep them unread."""
         self._hits = _extended(self._hits, candidates, labels)
 
+    def chosen(self, horizons: NDArray[np.int64]) -> NDArray[np.int32]:
+        """Which candidates the next `pick` will take at these of its horizons."""
+        numbers = np.tile(np.arange(self._hits.shape[1], dtype=np.int32), (len(horizons), 1))
+        return _picked(numbers, horizons, self._hits, self._base, self._choice)
+
     def pick(self, candidates: NDArray[np.int32], horizons: NDArray[np.int64]) -> NDArray[np.int32]:
         """(n, c) -> (n,). Horizons never decrease, within a call or from one to the next."""
         picked = _picked(candidates, horizons, self._hits, self._base, self._choice)

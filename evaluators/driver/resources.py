@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stream import InputError, Store
@@ -26,6 +26,11 @@ class Resources:
     memory: int = field(default_factory=usable_memory)
     scratch: Scratch = field(default_factory=Scratch)
     scheduler: str | None = None
+
+    def absolute(self) -> "Resources":
+        """For a process with another working folder."""
+        checkpoint = self.checkpoint and self.checkpoint.absolute()
+        return replace(self, checkpoint=checkpoint, scratch=Scratch(self.scratch.folder.absolute()))
 
 
 def _bytes(memory: int | str) -> int:
@@ -76,6 +81,10 @@ def checked_resources(
 ) -> Resources:
     size = max(usable_memory(), LEAST_MEMORY) if memory is None else _bytes(memory)
     graphs = _graph_cache(store, cache)
+    if scheduler is not None and store.path is None:
+        raise InputError("Workers read the stream from files. Save the arrays as a store first.")
+    if scheduler is not None and graphs is None:
+        raise InputError("Workers hand their results over through the cache. Drop --no-cache.")
     return Resources(
         threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
         cache=graphs,

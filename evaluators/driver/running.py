@@ -2,27 +2,36 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from evaluators.driver.labels import Labels
 from evaluators.driver.learners import PREDICTED_AT_ONCE, Learning
+from evaluators.driver.remote import learn_on
 from evaluators.driver.resources import Resources
 from evaluators.driver.rules import run_label_rule, run_neighbour_rules
 from evaluators.driver.saving import Checkpoints, Keys, Results
 from evaluators.driver.trial import Trial
+from evaluators.heads.plans import Plan
 from evaluators.protocol import Protocol
 from stream import Store
-from stream.inputs import Inputs
+from stream.cluster import Cluster, connected, unit_threads
+from stream.inputs import Inputs, StoredInputs
+from stream.neighbours import engines
 from stream.neighbours.digests import Digests
-from stream.neighbours.graph import BLOCK_ROWS, Join
+from stream.neighbours.graph import BLOCK_ROWS, Graphs
+from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
+from stream.neighbours.sharing import search_on
+from stream.neighbours.workplace import Workplace
 from stream.progress import log, progress
 from stream.reader import Reader, seen_by_heads
+from stream.scratch import Scratch
 
 STEP_ROWS = 2048
 
@@ -36,7 +45,24 @@ class Job:
     resources: Resources
     search: Search = field(default_factory=Search)
 
-    def _keys(self, inputs: Inputs, digests: Digests) -> Keys:
+    @cached_property
+    def inputs(self) -> Inputs:
+        rules = self.protocol
+        options = rules.warm_start, rules.restore_norms, rules.scale == "online"
+        return Inputs(self.store, *options, self.resources.scratch)
+
+    def join(self, pool: Executor, digests: Digests | None = None) -> Join:
+        inputs, resources = self.inputs, self.resources
+        learned, dim = len(self.labels.learned), self.store["train"].features.shape[1]
+        held_out = 0 if self.labels.test is None else len(self.labels.test)
+        search = engines.resolved(self.search, learned, held_out, dim)
+        place = Workplace(pool, resources.threads, resources.memory, resources.scratch)
+        metric = self.protocol.metric
+        return Join(inputs, metric, self.graph_k, search, resources.cache, place, digests)
+
+    def _keys(self, digests: Digests) -> Keys:
+        inputs = self.inputs
+
         def features() -> list[str]:
             segments = [
                 *inputs.learned_segments,
@@ -65,11 +91,11 @@ class Job:
                 if (done := stop) == total:
                     break
 
-    def _learn_test(self, learnings: list[Learning], inputs: Inputs) -> None:
+    def _learn_test(self, learnings: list[Learning]) -> None:
         for learning in learnings:
             if not learning.trial.error:
                 learning.learn_the_rest()
-        view = inputs.test(self.protocol.rows)
+        view = self.inputs.test(self.protocol.rows)
         for start in range(0, len(view), PREDICTED_AT_ONCE):
             rows = view.read(start, min(start + PREDICTED_AT_ONCE, len(view)))
             x = seen_by_heads(rows, self.protocol.metric == "cosine")
@@ -77,14 +103,10 @@ class Job:
                 if not learning.trial.error:
                     learning.predict_test(start, x)
 
-    def _run_learners(self, trials: list[Trial], inputs: Inputs, keys: Keys) -> Checkpoints | None:
-        cache, folder = self.resources.cache, self.resources.checkpoint
-        results = Results(cache, keys) if cache else None
-        if not (trials := [trial for trial in trials if not (results and results.restore(trial))]):
-            return None
-        dim = self.store["train"].features.shape[1]
+    def _learn_here(self, trials: list[Trial], keys: Keys) -> Checkpoints | None:
+        dim, folder = self.store["train"].features.shape[1], self.resources.checkpoint
         checkpoints = Checkpoints(folder, keys, dim) if folder else None
-        reader = Reader(inputs.learned, dim, self.protocol.metric == "cosine")
+        reader = Reader(self.inputs.learned, dim, self.protocol.metric == "cosine")
         with closing(reader), threadpool_limits(self.resources.threads):
             learnings = [Learning(trial, self.labels, reader) for trial in trials]
             for learning in learnings:
@@ -92,41 +114,77 @@ class Job:
                     checkpoints.resume(learning)
             self._learn_stream(learnings, reader, checkpoints)
             if self.labels.test is not None:
-                self._learn_test(learnings, inputs)
+                self._learn_test(learnings)
+        return checkpoints
+
+    def _run_learners(
+        self, trials: list[Trial], keys: Keys, cluster: Cluster | None
+    ) -> Checkpoints | None:
+        resources, cache = self.resources, self.resources.cache
+        results = Results(cache, keys) if cache else None
+        trials = [trial for trial in trials if not (results and results.restore(trial))]
+        if trials and cluster and cache and results:
+            there = replace(resources, cache=None, scheduler=None).absolute()
+            run = partial(_learn_alone, self.inputs.stored(), self.protocol, there)
+            trials = learn_on(cluster, trials, cache.reserve(0), run, results.keep)
+        if not trials:
+            return None
+        checkpoints = self._learn_here(trials, keys)
         if results:
             for trial in trials:
                 results.keep(trial)
         return checkpoints
 
+    def _run_voters(
+        self, voters: list[Trial], join: Join, passes: list[Graphs], cluster: Cluster | None
+    ) -> dict[str, Any]:
+        search = join.search
+        if self.search.mode == "auto" and search.mode == "approx":
+            log.info(
+                "The stream is too long for a quick exact search, so --search auto takes approx, "
+                "at a recall of %g.",
+                search.recall,
+            )
+        if cluster:
+            search_on(cluster, join, passes)
+        audit = run_neighbour_rules(voters, join, passes, self.labels)
+        found = {
+            "mode": search.mode,
+            "recall": audit["recall"] if audit else 1.0 if search.mode == "exact" else None,
+            "cached": not join.kernels,
+            "seconds": join.seconds,
+            "k": self.graph_k,
+            "engine": search.engine,
+            "kernel": "+".join(join.kernels) or None,
+            "threads": self.resources.threads,
+        }
+        return found | ({"seed": search.seed, "audit": audit} if search.mode == "approx" else {})
+
+    @contextmanager
+    def _cluster(self) -> Iterator[Cluster | None]:
+        address, cache = self.resources.scheduler, self.resources.cache
+        if address is None or cache is None:
+            yield None
+            return
+        with connected(address, [self.inputs.stored().path, cache.reserve(0)]) as cluster:
+            yield cluster
+
     def run(self, trials: list[Trial]) -> dict[str, Any]:
         """Fills in the trials, and returns what `summary.json` says of the search."""
-        rules, resources = self.protocol, self.resources
-        inputs = Inputs(self.store, rules.warm_start, rules.restore_norms, rules.scale == "online")
         search: dict[str, Any] = {"mode": "exact", "recall": 1.0, "cached": False, "seconds": 0.0}
-        with _threads(resources.threads) as pool:
-            digests = Digests(resources.cache, pool)
+        voters = [trial for trial in trials if trial.plan.k]
+        with threads(self.resources.threads) as pool, self._cluster() as cluster:
+            digests = Digests(self.resources.cache, pool)
+            if join := self.join(pool, digests) if voters else None:
+                timings = [(trial.plan.batch, trial.delay) for trial in voters]
+                join.reserve(passes := join.passes(self.protocol.rows, timings))
             learners = [trial for trial in trials if trial.plan.kind == "learner"]
-            checkpoints = self._run_learners(learners, inputs, self._keys(inputs, digests))
+            checkpoints = self._run_learners(learners, self._keys(digests), cluster)
             for trial in trials:
                 if trial.plan.kind == "labels":
                     run_label_rule(trial, self.labels)
-            if voters := [trial for trial in trials if trial.plan.k]:
-                join = Join(
-                    inputs,
-                    rules.metric,
-                    self.graph_k,
-                    resources.cache,
-                    resources.threads,
-                    pool,
-                    digests,
-                )
-                run_neighbour_rules(voters, join, self.labels, rules.metric == "cosine", pool)
-                search |= {"cached": not join.computed_blocks, "seconds": join.seconds}
-                search |= {
-                    "k": self.graph_k,
-                    "kernel": join.kernel_name,
-                    "threads": resources.threads,
-                }
+            if join:
+                search = self._run_voters(voters, join, passes, cluster)
         if checkpoints:
             checkpoints.remove()
         for trial in trials:
@@ -139,8 +197,24 @@ class Job:
         return search
 
 
+def _learn_alone(
+    stored: StoredInputs, rules: Protocol, resources: Resources, plan: Plan, delay: int, seed: int
+) -> Trial:
+    """On a worker."""
+    resources.scratch.folder.mkdir(parents=True, exist_ok=True)
+    scratch = Scratch(resources.scratch.folder, resources.memory // 8)
+    store = stored.opened(scratch).store
+    own = replace(resources, threads=unit_threads(), scratch=scratch)
+    job = Job(store, rules, Labels.read(store, rules, scratch), 0, own)
+    trial = Trial(plan, delay, seed, rules, job.labels)
+    with threads(own.threads) as pool:
+        if checkpoints := job._learn_here([trial], job._keys(Digests(None, pool))):
+            checkpoints.remove()
+    return trial
+
+
 @contextmanager
-def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+def threads(count: int) -> Iterator[ThreadPoolExecutor]:
     pool = ThreadPoolExecutor(count)
     try:
         yield pool

@@ -82,5 +82,9 @@ class Vote(Protocol):
 
 @runtime_checkable
 class LabelRule(Protocol):
+    @property
+    def window(self) -> int:
+        """It reads only this many of the last learned labels."""
+
     def after_each(self, labels: NDArray[np.int32]) -> NDArray[np.int32]:
         """(n,) -> (n + 1,): element h is the prediction after learning the first h labels."""

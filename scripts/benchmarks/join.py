@@ -4,7 +4,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,25 +14,13 @@ from numpy.typing import NDArray
 
 from evaluators import replay
 from scripts.benchmarks import datasets, join_peers
+from scripts.benchmarks.joining import K, neighbours
 from scripts.benchmarks.measuring import machine, seconds
 from stream import Store
-from stream.inputs import Inputs
-from stream.machine import usable_threads
-from stream.neighbours.digests import SETTLED_NANOSECONDS, Digests
-from stream.neighbours.graph import Join
+from stream.neighbours.digests import SETTLED_NANOSECONDS
 from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels, choose_kernel
-from stream.progress import progress
 
-K = 16
 ROWS = {"fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
-
-
-def _join(store: Store, rows: int) -> NDArray[np.int32]:
-    with ThreadPoolExecutor(usable_threads()) as pool:
-        join = Join(Inputs(store), "cosine", K, None, usable_threads(), pool, Digests(None, pool))
-        graph = join.of_stream(rows, batch=1, delay=0)
-        with progress("Join", join.work(graph)) as task:
-            return np.concatenate([block.rows for _, block in join.blocks(graph, task)])
 
 
 def _recall(found: NDArray[np.int64], exact: NDArray[np.int32]) -> float:
@@ -44,7 +31,7 @@ def _against_peers(store: Store, repeats: int, with_hnswlib: bool) -> None:
     """Each peer runs between runs of ours, so that a machine's changing speed affects both."""
     x = store["train"].features[:].astype(np.float32)
     x /= np.linalg.norm(x, axis=1, keepdims=True)
-    ours, exact = partial(_join, store, len(x)), _join(store, len(x))
+    ours, exact = partial(neighbours, store, len(x)), neighbours(store, len(x))
     peers = dict([join_peers.tuned_exact_peer(x, K)])
     if with_hnswlib:
         peers["hnswlib row by row"] = partial(join_peers.hnswlib_row_by_row, x, K)
@@ -69,8 +56,10 @@ def _other_kernels(store: Store) -> None:
     chosen = choose_kernel()[0]
     for name in [name for name in available_kernels() if name != chosen]:
         os.environ[KERNEL_VARIABLE] = name
-        _join(store, min(1000, len(store["train"])))
-        click.echo(f"  ours, {name}: {seconds(partial(_join, store, len(store['train']))):.2f} s")
+        neighbours(store, min(1000, len(store["train"])))
+        click.echo(
+            f"  ours, {name}: {seconds(partial(neighbours, store, len(store['train']))):.2f} s"
+        )
     os.environ[KERNEL_VARIABLE] = chosen
 
 

@@ -1,14 +1,15 @@
 """Where graph blocks are kept, and their file format.
 
-A block is `<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum), then
-int32 neighbours and float32 distances, each (rows, width), little-endian. A
-key stands for the contents, so blocks from any run can share a folder, and a block that fails its
-check is simply computed again.
+A block is `<name>.<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum),
+then int32 neighbours and float32 distances, each (rows, width), little-endian. The name is for
+people. The key stands for the contents, so blocks from any run can share a folder, and a block that
+fails its check is simply computed again.
 """
 
 import re
 import struct
 import tempfile
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,7 +31,9 @@ GRAPHS = "graphs"
 LARGEST_FOR_USER_CACHE = 10**9  # Home folders on clusters have small quotas.
 _MAGIC = b"RSGRAPH\n"
 _HEADER = struct.Struct("<8sIIII8x")
-_NAME = re.compile(r"([0-9a-f]{32})\.k([0-9]+)\.graph")
+BLOCK_NAME = re.compile(r"(?P<name>[a-z0-9.-]+)\.(?P<key>[0-9a-f]{32})\.k(?P<width>[0-9]+)\.graph")
+UNFINISHED_NAME = re.compile(r"\..+\.(graph|result|handover)\.[0-9a-f]{12}\.partial")
+_ABANDONED_SECONDS = 86_400
 
 
 class Block(NamedTuple):
@@ -38,6 +41,27 @@ class Block(NamedTuple):
 
     rows: NDArray[np.int32]  # (n, k)
     distances: NDArray[np.float32]  # (n, k)
+
+    def at(self, queries: slice | NDArray[np.int64]) -> "Block":
+        return Block(self.rows[queries], self.distances[queries])
+
+    def copy(self) -> "Block":
+        return Block(self.rows.copy(), self.distances.copy())
+
+
+def files_in(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed runs left half written."""
+    for path in filter(lambda path: UNFINISHED_NAME.fullmatch(path.name), files_in(folder)):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _checksum(key: str, body: NDArray[np.uint8]) -> int:
@@ -76,13 +100,15 @@ class GraphCache:
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self.folders = list(folders)
-        self._failed = False
+        self.failure: OSError | None = None  # Why blocks are no longer saved.
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look again for blocks, which other processes may have added."""
         self._blocks: dict[str, list[tuple[int, Path]]] = defaultdict(list)
-        for folder in self.folders:
-            with suppress(OSError):
-                for path in folder.iterdir():
-                    if match := _NAME.fullmatch(path.name):
-                        self._blocks[match[1]].append((int(match[2]), path))
+        for path in (path for folder in self.folders for path in files_in(folder)):
+            if match := BLOCK_NAME.fullmatch(path.name):
+                self._blocks[match["key"]].append((int(match["width"]), path))
 
     @classmethod
     def of_store(cls, folder: Path) -> "GraphCache":
@@ -92,16 +118,18 @@ class GraphCache:
     def writable(self) -> Path | None:
         return next(filter(_can_write, self.folders), None)
 
-    def reserve(self, size: int) -> None:
-        """Check, before any work, that `size` bytes of new blocks have somewhere to go."""
-        if size == 0 or self.writable == self.folders[0]:
-            return
-        if self.writable is None or size > LARGEST_FOR_USER_CACHE:
+    def reserve(self, size: int) -> Path:
+        """The folder for `size` bytes of new blocks."""
+        moved = self.writable != self.folders[0]
+        if self.writable is None or (moved and size > LARGEST_FOR_USER_CACHE):
             raise InputError(
                 f"{self.folders[0]} cannot be written, and the graph needs {size / 1e6:,.0f} MB. "
                 "Pass --cache DIR with a folder that has room, or --no-cache."
             )
-        log.info("The store is read-only, so its graph is cached in %s.", self.writable)
+        if moved:
+            log.info("The store is read-only, so its graph is cached in %s.", self.writable)
+        _sweep(self.writable)
+        return self.writable
 
     def _wide_enough(self, key: str, k: int) -> list[tuple[int, Path]]:
         return sorted(entry for entry in self._blocks.get(key, ()) if entry[0] >= k)
@@ -115,16 +143,18 @@ class GraphCache:
             block = _read_block(path, key, width)
             if block is not None and len(block.rows) >= rows:
                 return Block(block.rows[:rows, :k], block.distances[:rows, :k])
-            log.warning("%s is damaged, and is not used.", path)
+            self._blocks[key].remove((width, path))
+            if path.exists():
+                log.warning("%s is damaged, and is not used.", path)
             with suppress(OSError):
                 path.unlink()
         return None
 
-    def save(self, key: str, block: Block) -> None:
-        if self._failed or self.writable is None:
+    def save(self, name: str, key: str, block: Block) -> None:
+        if self.failure or self.writable is None:
             return
         rows, width = block.rows.shape
-        path = self.writable / f"{key}.k{width}.graph"
+        path = self.writable / f"{name}.{key}.k{width}.graph"
         parts = np.asarray(block.rows, "<i4"), np.asarray(block.distances, "<f4")
         body = np.concatenate([part.reshape(-1).view(np.uint8) for part in parts])
         header = _HEADER.pack(_MAGIC, FORMAT, rows, width, _checksum(key, body))
@@ -133,7 +163,7 @@ class GraphCache:
             with replacing(path, durable=False) as temporary, temporary.open("wb") as file:
                 file.writelines([header, body.data])
         except OSError as error:
-            self._failed = True
+            self.failure = error
             log.warning("%s: %s. The run goes on without caching.", self.writable, error.strerror)
         else:
             self._blocks[key].append((width, path))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stream.compiled import compiled_loosely
 from stream.neighbours.canonical import NO_NEIGHBOUR, inverse_lengths, key_of
 from stream.neighbours.codes import aligned_zeros, round_up
-from stream.neighbours.frame import SHORTEST, Frame, placed
+from stream.neighbours.frame import SHORTEST, Frame, gaps_at, placed
 from stream.neighbours.llvm import INT16_STEP
 
 WORD = 64  # Survivors are bits, in words of this many rows.
@@ -97,9 +97,7 @@ def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> Queries:
 def limit_to(queries: Queries, distances: NDArray[np.float32], frame: Frame) -> None:
     """Rule out all that is further than `distances` (n,), where k rows are known to be."""
     with np.errstate(over="ignore"):
-        zoomed = distances.astype(np.float64) * frame.zoom
-        gaps = zoomed * frame.zoom if frame.cosine else zoomed**2 / 2
-        queries.bounds[:, :-1] = (gaps * (1 + frame.slack) + frame.grain)[:, None]
+        queries.bounds[:, :-1] = gaps_at(distances, frame)[:, None]
         queries.limits[:] = queries.bounds[:, 0] * (1 + frame.slack)
 
 

@@ -1,7 +1,8 @@
 """What a join asks of a way of searching, and the exact way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -32,16 +33,22 @@ class Queries:
 class Searcher(Protocol):
     kernel_name: str
 
-    def cost(self, horizons: NDArray[np.int64]) -> float:
-        """Of queries with these horizons, in the units that `advance` is given."""
+    def batch_rows(self, learned: int, graphs: int) -> int:
+        """About how many queries are searched at once, when `learned` rows are."""
+
+    def bytes_held(self, learned: int, graphs: int) -> int:
+        """About the most that a search of `learned` rows allocates."""
 
     def pieces(
         self, queries: Queries, start: int, stop: int, advance: Advance
     ) -> Iterator[list[Block]]:
-        """Queries `start`..`stop` in order, some at a time: a block for each set of horizons."""
+        """Queries `start`..`stop` in order, some at a time: a block for each set of horizons.
+
+        `advance` is told of progress in the units of `Search.cost`.
+        """
 
 
-def joined_blocks(blocks: list[Block]) -> Block:
+def joined_blocks(blocks: Sequence[Block]) -> Block:
     return blocks[0] if len(blocks) == 1 else Block(*map(np.concatenate, zip(*blocks, strict=True)))
 
 
@@ -55,11 +62,18 @@ class CpuEngine:
     def kernel_name(self) -> str:
         return choose_kernel()[0]
 
-    def search(self, values: NDArray[np.float32], k: int) -> ExactSearch:
-        tiling = Tiling.fitting(values.shape[1], len(values), self.place.threads)
+    @cached_property
+    def dim(self) -> int:
+        return int(self.memory.read(0, 1).shape[1])
+
+    def tiling(self, queries: int) -> Tiling:
+        tiling = Tiling.fitting(self.dim, queries, self.place.threads)
         # A tile is held as values, placed rows and two kinds of code.
-        room = self.place.index_bytes // (12 * tiling.tile_rows * values.shape[1])
-        tiling = replace(tiling, tiles_at_once=max(1, min(tiling.tiles_at_once, room)))
+        room = self.place.index_bytes // (12 * tiling.tile_rows * self.dim)
+        return replace(tiling, tiles_at_once=max(1, min(tiling.tiles_at_once, room)))
+
+    def search(self, values: NDArray[np.float32], k: int) -> ExactSearch:
+        tiling = self.tiling(len(values))
         return ExactSearch(self.memory, k, self.cosine, choose_kernel()[1], tiling, self.place.pool)
 
     def __call__(
@@ -78,35 +92,39 @@ class ExactJoin:
     def __init__(self, cpu: CpuEngine, k: int, engine: Exact | None = None) -> None:
         self.memory, self.cosine, self.place, self.k = cpu.memory, cpu.cosine, cpu.place, k
         self._cpu, self.engine = cpu, engine or cpu
-        self.kernel_name = self.engine.kernel_name
+        self.kernel_name, self.dim = self.engine.kernel_name, cpu.dim
 
-    @staticmethod
-    def cost(horizons: NDArray[np.int64]) -> float:
-        return float(horizons.sum())
+    def _bytes_per_query(self, graphs: int) -> int:
+        return 8 * self.dim + (40 + 8 * graphs) * self.k
 
-    def _step(self, dim: int, graphs: int) -> int:
-        each = 8 * dim + (40 + 8 * graphs) * self.k
-        return max(1, min(_LONGEST_PASS, 2**25 // dim, self.place.batch_bytes // each))
+    def batch_rows(self, learned: int, graphs: int) -> int:
+        room = self.place.batch_bytes // self._bytes_per_query(graphs)
+        return max(1, min(_LONGEST_PASS, 2**25 // self.dim, room))
+
+    def bytes_held(self, learned: int, graphs: int) -> int:
+        queries = min(learned, self.batch_rows(learned, graphs)) * self._bytes_per_query(graphs)
+        tiling = self._cpu.tiling(_LONGEST_PASS)
+        return queries + min(learned, tiling.tile_rows * tiling.tiles_at_once) * 12 * self.dim
 
     def completed(
         self, values: NDArray[np.float32], horizons: NDArray[np.int64], known: Known, tile: int = 0
     ) -> Block:
         """`known`, and the rows from its starts on. Given `tile`, starts are multiples of it."""
-        found, step = [], min(self._step(values.shape[1], 1), 16_384 if tile else _LONGEST_PASS)
+        found, step = [], min(self.batch_rows(0, 1), 16_384 if tile else _LONGEST_PASS)
         for first in range(0, len(values), step):
             part = slice(first, first + step)
             search = self._cpu.search(values[part], self.k)
             if tile:
                 at_once = search.tiling.tiles_at_once * search.tiling.tile_rows // tile
                 search = replace(search, tiling=Tiling(tile, max(1, at_once), tile))
-            own = Known(known.starts[part], Block(*(a[part] for a in known.block)))
+            own = Known(known.starts[part], known.block.at(part))
             found.append(Block(*search(values[part], horizons[part], lambda _: None, own)))
         return joined_blocks(found)
 
     def pieces(
         self, queries: Queries, start: int, stop: int, advance: Advance
     ) -> Iterator[list[Block]]:
-        step = self._step(self.memory.read(0, 1).shape[1], len(queries.horizons))
+        step = self.batch_rows(stop, len(queries.horizons))
         for first in range(start, stop, step):
             last = min(first + step, stop)
             values = queries.view.read(queries.first + first, queries.first + last)
@@ -119,6 +137,6 @@ class ExactJoin:
                     blocks.append(self.completed(values, horizons, Known(before, blocks[-1])))
                 else:
                     blocks.append(self.engine(values, horizons, self.k))
-                advance(self.cost(band))
+                advance(float(band.sum()))
                 before = horizons
             yield blocks

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stream.errors import InputError, one_of, real_number, whole_number
 
 MODES = ("auto", "exact", "approx")
 ENGINES = ("auto", "cpu", "faiss", "cuda")
 USUAL_RECALL = 0.98
+APPROX_METHOD = 1  # Part of the cache's keys. Raise it with any change to an approximate graph.
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Search:
     recall: float = USUAL_RECALL
     seed: int = 0
     engine: str = "cpu"
+
+    def cost(self, horizons: NDArray[np.int64]) -> float:
+        """In proportion to the time that queries with these horizons take."""
+        return float((horizons if self.mode == "exact" else np.sqrt(horizons + 2.0**18)).sum())
 
     @classmethod
     def checked(cls, mode: str, recall: float, seed: int, engine: str) -> "Search":

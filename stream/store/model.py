@@ -31,12 +31,16 @@ class Split:
 
     def column(self, name: str) -> NDArray[Any]:
         """One value a row: "labels", "ids", "times", "groups" or "norms"."""
-        if name not in self.columns:
-            raise InputError(f"{self._where} has no {name}. Import it again with --{name}.")
+        _require(self, name)
         pieces = list(self._pieces(name))
         if len({(p.values if isinstance(p, Coded) else p).dtype for p in pieces}) > 1:
             return coded_column(self, name).decoded()
         return np.concatenate([p.decoded() if isinstance(p, Coded) else p for p in pieces])
+
+
+def _require(split: Split, name: str) -> None:
+    if name not in split.columns:
+        raise InputError(f"{split._where} has no {name}. Import it again with --{name}.")
 
 
 def coded_column(split: Split, name: str) -> Coded:
@@ -55,6 +59,16 @@ def coded_into(codes: NDArray[np.int32], splits: Iterable[Split], name: str) -> 
     for table, span in zip(tables, spans, strict=True):
         span[:], merged = merged.take(span), merged[len(table.values) :]
     return values
+
+
+def column_into(out: NDArray[Any], split: Split, name: str) -> NDArray[Any]:
+    """Fill `out` with a column of numbers, a piece at a time."""
+    _require(split, name)
+    start = 0
+    for piece in split._pieces(name):
+        values = piece.decoded() if isinstance(piece, Coded) else piece
+        out[start : (start := start + len(values))] = values
+    return out
 
 
 def where(split: Split) -> str:

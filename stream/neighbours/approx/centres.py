@@ -63,7 +63,9 @@ class Centres:
         kept.sort(axis=1)
         return kept
 
-    def assigned(self, rows: NDArray[np.float32], pool: Executor | None = None) -> NDArray[np.int32]:
+    def assigned(
+        self, rows: NDArray[np.float32], pool: Executor | None = None
+    ) -> NDArray[np.int32]:
         parts = [rows[at : at + _ROWS_PER_TASK] for at in range(0, len(rows), _ROWS_PER_TASK)]
         keys = (pool.map if pool else map)(self.nearest, parts, [1] * len(parts))
         return rows_of(np.concatenate(list(keys))[:, 0])

@@ -44,7 +44,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Epoch:
-    """Rows `start`..`stop` use lists fitted on the first `fitted` rows, for rows below `trusted`."""
+    """Rows `start`..`stop` use lists fitted on `fitted` rows, for the rows below `trusted`."""
 
     start: int
     stop: int

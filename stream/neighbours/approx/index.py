@@ -5,7 +5,6 @@ another. Where the volumes end changes no result.
 """
 
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Protocol
 
 import numpy as np
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
 from stream.neighbours.approx.lists import TERMS, Coded, Lists, packed, records_of
+from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
-from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.workplace import Workplace
 from stream.scaler import CHECKPOINT_ROWS
@@ -27,6 +26,8 @@ _OVERSIZED = 8  # Times the mean list.
 
 
 class Index(Protocol):
+    nested: bool  # Whether a shortlist's rows before an earlier cut are on that cut's shortlist.
+
     def proposals(
         self,
         queries: NDArray[np.float32],
@@ -66,6 +67,8 @@ def bytes_per_row(width: int) -> int:
 
 
 class ListIndex:
+    nested = True
+
     def __init__(self, memory: View, partition: Partition, tile: GapTile, place: Workplace) -> None:
         self._memory, self._partition, self._tile, self._place = memory, partition, tile, place
         # The open volume is held twice: in time order, and in lists.
@@ -131,7 +134,11 @@ class ListIndex:
         def prepare(start: int) -> list[Coded]:
             part = slice(start, start + _ROWS_PER_TASK)
             sketches, places = partition.sketched(queries[part])
-            values[part], probes[part], kept[part] = sketches.values, partition.probed(places), EMPTY
+            values[part], probes[part], kept[part] = (
+                sketches.values,
+                partition.probed(places),
+                EMPTY,
+            )
             if first is None or not joining:
                 return []
             return [self._coded(first + start, sketches, probes[part, 0].copy())]
@@ -150,7 +157,9 @@ class ListIndex:
             for start, stop, lists in volumes:
                 rows = ends.clip(start, stop) - begins.clip(start, stop)
                 active = [part for part in chunks if rows[part].any()]
-                jobs = [pool.submit(search, lists, Probing(values, begins, ends), p) for p in active]
+                jobs = [
+                    pool.submit(search, lists, Probing(values, begins, ends), p) for p in active
+                ]
                 for part, job in zip(active, jobs, strict=True):
                     job.result()
                     advance(float(rows[part].sum() / cuts[-1].sum()))

@@ -7,17 +7,17 @@ query and on rows before it, so batches, threads, memory and other delays change
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stream.neighbours.approx.epochs import Epoch, Lengths, Schedule
 from stream.neighbours.approx.gap_tile import GapTile, Portable
-from stream.neighbours.approx.index import Index, ListIndex
+from stream.neighbours.approx.index import Index, ListIndex, bytes_per_row
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.tuning import Tuner
 from stream.neighbours.cache import Block
-from stream.neighbours.exact import Exact, Known
+from stream.neighbours.exact import Known
 from stream.neighbours.int8_filter import Int8Filter
 from stream.neighbours.kernels import choose_kernel
 from stream.neighbours.rescoring import rescored
@@ -27,9 +27,9 @@ from stream.neighbours.workplace import Workplace
 from stream.progress import log
 from stream.view import View, read_whole
 
-METHOD = 1  # Part of the cache's keys. Raise it with any change that moves an approximate graph.
 LENGTHS = Lengths()
 _LEAST_BATCH = 2**19
+_MARGIN = 0.9  # Of the allowed misses, since the next rows are not quite like the last.
 MakeIndex = Callable[[View, Partition, GapTile, Workplace], Index]
 
 
@@ -42,9 +42,12 @@ class _Fitted:
 
 class ApproxJoin:
     def __init__(self, exact: ExactJoin, wanted: Search, make_index: MakeIndex = ListIndex) -> None:
-        self._exact, self._make_index = exact, make_index
+        self._exact, self._make_index, self._cost = exact, make_index, wanted.cost
         self._memory, self._k, self._place = exact.memory, exact.k, exact.place
-        self.kernel_name, kernel = choose_kernel()
+        name, kernel = choose_kernel()
+        self.kernel_name = (
+            exact.kernel_name.replace("flat", "ivf") if wanted.engine == "faiss" else name
+        )
         self._tile: GapTile = kernel.tile if isinstance(kernel, Int8Filter) else Portable()
         self._schedule = Schedule(self._memory, exact.cosine, wanted.seed, LENGTHS, self._tile)
         self._tuner = Tuner(
@@ -52,7 +55,7 @@ class ApproxJoin:
             exact.engine,
             self._k,
             exact.cosine,
-            1 - wanted.recall,
+            _MARGIN * (1 - wanted.recall),
             wanted.seed,
             LENGTHS.recent,
             self._tile,
@@ -61,43 +64,71 @@ class ApproxJoin:
         self._fitted: _Fitted | None = None
         self._unfit = {0}
 
-    @staticmethod
-    def cost(horizons: NDArray[np.int64]) -> float:
-        return float(np.sqrt(horizons + 2.0**18).sum())
-
     def _fit(self, rows: int) -> _Fitted | None:
         if rows in self._unfit or rows < 16 * self._k:
             return None
         if self._fitted is None or self._fitted.rows != rows:
             self._fitted = None  # Frees the old index first.
             if (partition := self._tuner.fit(rows)) is None:
-                log.info("From row %s lists cannot reach the recall: searching exactly.", f"{rows:,}")
+                log.info(
+                    "From row %s lists cannot reach the recall: searching exactly.", f"{rows:,}"
+                )
                 self._unfit.add(rows)
                 return None
             index = self._make_index(self._memory, partition, self._tile, self._place)
             self._fitted = _Fitted(rows, partition, index)
         return self._fitted
 
-    def _batch_rows(self, fitted: _Fitted, graphs: int) -> int:
-        """Each batch reads all learned rows once, so it should not be a small share of them."""
-        partition, dim = fitted.partition, len(fitted.partition.sketcher.frame.centre)
+    def _bytes_per_query(self, partition: Partition, graphs: int) -> int:
         searching = 4 * (partition.sketcher.width + partition.probes + 2 * partition.length)
-        each = 4 * dim + max(searching, 12 * partition.length) + 64
-        each += graphs * (8 * partition.length + 24 * self._k + 16)
-        room = min(self._place.batch_bytes // each, 2**31 // partition.length)
-        return max(1, min(room, max(_LEAST_BATCH, fitted.rows // 8)))
+        each = 4 * self._exact.dim + max(searching, 12 * partition.length) + 64
+        return each + graphs * (8 * partition.length + 24 * self._k + 16)
+
+    def batch_rows(self, learned: int, graphs: int) -> int:
+        """Each batch reads all learned rows once, so it should not be a small share of them."""
+        if self._fitted is None:
+            return self._exact.batch_rows(learned, graphs)
+        partition = self._fitted.partition
+        room = self._place.batch_bytes // self._bytes_per_query(partition, graphs)
+        return max(1, min(room, 2**31 // partition.length, max(_LEAST_BATCH, learned // 8)))
+
+    def bytes_held(self, learned: int, graphs: int) -> int:
+        held = self._exact.bytes_held(learned, graphs)
+        if self._fitted is None:
+            return held
+        partition, rows = (
+            self._fitted.partition,
+            min(learned // 2, self.batch_rows(learned, graphs)),
+        )
+        lists = min(self._place.index_bytes, 2 * learned * bytes_per_row(partition.sketcher.width))
+        return held + lists + rows * self._bytes_per_query(partition, graphs)
 
     def _batch(
-        self, fitted: _Fitted, epoch: Epoch, queries: Queries, start: int, stop: int, advance: Advance
+        self,
+        fitted: _Fitted,
+        epoch: Epoch,
+        queries: Queries,
+        start: int,
+        stop: int,
+        advance: Advance,
     ) -> list[Block]:
         exact, step = self._exact, LENGTHS.step
-        values = read_whole(queries.view, queries.first + start, queries.first + stop, exact.place.pool)
+        values = read_whole(
+            queries.view, queries.first + start, queries.first + stop, exact.place.pool
+        )
         horizons = [limits(start, stop) for limits in queries.horizons]
         cuts = [np.minimum(h - LENGTHS.recent, epoch.trusted) // step * step for h in horizons]
         cuts = [np.where(cut < LENGTHS.exact // 2, 0, cut) for cut in cuts]
-        cost, first = self.cost(horizons[-1]), None if queries.held_out else queries.first + start
+        cost, first = self._cost(horizons[-1]), None if queries.held_out else queries.first + start
         proposals = fitted.index.proposals(values, first, cuts, lambda s: advance(s * cost))
-        far = rescored(self._memory, values, proposals, cuts, self._k, exact.cosine, exact.place.pool)
+        sets = range(len(cuts))
+        groups = [slice(None)] if fitted.index.nested else [slice(at, at + 1) for at in sets]
+        how = self._k, exact.cosine, exact.place.pool
+        far = [
+            block
+            for group in groups
+            for block in rescored(self._memory, values, proposals[group], cuts[group], *how)
+        ]
         del proposals
         return [
             exact.completed(values, limits, Known(cut, block), step)
@@ -116,12 +147,15 @@ class ApproxJoin:
             spans = [(epoch.start - first, epoch.stop - first, epoch) for epoch in epochs]
         for begin, end, epoch in spans:
             if (fitted := self._fit(epoch.fitted)) is None:
+                done = begin
                 for blocks in self._exact.pieces(queries, begin, end, lambda _: None):
-                    advance(self.cost(queries.horizons[-1](begin, begin := begin + len(blocks[0].rows))))
+                    rows = len(blocks[0].rows)
+                    advance(self._cost(queries.horizons[-1](done, done + rows)))
+                    done += rows
                     yield blocks
                 continue
-            batches = -(-(end - begin) // self._batch_rows(fitted, len(queries.horizons)))
+            batches = -(-(end - begin) // self.batch_rows(fitted.rows, len(queries.horizons)))
             edges = [begin + (end - begin) * i // batches for i in range(batches + 1)]
-            for low, high in zip(edges, edges[1:], strict=False):
+            for low, high in pairwise(edges):
                 yield self._batch(fitted, epoch, queries, low, high, advance)
             del fitted

@@ -23,7 +23,13 @@ class Truth(NamedTuple):
 
 
 def sampled_truth(
-    memory: View, exact: Exact, rng: np.random.Generator, rows: int, k: int, misses: float, burst: int
+    memory: View,
+    exact: Exact,
+    rng: np.random.Generator,
+    rows: int,
+    k: int,
+    misses: float,
+    burst: int,
 ) -> Truth:
     """Enough queries to see a few hundred misses, where that share of neighbours may be missed.
 

@@ -7,6 +7,7 @@ so the choice is the same on every machine.
 
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,7 +73,7 @@ class Tuner:
         ranks = np.take_along_axis(ranks, lists[places].reshape(-1, self.k), 1)
         misses = (1 - _SHORTLIST_SHARE) * self.misses
 
-        def enough(needs: NDArray[np.generic], share: float) -> float:
+        def enough(needs: NDArray[Any], share: float) -> float:
             """Neither the old queries nor the recent ones may fall far behind."""
             groups = (needs, share), (needs[::2], 1.3 * share), (needs[1::2], 1.3 * share)
             return max(float(np.quantile(part, 1 - s, method="higher")) for part, s in groups)
@@ -112,5 +113,7 @@ class Tuner:
         step = -(-len(distinct) // (16 * len(centres)))
         wide = self._sketched(sketcher, chosen[distinct][::step])
         # A list that the sample missed takes any row's place: that costs only precision.
-        means = list_means(wide, lists[::step].copy(), np.resize(wide, (len(centres), wide.shape[1])))
+        means = list_means(
+            wide, lists[::step].copy(), np.resize(wide, (len(centres), wide.shape[1]))
+        )
         return Partition(sketcher, leading, centres, means, probes, reach, length)

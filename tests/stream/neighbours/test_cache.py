@@ -7,7 +7,7 @@ import pytest
 
 from evaluators import replay
 from stream import InputError, from_arrays
-from stream.neighbours import cache, digests, graph
+from stream.neighbours import cache, digests, join
 from tests.streams import labelled, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -18,13 +18,13 @@ TEST = labelled(1, 40)
 @pytest.fixture
 def computed(monkeypatch):
     """Replays, checks the answer against an uncached run, and lists the blocks computed."""
-    spans, compute = [], graph.Join._compute
+    spans, searched = [], join.Join.searched
 
-    def recording(self, graph, start, stop, task):
-        spans.append((start, stop))
-        return compute(self, graph, start, stop, task)
+    def recording(self, graphs, run, task):
+        spans.extend((gap.start, gap.stop) for gap in run)
+        return searched(self, graphs, run, task)
 
-    monkeypatch.setattr(graph.Join, "_compute", recording)
+    monkeypatch.setattr(join.Join, "searched", recording)
 
     def run(store, head="knn:k=5", **options):
         fresh = replay(store, head, **options | {"cache": False}).results[0]

@@ -1,0 +1,110 @@
+"""Learners on a cluster's workers, a trial to a unit. Predictions come back through the cache."""
+
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evaluators.driver.trial import Trial
+from evaluators.heads.plans import Plan
+from stream.cluster import Cluster
+from stream.progress import log, progress
+
+
+class Unit(NamedTuple):
+    name: str
+    plan: bytes
+    delay: int
+    seed: int
+    source: Path | None
+    file: Path
+
+    def __str__(self) -> str:
+        return f"head '{self.name}'"
+
+
+@dataclass(frozen=True)
+class _OnWorker:
+    run: Callable[[Plan, int, int], Trial]
+
+    def __call__(self, unit: Unit) -> dict[str, Any] | None:
+        """None if the head cannot be rebuilt here."""
+        import cloudpickle
+
+        if unit.source and str(unit.source.parent) not in sys.path:
+            sys.path.append(str(unit.source.parent))
+        try:
+            plan = cloudpickle.loads(unit.plan)  # The command's own, as the unit itself is.
+        except Exception:
+            return None
+        trial = self.run(plan, unit.delay, unit.seed)
+        with unit.file.open("wb") as file:
+            for predictions in (
+                trial.online,
+                trial.online[:0] if trial.test is None else trial.test,
+            ):
+                file.write(predictions.data)
+        return {name: getattr(trial, name) for name in ("seconds", "updates", "unlearned", "error")}
+
+
+def _packed(plan: Plan) -> bytes | None:
+    """A head's file travels as code, since a worker cannot import it by its name."""
+    import cloudpickle
+
+    own = str(plan.source)
+    modules = [m for m in list(sys.modules.values()) if vars(m).get("__file__") == own]
+    with ExitStack() as stack, suppress(Exception):
+        for module in modules if plan.source else ():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(plan))
+    return None
+
+
+def _take_over(trial: Trial, file: Path, facts: dict[str, Any]) -> None:
+    found = np.memmap(file, np.int32, "r")
+    trial.online[:] = found[: len(trial.online)]
+    if trial.test is not None:
+        trial.test[:] = found[len(trial.online) :]
+    vars(trial).update(facts)
+    if trial.error:
+        log.error("%s", trial.error)
+    else:
+        trial.score(len(trial.online))
+
+
+def learn_on(
+    cluster: Cluster,
+    trials: list[Trial],
+    folder: Path,
+    run: Callable[[Plan, int, int], Trial],
+    finished: Callable[[Trial], None],
+) -> list[Trial]:
+    """`run` runs a trial on a worker. Returns those whose heads cannot travel."""
+    units, left = {}, list(trials)
+    for trial in trials:
+        if plan := _packed(trial.plan):
+            file = folder.absolute() / f".learner.handover.{uuid.uuid4().hex[:12]}.partial"
+            units[Unit(trial.plan.name, plan, trial.delay, trial.seed, trial.plan.source, file)] = (
+                trial
+            )
+    try:
+        with progress("Learners, on the cluster", len(units)) as task:
+            for unit, facts in cluster.run(_OnWorker(run), units):
+                if facts is not None:
+                    _take_over(units[unit], unit.file, facts)
+                    unit.file.unlink()
+                    finished(units[unit])
+                    left.remove(units[unit])
+                task.advance(0, 1)
+    finally:
+        for unit in units:
+            unit.file.unlink(missing_ok=True)
+    for trial in left:
+        log.warning("'%s' cannot be sent to a worker, so it runs here.", trial.plan.name)
+    return left

@@ -1,0 +1,113 @@
+"""How far an approximate graph is from the exact one on sampled rows, in recall and accuracy."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.driver.labels import Labels
+from evaluators.driver.neighbourhood import Neighbourhood
+from evaluators.driver.voter import Voter
+from stream.neighbours.cache import Block
+from stream.neighbours.sampling import Sample, recalls
+from stream.progress import log
+
+_Z = 1.96
+_STRETCHES = 10
+
+
+def _recall(shares: NDArray[np.float64]) -> dict[str, Any]:
+    """Rows are far apart, and count as independent. With no miss seen, the rule of three."""
+    if not len(shares := shares[~np.isnan(shares)]):
+        return {"rows": 0, "recall": 1.0, "interval": [1.0, 1.0]}
+    mean, count = float(shares.mean()), len(shares)
+    half = _Z * float(shares.std()) / count**0.5 if mean < 1 else 3 / count
+    return {"rows": count, "recall": mean, "interval": [max(mean - half, 0), min(mean + half, 1)]}
+
+
+def paired_change(ours: NDArray[np.bool_], exact: NDArray[np.bool_]) -> dict[str, Any]:
+    """Of accuracy, with the interval of Agresti and Min, which adds half a row to each outcome."""
+    gained, lost, count = int((ours & ~exact).sum()), int((exact & ~ours).sum()), len(ours) + 2
+    middle = (gained - lost) / count
+    half = _Z * (((gained + lost + 1) / count - middle**2) / count) ** 0.5
+    return {
+        "change": (gained - lost) / max(len(ours), 1),
+        "interval": [max(middle - half, -1), min(middle + half, 1)],
+    }
+
+
+class SampledPass:
+    """Picks the sampled rows out of a pass's blocks."""
+
+    def __init__(self, sample: Sample, test: bool) -> None:
+        self.sample, self.test = sample, test
+        self.recalls = np.full((len(sample.exact), len(sample.queries)), np.nan)
+
+    def see(self, first: int, blocks: list[Block]) -> None:
+        queries = self.sample.queries
+        start, stop = queries.searchsorted([first, first + len(blocks[0].rows)])
+        for shares, block, exact in zip(self.recalls, blocks, self.sample.exact, strict=True):
+            found = block.at(queries[start:stop] - first)
+            shares[start:stop] = recalls(found, exact.at(slice(start, stop)))
+
+
+class SearchAudit:
+    def __init__(self, wanted: float, labels: Labels) -> None:
+        self._wanted, self._labels = wanted, labels
+        self._passes: list[SampledPass] = []
+        self._heads: dict[int, dict[str, Any]] = {}
+
+    def add(self, done: SampledPass, groups: list[list[Voter]]) -> None:
+        """A finished pass, with the voters of each of its graphs."""
+        self._passes.append(done)
+        rows, labels = done.sample.queries, self._labels
+        for exact, voters in zip(done.sample.exact, groups, strict=True):
+            near = Neighbourhood(exact, rows, done.test, labels)
+            for voter in voters:
+                if (instead := voter.instead(near)) is None:
+                    continue
+                trial = voter.trial
+                if done.test and trial.test is not None and labels.test is not None:
+                    truth = labels.test[rows]
+                    change = paired_change(trial.test[rows] == truth, instead == truth)
+                    self._heads[id(trial)]["test"] = change
+                    continue
+                truth, scored = labels.stream[rows], trial.scored(rows)
+                self._heads[id(trial)] = {
+                    "head": trial.plan.name,
+                    "delay": trial.delay,
+                    "batch": trial.plan.batch,
+                    "seed": trial.seed,
+                    **paired_change(
+                        (trial.online[rows] == truth)[scored], (instead == truth)[scored]
+                    ),
+                    "test": None,
+                }
+
+    def summary(self, order: list[object]) -> dict[str, Any] | None:
+        """For `summary.json`, with heads in the order of these trials. Of several delays' recalls
+        it gives the lowest."""
+        if not (passes := [done for done in self._passes if not done.test]):
+            return None
+        rows = passes[0].sample.queries
+        shares = min((s for p in passes for s in p.recalls), key=lambda s: _recall(s)["recall"])
+        stretches = [s for s in np.array_split(np.arange(len(rows)), _STRETCHES) if len(s)]
+        audit = {"wanted": self._wanted, **_recall(shares)}
+        audit["over_time"] = [
+            {
+                "first": int(rows[s[0]]),
+                "last": int(rows[s[-1]]),
+                "recall": _recall(shares[s])["recall"],
+            }
+            for s in stretches
+        ]
+        audit["test"] = next((_recall(p.recalls[0]) for p in self._passes if p.test), None)
+        audit["heads"] = [self._heads[id(trial)] for trial in order if id(trial) in self._heads]
+        for name, found in (("stream", audit), ("test split", audit["test"])):
+            if found and found["recall"] < self._wanted:
+                log.warning(
+                    "The search missed its recall of %g on the %s: it found %.4f (%.4f to %.4f) "
+                    "of the true neighbours. Raise --recall, or pass --search exact.",
+                    *(self._wanted, name, found["recall"], *found["interval"]),
+                )
+        return audit

@@ -1,0 +1,105 @@
+"""What a join will take, from short searches at two places in the stream.
+
+Each place gives three times: to get ready there (an approximate join fits and fills its lists), to
+start any batch (it reads the learned rows), and for each query. Each is taken to follow a power of
+the horizon.
+"""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from stream.neighbours.graph import Graphs
+from stream.neighbours.join import Join
+from stream.neighbours.sampling import sample_size
+from stream.neighbours.searching import Queries
+from stream.neighbours.workplace import INTERPRETER
+
+_FURTHEST = 2**21
+_FEW, _MOST = 192, 65_536
+_ENOUGH_SECONDS = 0.5
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    memory: int
+    cache: int
+    scratch: int
+
+
+def _seconds(join: Join, queries: Queries, start: int, rows: int) -> float:
+    started = time.perf_counter()
+    with join.searching():
+        for _ in join.searcher.pieces(queries, start, start + rows, lambda _: None):
+            pass
+    return time.perf_counter() - started
+
+
+def _times(join: Join, queries: Queries, row: int, end: int) -> list[float]:
+    """At `row`: the seconds to get ready, for a batch, and for a query."""
+    first, batch = (_seconds(join, queries, row + at * _FEW, _FEW) for at in range(2))
+    row, rows = row + 2 * _FEW, 2048
+    while True:
+        rows = min(rows, end - row)
+        taken = _seconds(join, queries, row, rows)
+        row += rows
+        if taken > max(_ENOUGH_SECONDS, 3 * batch) or rows >= _MOST or end - row <= rows:
+            break
+        rows *= 4
+    each = max(taken - batch, taken / 4) / (rows - _FEW)
+    return [max(first - batch, 1e-4), max(batch - _FEW * each, 1e-4), each]
+
+
+def _audit_seconds(join: Join, graphs: Graphs, row: int) -> float:
+    """From an exact search of as many rows as are sampled, among a few learned ones."""
+    memory, started = join.inputs.learned, time.perf_counter()
+    values = memory.read(0, min(sample_size(graphs), row))
+    with join.searching():
+        join.exact.engine(values, np.linspace(0, row, len(values)).astype(np.int64), join.k)
+    return (time.perf_counter() - started) / row * (join.inputs.warm_rows + graphs.wanted.rows)
+
+
+def _total_seconds(join: Join, passes: list[Graphs]) -> float:
+    stream, warm = passes[0], join.inputs.warm_rows
+    queries = stream.queries(tuple(range(len(stream.each))))
+    _seconds(join, queries, 0, min(stream.rows, _FEW))  # It loads the compiled code.
+    if stream.rows < 16 * _FEW:
+        return _seconds(join, queries, 0, stream.rows) * len(passes)
+    # Lists are fitted at about the powers of two, and are of their mean length halfway between.
+    far = 3 * 2 ** int(math.log2(min(stream.rows - 8 * _FEW, _FURTHEST) / 3))
+    places, total = [far // 4, far], 0.0
+    if join.search.mode == "approx":
+        _seconds(join, queries, far // 2, _FEW)
+    measured = np.array([_times(join, queries, row, min(stream.rows, 2 * row)) for row in places])
+    powers = (np.log(measured[1] / measured[0]) / np.log((warm + far) / (warm + far // 4))).clip(
+        0, 1
+    )
+
+    def at(rows: float) -> list[float]:
+        return list(measured[1] * (rows / (warm + far)) ** powers)
+
+    for graphs in passes:
+        if not (gaps := join.gaps(graphs)):
+            continue
+        learned = warm + graphs.wanted.rows
+        for gap in gaps:
+            rows = gap.stop - gap.start
+            middle = learned if graphs.held_out else warm + (gap.start + gap.stop) / 2
+            ready, batch, each = at(middle)
+            batches = rows / join.searcher.batch_rows(int(middle), len(gap.lacking))
+            epochs = 0 if graphs.held_out else rows / middle / math.log(2)
+            total += rows * each + (batches + epochs) * batch + epochs * ready
+        if join.search.mode == "approx":
+            total += _audit_seconds(join, graphs, far // 4)
+    return total
+
+
+def estimate(join: Join, passes: list[Graphs]) -> Estimate:
+    """Of what is not cached yet. Nothing is saved."""
+    blocks, working = join.disk(passes)
+    learned, graphs = join.inputs.warm_rows + passes[0].rows, len(passes[0].each)
+    seconds = _total_seconds(join, passes) if blocks else 0.0
+    memory = INTERPRETER + (join.searcher.bytes_held(learned, graphs) if blocks else 0)
+    return Estimate(seconds, min(memory, join.place.memory), blocks * bool(join.cache), working)

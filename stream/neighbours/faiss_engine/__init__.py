@@ -1,0 +1,1 @@
+"""`--engine faiss`: faiss proposes neighbours, and the canonical routine ranks them."""
