@@ -101,6 +101,10 @@ def _cropped(image: Image.Image, scaled: tuple[int, int], wanted: Preprocessing)
     return image.resize((width, height), method, box)
 
 
+def _damage(error: Exception) -> Unreadable:
+    return Unreadable("truncated" if "truncated" in str(error).lower() else f"damaged: {error}")
+
+
 def decoded(content: bytes, preprocessing: Preprocessing, draft: bool) -> NDArray[np.uint8]:
     """-> (height, width, 3). With `draft`, a large JPEG is decoded at 1/2, 1/4 or 1/8 scale."""
     image = opened(content)
@@ -117,5 +121,17 @@ def decoded(content: bytes, preprocessing: Preprocessing, draft: bool) -> NDArra
     except MemoryError:
         raise
     except Exception as error:
-        cause = "truncated" if "truncated" in str(error).lower() else f"damaged: {error}"
-        raise Unreadable(cause) from None
+        raise _damage(error) from None
+
+
+def upright(content: bytes) -> Image.Image:
+    """The whole image, in RGB."""
+    image = opened(content)
+    try:
+        image.load()
+        turn, image = orientation(image), _eight_bit(image).convert("RGB")
+        return image.transpose(_TURNS[turn]) if turn in _TURNS else image
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise _damage(error) from None

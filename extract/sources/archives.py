@@ -118,8 +118,12 @@ def read_bytes(root: Path, location: Location) -> bytes:
         stream.seek(location.offset)
         if location.archive == "zip":
             return _from_zip(stream, location)
-        if zlib.crc32(stream.read(tarfile.BLOCKSIZE)) != location.checksum:
+        is_tar = location.archive == "tar"
+        checked = stream.read(tarfile.BLOCKSIZE if is_tar else location.size)
+        if zlib.crc32(checked) != location.checksum:
             raise InputError(
                 f"{stream.name} has changed since the job began. Restore it, or pass --replace."
             )
-        return stream.read(location.size)
+        if is_tar:
+            return stream.read(location.size)
+        return checked if location.archive == "bytes" else checked.decode().encode("latin-1")

@@ -25,7 +25,7 @@ Files = Iterator[tuple[str, Location]]
 _NEVER_IMAGES = (".h5", ".json", ".gz", ".safetensors", ".xml", ".npy", ".zip")
 
 
-def _walk(root: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Files:
+def walk(root: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Files:
     folder = (root / prefix).resolve()
     if folder in above:  # A link that leads back up.
         return
@@ -35,7 +35,7 @@ def _walk(root: Path, prefix: str = "", above: frozenset[Path] = frozenset()) ->
         if is_hidden(name):
             continue
         if is_folder:
-            yield from _walk(root, f"{prefix}{name}/", above | {folder})
+            yield from walk(root, f"{prefix}{name}/", above | {folder})
         else:
             yield prefix + name, Location(prefix + name)
 
@@ -96,18 +96,18 @@ def _source(path: Path, root: Path, files: Callable[[], Files]) -> Source | None
 
 
 def open_folders(folder: Path) -> Source | None:
-    return _source(folder, folder, lambda: _walk(folder))
+    return _source(folder, folder, lambda: walk(folder))
+
+
+def zip_files(archive: Path, inside: str) -> Files:
+    """`inside` is a folder in the zip, or empty."""
+    prefix = f"{inside}/" if inside else ""
+    for name, location in sorted(zip_members(archive, "")):
+        if ".." in name.split("/") or name.startswith("/"):
+            raise InputError(f"{archive} holds '{name}', which leads outside it. Remove that.")
+        if name.startswith(prefix) and not is_hidden(name):
+            yield name.removeprefix(prefix), location
 
 
 def open_zip(archive: Path, inside: str) -> Source | None:
-    """`inside` is a folder in the zip, or empty."""
-    prefix = f"{inside}/" if inside else ""
-
-    def files() -> Files:
-        for name, location in sorted(zip_members(archive, "")):
-            if ".." in name.split("/") or name.startswith("/"):
-                raise InputError(f"{archive} holds '{name}', which leads outside it. Remove that.")
-            if name.startswith(prefix) and not is_hidden(name):
-                yield name.removeprefix(prefix), location
-
-    return _source(archive / inside, archive, files)
+    return _source(archive / inside, archive, lambda: zip_files(archive, inside))

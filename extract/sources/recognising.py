@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from extract.sources.cldatasets import open_cldatasets
+from extract.sources.faces import open_lfw, open_megaface
 from extract.sources.folders import open_folders, open_zip
+from extract.sources.insightface import open_insightface
+from extract.sources.persons import open_msmt17, open_named_folders, open_named_zip
 from extract.sources.source import Source, is_image_name
 from extract.sources.tables import open_table, open_tables
 from extract.sources.webdataset import open_webdataset
@@ -22,20 +25,28 @@ def _recognised(path: Path, images: Path | None, columns: Mapping[str, str]) -> 
         refuse_unfinished(path)
         return (
             open_cldatasets(path, images)
+            or open_msmt17(path)
+            or open_lfw(path / "pairs.txt", images)
             or open_tables(path, images, columns)
             or open_webdataset(path, columns)
+            or open_named_folders(path)
             or open_folders(path)
         )
     file = next((p for p in (path, *path.parents) if p.is_file()), None)
     if file and _is_zip(file):
-        return open_zip(file, "/".join(path.relative_to(file).parts))
+        inside = "/".join(path.relative_to(file).parts)
+        return open_named_zip(file, inside) or open_zip(file, inside)
     if file != path:
         raise InputError(f"{path} does not exist. Check the path given for the source.")
     if {".tar", ".tgz"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
         return open_webdataset(path, columns)
     if is_image_name(path.name) or path.suffix in (".hdf5", ".h5", ".npy"):
         return None
-    return open_table(path, images, columns)
+    if path.suffix.lower() == ".bin":
+        return open_insightface(path)
+    if path.suffix.lower() == ".json":
+        return open_megaface(path, images)
+    return open_lfw(path, images) or open_table(path, images, columns)
 
 
 def open_source(path: Path, images: Path | None, columns: Mapping[str, str]) -> Source:
@@ -51,5 +62,5 @@ def open_source(path: Path, images: Path | None, columns: Mapping[str, str]) -> 
     raise InputError(
         f"{path} is not a source of labelled images. Name a folder or zip with a folder for each "
         "class, a CSV file with the columns path and label, a CLDatasets folder, WebDataset tars, "
-        "or a store."
+        "a re-identification set, a file of face pairs, or a store."
     )

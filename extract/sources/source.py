@@ -25,10 +25,10 @@ class Location(NamedTuple):
     """A file below the source's root, or a member of the archive that `file` names."""
 
     file: str
-    archive: str = ""  # "zip" or "tar".
+    archive: str = ""  # "zip" or "tar"; or a span of a file: "bytes", or "text" for them in UTF-8.
     offset: int = 0
     size: int = 0
-    checksum: int = 0  # CRC-32 of a zip member's content, or of a tar member's header.
+    checksum: int = 0  # CRC-32 of a zip member or a span, or of a tar member's header.
     packed_size: int = 0
     method: int = 0
 

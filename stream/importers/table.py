@@ -23,6 +23,22 @@ _LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"} | {0xFF10 + n: str(n) for n
 _INDEX_NAMES = ("", "unnamed: 0", "index")
 
 
+def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
+    """The lines that are not blank, each after its number."""
+    with path.open("rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = "utf-16" if wide else "utf-8-sig"
+    with path.open(encoding=encoding, errors="replace") as text:
+        for number, line in enumerate(text, 1):
+            if "\ufffd" in line or "\0" in line:
+                raise InputError(
+                    f"{path}, line {number}: this is not UTF-8 text. "
+                    "Save the file as UTF-8 text, .npy, .npz or HDF5."
+                )
+            if not line.isspace():
+                yield (number, line if verbatim or line.isascii() else line.translate(_LOOK_ALIKES))
+
+
 class Table:
     def __init__(
         self,
@@ -35,7 +51,7 @@ class Table:
         self.path = path
         try:
             layout = find_layout(
-                list(islice(self._lines(), _SAMPLED_LINES)), header, one_column, wanted, is_data
+                list(islice(text_lines(path), _SAMPLED_LINES)), header, one_column, wanted, is_data
             )
         except csv.Error:
             raise self._unclosed_quote(1) from None
@@ -45,29 +61,14 @@ class Table:
         has_index = layout.width > 1 and self.names and self.names[0].lower() in _INDEX_NAMES
         self.free_columns = list(range(1 if has_index else 0, layout.width))
 
-    def _lines(self, verbatim: bool = False) -> Iterator[Line]:
-        with self.path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        encoding = "utf-16" if wide else "utf-8-sig"
-        with self.path.open(encoding=encoding, errors="replace") as text:
-            for number, line in enumerate(text, 1):
-                if "\ufffd" in line or "\0" in line:
-                    raise InputError(
-                        f"{self.path}, line {number}: this is not UTF-8 text. "
-                        "Save the file as UTF-8 text, .npy, .npz or HDF5."
-                    )
-                if not line.isspace():
-                    yield (
-                        number,
-                        line if verbatim or line.isascii() else line.translate(_LOOK_ALIKES),
-                    )
-
     def _unclosed_quote(self, line: int) -> InputError:
         return InputError(f"{self.path}: a quote opens at or after line {line} and never closes.")
 
     def _records(self, verbatim: bool = False) -> Iterator[tuple[int, list[str]]]:
         width, number = self._layout.width, self._layout.first_line
-        lines = (line for line in self._lines(verbatim) if line[0] >= self._layout.first_line)
+        lines = (
+            line for line in text_lines(self.path, verbatim) if line[0] >= self._layout.first_line
+        )
         try:
             for row, (number, fields) in enumerate(records(lines, self._layout.separator)):
                 if len(fields) < width or any(map(str.strip, fields[width:])):

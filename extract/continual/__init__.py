@@ -1,0 +1,1 @@
+"""Continual representation learning: train on identities in steps, and embed unseen ones."""

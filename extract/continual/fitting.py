@@ -1,0 +1,150 @@
+"""One step of training, and embedding a set. An epoch's randomness depends on its number alone."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from extract.continual.augmenting import augmented
+from extract.continual.inputs import Inputs, Numbers, read_ahead
+from extract.continual.losses import Batch
+from extract.continual.model import Backbone, Model
+from extract.continual.recipe import Recipe
+from stream.atomic import replacing
+from stream.errors import InputError
+from stream.progress import progress
+
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One step's rows. `labels` covers all the training rows, and is -1 for other steps'."""
+
+    inputs: Inputs
+    labels: Numbers
+    seed: int
+    step: int
+    title: str
+
+
+def reseed(*key: int) -> None:
+    torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+
+def rate_share(recipe: Recipe, done: int, updates: int) -> float:
+    rising = min(1, (done + 1) / max(1, recipe.warmup * updates))
+    falling = (1 + math.cos(math.pi * done / updates)) / 2 if recipe.schedule == "cosine" else 1
+    return rising * falling
+
+
+@dataclass(frozen=True)
+class Trainer:
+    recipe: Recipe
+    backbone: Backbone
+    device: str
+    reader: Executor | None
+
+    def new_model(self, seed: int) -> Model:
+        reseed(seed)
+        model = Model(self.backbone, self.recipe)
+        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[no-any-return,call-overload]
+
+    def _inputs(self, values: NDArray[Any], training: bool) -> Tensor:
+        inputs = torch.from_numpy(values).to(self.device)
+        if inputs.ndim == 2:
+            return inputs
+        mean, std = (  # A whole line of pixels each, which vectorises where three values do not.
+            255 * torch.tensor([c] * inputs.shape[2], device=self.device)
+            for c in (self.backbone.mean, self.backbone.std)
+        )
+        pixels = (inputs.float() - mean) / std
+        return (augmented(pixels, self.recipe) if training else pixels).permute(0, 3, 1, 2)
+
+    def _optimiser(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        recipe = self.recipe
+        shared: dict[str, Any] = {"lr": 0.0, "weight_decay": recipe.weight_decay, "fused": True}
+        if recipe.optimiser == "adam":
+            return torch.optim.Adam(parameters, betas=(recipe.momentum, 0.999), **shared)
+        shared["fused"] = False  # The fused form cannot skip a parameter that has no gradient.
+        return torch.optim.SGD(parameters, momentum=recipe.momentum, foreach=True, **shared)
+
+    def fit(self, model: Model, loss_kind: Callable[[], Any], lesson: Lesson, saved: Path) -> None:
+        """`saved` holds the state after the latest epoch of a long step, to resume from."""
+        recipe, rows = self.recipe, np.flatnonzero(lesson.labels >= 0)
+        reseed(lesson.seed, lesson.step)
+        model.begin_step(int(lesson.labels.max()) + 1)
+        old = copy.deepcopy(model).eval().requires_grad_(False) if lesson.step > 1 else None
+        loss_of = loss_kind()
+        trained = nn.ModuleList([model, *([loss_of] if isinstance(loss_of, nn.Module) else [])])
+        optimiser = self._optimiser(list(trained.to(self.device).train().parameters()))
+        first = _restored(saved, trained, optimiser, self.device) if saved.exists() else 0
+        count = min(-(-len(rows) // recipe.batch), len(rows) // 2)  # Batch norm needs two rows.
+        rate, latest = recipe.rate if lesson.step == 1 else recipe.later_rate, time.monotonic()
+        with progress(lesson.title, (recipe.epochs - first) * len(rows)) as task:
+            for epoch in range(first, recipe.epochs):
+                reseed(lesson.seed, lesson.step, epoch + 1)
+                batches = np.array_split(rows[torch.randperm(len(rows)).numpy()], count)
+                total = torch.zeros((), device=self.device)
+                for n, (read, values) in enumerate(read_ahead(lesson.inputs, batches, self.reader)):
+                    if len(read) < 2:
+                        continue
+                    share = rate_share(recipe, epoch * count + n, recipe.epochs * count)
+                    optimiser.param_groups[0]["lr"] = rate * share
+                    labels = torch.from_numpy(lesson.labels[read]).to(self.device)
+                    batch = Batch(self._inputs(values, True), labels, lesson.step, model, old)
+                    loss = _checked(loss_of(batch), lesson)
+                    optimiser.zero_grad()
+                    loss.backward()
+                    optimiser.step()
+                    total += loss.detach()
+                    task.advance(len(read))
+                if not total.isfinite():
+                    raise InputError(
+                        f"{lesson.title}: the loss is not finite in epoch {epoch + 1}. Lower "
+                        "--rate or the method's weight, and train into another folder."
+                    )
+                task.status = f"loss {float(total) / count:.3f}"
+                task.advance(0)
+                if time.monotonic() - latest >= CHECKPOINT_SECONDS:
+                    with replacing(saved) as temporary, temporary.open("wb") as file:
+                        torch.save([epoch + 1, trained.state_dict(), optimiser.state_dict()], file)
+                    latest = time.monotonic()
+
+    def embeddings(self, model: Model, inputs: Inputs, rows: Numbers) -> Iterator[NDArray[Any]]:
+        model.eval()
+        batches = np.split(rows, range(self.recipe.batch, len(rows), self.recipe.batch))
+        for _, values in read_ahead(inputs, batches, self.reader):
+            with torch.no_grad():
+                embeddings = model.embed(batch := self._inputs(values, False))
+                if self.recipe.mirror and batch.ndim == 4:
+                    embeddings += model.embed(batch.flip(3))
+            yield embeddings.cpu().numpy()
+
+
+def _checked(loss: object, lesson: Lesson) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
+        raise InputError(
+            f"{lesson.title}: a loss must return one number as a tensor with a gradient, such as "
+            "cross_entropy(batch.logits, batch.labels)."
+        )
+    return loss
+
+
+def _restored(path: Path, trained: nn.Module, optimiser: torch.optim.Optimizer, device: str) -> int:
+    try:
+        epochs, weights, state = torch.load(path, device, weights_only=True)
+        trained.load_state_dict(weights)
+        optimiser.load_state_dict(state)
+    except Exception:  # torch raises many kinds.
+        raise InputError(f"{path} is damaged. Remove it to begin its step again.") from None
+    return int(epochs)

@@ -1,0 +1,119 @@
+"""What the network reads, by row number: decoded images, or stored features."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from extract.continual.alignment import Landmarks, aligned
+from extract.continual.recipe import Recipe
+from extract.images import Preprocessing, decoded, opened, upright
+from extract.sources.archives import Unreadable, read_bytes
+from extract.sources.source import Location, Row
+from stream.errors import InputError
+from stream.progress import log
+from stream.store.features import RandomAccess
+from stream.store.model import Split
+
+Numbers = NDArray[np.int64]
+_TASK_ROWS = 16
+
+
+class Inputs(Protocol):
+    def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
+        """The rows that could be read, and their pixels (n, h, w, 3) or features (n, width)."""
+
+
+@dataclass
+class Decoding:
+    """What the sets of images share. Decoded images are kept while `room` bytes last."""
+
+    recipe: Recipe
+    pool: Executor
+    room: int
+
+
+@dataclass
+class Images:
+    """Where `lenient`, unreadable images are left out with a warning, up to one in twenty."""
+
+    root: Path
+    rows: Sequence[Row]
+    landmarks: Landmarks | None
+    decoding: Decoding
+    lenient: bool
+    _failed: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        shape = (len(self.rows), *self.decoding.recipe.size, 3)
+        fits = (size := int(np.prod(shape))) <= self.decoding.room
+        self.decoding.room -= size if fits else 0
+        self._kept = np.empty(shape, np.uint8) if fits else None
+        self._is_kept = np.zeros(len(self.rows), bool)
+
+    def _pixels(self, row: Row) -> NDArray[np.uint8]:
+        recipe = self.decoding.recipe
+        content = read_bytes(self.root, row.location or Location(row.id))
+        if self.landmarks:
+            return np.asarray(aligned(upright(content), self.landmarks.of(row.id), recipe.size))
+        if not recipe.aligned and (size := opened(content).size[::-1]) != recipe.size:
+            raise InputError(
+                f"'{row.id}' in {self.root} is {size[0]}x{size[1]}, not {recipe.size[0]}x"
+                f"{recipe.size[1]}, so it may not be an aligned face. Give five landmarks for each "
+                "image with --landmarks, or pass --aligned if the faces only need scaling."
+            )
+        return decoded(content, Preprocessing(recipe.size, None, "bilinear", (), ()), False)
+
+    def _fail(self, number: int, cause: Unreadable) -> None:
+        problem = f"'{self.rows[number].id}' in {self.root} cannot be read ({cause})"
+        if number not in self._failed:
+            self._failed.add(number)
+            if not self.lenient or len(self._failed) > len(self.rows) / 20:
+                raise InputError(f"{problem}. Restore it, and run the command again.")
+            log.warning("%s, and is not trained on.", problem)
+
+    def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
+        shape = (len(rows), *self.decoding.recipe.size, 3)
+        pixels = np.empty(shape, np.uint8) if self._kept is None else self._kept[rows]
+        good = self._is_kept[rows]
+        if good.all():
+            return rows, pixels
+
+        def decode(places: Numbers) -> None:
+            for at in places:
+                try:
+                    pixels[at], good[at] = self._pixels(self.rows[rows[at]]), True
+                except Unreadable as cause:
+                    self._fail(int(rows[at]), cause)
+
+        new = np.flatnonzero(~good)
+        list(self.decoding.pool.map(decode, np.split(new, range(_TASK_ROWS, len(new), _TASK_ROWS))))
+        if self._kept is not None:
+            self._kept[rows], self._is_kept[rows] = pixels, good
+        return rows[good], pixels[good]
+
+
+class StoredFeatures:
+    def __init__(self, split: Split) -> None:
+        self._features = RandomAccess(split.features)
+
+    def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
+        return rows, self._features[rows].astype(np.float32)
+
+
+def read_ahead(
+    inputs: Inputs, batches: Sequence[Numbers], reader: Executor | None
+) -> Iterator[tuple[Numbers, NDArray[Any]]]:
+    """With a `reader`, the next batch is read while this one is used."""
+    if reader is None or not batches:
+        yield from map(inputs.read, batches)
+        return
+    coming = reader.submit(inputs.read, batches[0])
+    for rows in batches[1:]:
+        ready, coming = coming.result(), reader.submit(inputs.read, rows)
+        yield ready
+    yield coming.result()

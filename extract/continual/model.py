@@ -1,0 +1,122 @@
+"""The network that is trained: a backbone, a neck that gives the embedding, and a classifier."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from extract.continual.own_code import blamed, loaded
+from extract.continual.recipe import Recipe
+from extract.settings import Settings
+from stream.atomic import replacing
+from stream.errors import InputError, suggest
+
+FORMAT = 1
+_KEY = "replay-stream step"
+_HALF = (0.5, 0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class Backbone:
+    make: Callable[[], nn.Module]  # With its starting weights: the same each time, or random.
+    width: int
+    mean: tuple[float, ...] = _HALF
+    std: tuple[float, ...] = _HALF
+    digest: str | None = None  # Of the starting weights, or of the user's file.
+    file: Path | None = None
+
+
+def _measured(make: Callable[[], Any], recipe: Recipe) -> int:
+    try:
+        with torch.no_grad():
+            _, width = make().eval()(torch.zeros(2, 3, *recipe.size)).shape
+    except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"'{recipe.backbone}' does not turn an image of {recipe.size[0]}x{recipe.size[1]} into "
+            f"one vector ({str(error).partition(chr(10))[0]}). Choose another --size or --backbone."
+        ) from None
+    return int(width)
+
+
+def backbone_for(recipe: Recipe, start: Path) -> Backbone:
+    """Starting weights that are not random pass through the file `start`."""
+    if ".py:" in recipe.backbone:
+        if recipe.weights != "none":
+            raise InputError("Your own backbone loads its own weights. Leave out --weights.")
+        file, make, digest = loaded(recipe.backbone)
+        with blamed(file):
+            return Backbone(make, _measured(make, recipe), digest=digest, file=file)
+    import timm  # It takes seconds, which the other kinds of backbone can do without.
+
+    from extract.network.backbone import load_backbone, save_backbone
+
+    if recipe.weights != "none":
+        weights = None if recipe.weights == "hub" else recipe.weights
+        if weights and not Path(weights).is_file():
+            raise InputError(f"{weights} is not a file. Pass --weights hub, none or a file.")
+        settings = Settings(backbone=recipe.backbone, weights=weights, size=recipe.size)
+        record, pixels, width = save_backbone(settings, start)
+        network = load_backbone(record, recipe.size, start).requires_grad_(True)
+        start.unlink()
+        colour = pixels.mean, pixels.std
+        return Backbone(lambda: copy.deepcopy(network), width, *colour, record["sha256"])
+    name = recipe.backbone.partition(".")[0]
+    if not timm.is_model(name):
+        raise InputError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
+    fixed = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
+    options: dict[str, Any] = {"num_classes": 0} | ({"img_size": recipe.size} if fixed else {})
+
+    def random() -> nn.Module:
+        return timm.create_model(name, **options)
+
+    return Backbone(random, _measured(random, recipe))
+
+
+class Model(nn.Module):
+    """`earlier` and `current` are the classifier's rows for earlier steps, and for this one."""
+
+    def __init__(self, backbone: Backbone, recipe: Recipe) -> None:
+        super().__init__()
+        self.backbone, self._narrow = backbone.make(), recipe.precision == "bfloat16"
+        projects = backbone.width != recipe.dim or isinstance(self.backbone, nn.Identity)
+        self.projector = nn.Linear(backbone.width, recipe.dim, False) if projects else nn.Identity()
+        self.norm = nn.BatchNorm1d(recipe.dim)
+        self.earlier = nn.Parameter(torch.empty(0, recipe.dim))
+        self.current = nn.Parameter(torch.empty(0, recipe.dim))
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self._narrow):
+            features = self.backbone(inputs)
+        embeddings: Tensor = self.norm(self.projector(features.float()))
+        return embeddings
+
+    def begin_step(self, identities: int) -> None:
+        self.earlier = nn.Parameter(torch.cat([self.earlier, self.current]).detach())
+        fresh = 0.01 * torch.randn(identities, self.earlier.shape[1])
+        self.current = nn.Parameter(fresh.to(self.earlier.device))
+
+    def save(self, path: Path) -> None:
+        tensors = {
+            key: value.cpu().contiguous().clone() for key, value in self.state_dict().items()
+        }
+        metadata = {_KEY: json.dumps({"format": FORMAT})}
+        with replacing(path) as temporary:
+            temporary.write_bytes(safetensors.torch.save(tensors, metadata))
+
+    def load(self, path: Path) -> None:
+        try:
+            tensors = safetensors.torch.load_file(path)
+            for name in ("earlier", "current"):
+                setattr(self, name, nn.Parameter(tensors[name].to(self.earlier.device, copy=True)))
+            self.load_state_dict(tensors)
+        except (safetensors.SafetensorError, KeyError, RuntimeError):
+            raise InputError(
+                f"{path} is damaged. Remove its step's folder and the later ones to train again."
+            ) from None

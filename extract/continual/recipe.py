@@ -1,0 +1,115 @@
+"""Every hyperparameter of training, and the presets that state them."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from extract.settings import Settings
+from stream.errors import InputError, one_of, real_number, whole_number
+
+OPTIMISERS = ("sgd", "adam")
+SCHEDULES = ("cosine", "constant")
+PRECISIONS = ("float32", "bfloat16")
+FOR_IMAGES = ("backbone", "weights", "size", "flip", "shift", "erase", "mirror", "aligned")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Each field is the `train-continual` option of the same name."""
+
+    backbone: str  # A timm model, or FILE.py:NAME.
+    weights: str  # "hub", "none" or a file.
+    size: tuple[int, int]  # Height and width. Images are stretched to it, never cropped.
+    dim: int
+    epochs: int  # In each step.
+    batch: int
+    optimiser: str
+    rate: float  # In the first step.
+    later_rate: float
+    momentum: float
+    weight_decay: float
+    schedule: str
+    warmup: float  # The share of a step's updates over which the rate rises.
+    flip: bool
+    shift: int  # Pixels.
+    erase: float  # The chance that a random rectangle is blanked.
+    mirror: bool  # Embed an image and its mirror, and add the two.
+    aligned: bool  # If not, a face of another size needs landmarks.
+    precision: str
+
+    def __post_init__(self) -> None:
+        Settings(size=self.size, dim=self.dim)
+        one_of("optimiser", self.optimiser, OPTIMISERS)
+        one_of("schedule", self.schedule, SCHEDULES)
+        one_of("precision", self.precision, PRECISIONS)
+        for name, least in (("epochs", 1), ("batch", 2), ("shift", 0)):
+            whole_number(name, getattr(self, name), least)
+        for name in ("rate", "later_rate", "weight_decay"):
+            real_number(name, getattr(self, name), 0)
+        for name, most in (("momentum", 0.999), ("warmup", 1), ("erase", 1)):
+            if real_number(name, getattr(self, name), 0) > most:
+                raise InputError(f"{name} must be from 0 to {most}, not {getattr(self, name)}.")
+
+
+_FACE = Recipe(
+    backbone="resnet18",
+    weights="none",
+    size=(112, 112),
+    dim=256,
+    epochs=20,
+    batch=256,
+    optimiser="sgd",
+    rate=0.1,
+    later_rate=0.01,
+    momentum=0.9,
+    weight_decay=5e-4,
+    schedule="cosine",
+    warmup=0.05,
+    flip=True,
+    shift=0,
+    erase=0.0,
+    mirror=True,
+    aligned=False,
+    precision="float32",
+)
+PRESETS = {
+    "face": _FACE,
+    "person": replace(
+        _FACE,
+        backbone="resnet50.tv2_in1k",
+        weights="hub",
+        size=(256, 128),
+        dim=2048,
+        epochs=50,
+        batch=64,
+        optimiser="adam",
+        rate=3.5e-4,
+        later_rate=3.5e-4,
+        shift=10,
+        erase=0.5,
+        mirror=False,
+        aligned=True,
+    ),
+    "projector": replace(_FACE, later_rate=0.1, flip=False, mirror=False),
+}
+
+
+def recipe_for(preset: str, overrides: dict[str, Any]) -> Recipe:
+    """A rate that is overridden alone keeps the preset's ratio between the two rates."""
+    usual = PRESETS[one_of("preset", preset, PRESETS)]
+    given = {name: value for name, value in overrides.items() if value is not None}
+    for name in given:
+        one_of("hyperparameter", name, [field.name for field in fields(Recipe)])
+    if "rate" in given:
+        rate = real_number("rate", given["rate"], 0)
+        given.setdefault("later_rate", float(f"{rate * usual.later_rate / usual.rate:.12g}"))
+    if "size" in given:
+        given["size"] = Settings(size=given["size"]).size
+    if "weights" in given:
+        given["weights"] = str(given["weights"])
+    if ".py:" in given.get("backbone", ""):
+        given.setdefault("weights", "none")
+    elif "." in given.get(
+        "backbone", ""
+    ):  # A tag, as in resnet18.a1_in1k, names the hub's weights.
+        given.setdefault("weights", "hub")
+    return replace(usual, **given)

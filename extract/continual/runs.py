@@ -1,0 +1,114 @@
+"""One method under one seed: each step's weights and embeddings, where they are not yet there."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from extract.continual.fitting import Lesson, Trainer
+from extract.continual.inputs import Inputs, Numbers
+from extract.continual.methods import Method
+from extract.continual.model import Model
+from extract.continual.own_code import blamed
+from extract.continual.sets import Part
+from extract.continual.steps import Steps
+from stream.atomic import PARTIAL, partial_name
+from stream.importers.experiment import step_folder
+from stream.progress import progress
+from stream.store.checks import checked_features, rows_of
+from stream.store.shard import Batch
+from stream.store.writer import editing, locked, usual_shard_rows
+
+WEIGHTS, CHECKPOINT = "weights.safetensors", "checkpoint.pt"
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # This file system has no hard links.
+        shutil.copyfile(source, target)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    folder: Path
+    trainer: Trainer
+    inputs: Inputs
+    identities: Numbers  # Of each training row.
+    evals: dict[str, dict[str, Part]]
+    methods: Sequence[Method]
+
+    def _labels(self, step: Numbers) -> Numbers:
+        labels = np.full(self.identities.max() + 1, -1)
+        labels[step] = np.arange(len(step))
+        return labels[self.identities]
+
+    def _borrow_first_step(self, seed: int, folder: Path) -> None:
+        """With no old model the built-in losses are all the same, and so are their results."""
+        usual = [method for method in self.methods if method.usual_start]
+        for other in (step_folder(self.folder, method.name, seed, 1) for method in usual):
+            for name in (WEIGHTS, *self.evals):
+                if (other / name).exists() and not (folder / name).exists():
+                    temporary = partial_name(folder / name)
+                    if name == WEIGHTS:
+                        _link_or_copy(other / name, temporary)
+                    elif (folder / WEIGHTS).samefile(other / WEIGHTS):
+                        shutil.copytree(other / name, temporary, copy_function=_link_or_copy)
+                    else:
+                        continue
+                    temporary.replace(folder / name)
+
+    def _shards(self, model: Model, part: Part, place: Path) -> Iterator[Batch]:
+        size = usual_shard_rows(self.trainer.recipe.dim, itemsize=4)
+        with progress(f"Embedding {place.name}", len(part)) as task:
+            for first in range(0, len(part), size):
+                rows, pieces = np.arange(first, min(first + size, len(part))), []
+                for piece in self.trainer.embeddings(model, part.inputs, rows):
+                    pieces.append(piece)
+                    task.advance(len(piece))
+                features = checked_features(np.concatenate(pieces), rows_of(str(place), first))
+                yield {"features": features} | {n: c[rows] for n, c in part.columns.items()}
+
+    def _embed(self, model: Model, name: str, folder: Path) -> None:
+        temporary = partial_name(folder / name)
+        with editing(temporary) as edit:
+            for split, part in self.evals[name].items():
+                shards = self._shards(model, part, folder / name)
+                edit.write(split, shards, {"by": "train-continual"}, "create", name)
+        temporary.replace(folder / name)
+
+    def _step(self, method: Method, lesson: Lesson, folder: Path) -> None:
+        for left in folder.glob(f".*{PARTIAL}"):  # By a run that was killed.
+            shutil.rmtree(left) if left.is_dir() else left.unlink()
+        if lesson.step == 1 and method.usual_start:
+            self._borrow_first_step(lesson.seed, folder)
+        missing = [name for name in self.evals if not (folder / name).exists()]
+        if missing or not (folder / WEIGHTS).exists():
+            model = self.trainer.new_model(lesson.seed)
+            if (folder / WEIGHTS).exists():
+                model.load(folder / WEIGHTS)
+            else:
+                if lesson.step > 1:
+                    before = step_folder(self.folder, method.name, lesson.seed, lesson.step - 1)
+                    model.load(before / WEIGHTS)
+                self.trainer.fit(model, method.loss, lesson, folder / CHECKPOINT)
+                model.save(folder / WEIGHTS)
+            for name in missing:
+                self._embed(model, name, folder)
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+
+    def run(self, method: Method, seed: int, steps: Steps) -> None:
+        once = {"first-step": steps[:1], "joint": [np.sort(np.concatenate(steps))]}
+        steps = once.get(method.name, steps)
+        home = step_folder(self.folder, method.name, seed, 1).parent
+        home.mkdir(parents=True, exist_ok=True)
+        with locked(home), blamed(self.trainer.backbone.file), blamed(method.file):
+            for number, step in enumerate(steps, 1):
+                title = f"{method.name}, seed {seed}, step {number} of {len(steps)}"
+                folder = step_folder(self.folder, method.name, seed, number)
+                folder.mkdir(exist_ok=True)
+                lesson = Lesson(self.inputs, self._labels(step), seed, number, title)
+                self._step(method, lesson, folder)

@@ -1,0 +1,90 @@
+"""insightface's .bin pair files: pickles of (encoded images, same flags).
+
+The pickle may build lists, numbers and bytes. The few names that such files use for bytes and numpy
+arrays get inert stand-ins, and any other name is refused, so nothing that the file names is run.
+"""
+
+import io
+import pickle
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from extract.sources.source import Location, Row, Source, digest_of_file
+from stream.errors import InputError
+from stream.importers.pairs import USUAL_FOLDS, pair_group, unshuffled_folds
+
+
+class _Array:
+    """Stands for a numpy array, scalar or dtype, and keeps only its raw bytes."""
+
+    def __init__(self, *parts: object) -> None:
+        self.raw = b""
+        self.__setstate__(parts)
+
+    def __setstate__(self, parts: Any) -> None:
+        self.raw = next((bytes(p) for p in parts if isinstance(p, bytes | bytearray)), self.raw)
+
+
+def _latin1(text: str, _encoding: object) -> bytes:
+    """How Python 3 writes bytes under protocol 2."""
+    return text.encode("latin-1")
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):
+            return lambda *arguments: _latin1(*arguments)
+        arrays = "_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar"
+        if module.partition(".")[0] == "numpy" and name in arrays:
+            return lambda *parts: _Array(*parts)
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and pickled code is never run")
+
+
+def _contents(content: bytes) -> tuple[list[bytes], list[bool]]:
+    images, flags = _DataOnly(io.BytesIO(content), encoding="bytes").load()
+    images = [image.raw if isinstance(image, _Array) else image for image in images]
+    if not images or len(images) % 2 or not all(isinstance(image, bytes) for image in images):
+        raise ValueError("it does not hold two encoded images for each pair")
+    if isinstance(flags, _Array) and (width := len(flags.raw) // (len(images) // 2)):
+        flags = [_Array(flags.raw[at : at + width]) for at in range(0, len(flags.raw), width)]
+    flags = [any(flag.raw) if isinstance(flag, _Array) else flag for flag in flags]
+    if 2 * len(flags) != len(images) or not all(flag in (0, 1) for flag in flags):
+        raise ValueError("it does not hold one flag for each pair")
+    return images, [bool(flag) for flag in flags]
+
+
+def _locations(content: bytes, images: list[bytes]) -> Iterator[Location]:
+    """Where each image lies in the file, so that workers read it without the pickle."""
+    found: dict[bytes, Location] = {}
+    kind, cursor = "bytes" if images[0] in content else "text", 0
+    for image in images:
+        if image not in found:
+            stored = image if kind == "bytes" else image.decode("latin-1").encode()
+            if (cursor := content.find(stored, cursor)) < 0:
+                raise ValueError("its images are not stored as plain bytes")
+            found[image] = Location("", kind, cursor, len(stored), zlib.crc32(stored))
+        yield found[image]
+
+
+def open_insightface(path: Path) -> Source:
+    """Two rows for each pair, in `test`. The file names no people, so labels are made up."""
+    content = path.read_bytes()
+    try:
+        images, flags = _contents(content)
+        locations = list(_locations(content, images))
+    except Exception as error:  # A damaged pickle raises many kinds.
+        raise InputError(
+            f"{path} is not an insightface pair file ({error}). It must be a binary pickle of "
+            "(a list of encoded images, a list of flags). Fetch it again."
+        ) from None
+    folds = unshuffled_folds(len(flags), min(USUAL_FOLDS, len(flags)))
+
+    def rows() -> Iterator[Row]:
+        for n, location in enumerate(locations):
+            pair = n // 2
+            label = f"pair{pair}" + ("" if flags[pair] else "ab"[n % 2])
+            yield Row(f"image{n}", label, location, "test", group=pair_group(folds[pair], pair))
+
+    return Source(f"{len(flags):,} of insightface's pairs", path, digest_of_file(path), rows)

@@ -1,0 +1,95 @@
+"""LFW's pairs.txt, and the groups by which a store's rows say which pair they belong to."""
+
+import csv
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from stream.errors import InputError
+from stream.importers.table import text_lines
+
+USUAL_FOLDS = 10
+PAIR_GROUP = re.compile(r"fold([0-9]{1,9})-pair([0-9]{1,9})")
+_NUMBER = re.compile(r"([0-9]{1,9})(\.0*)?")
+
+
+class Photo(NamedTuple):
+    name: str
+    number: int
+
+    @property
+    def stem(self) -> str:
+        return f"{self.name}_{self.number:04d}"
+
+
+class Pair(NamedTuple):
+    first: Photo
+    second: Photo
+    fold: int
+
+
+def pair_group(fold: int, pair: int) -> str:
+    return f"fold{fold}-pair{pair}"
+
+
+def unshuffled_folds(pairs: int, folds: int) -> list[int]:
+    """Each pair's fold. The first folds take what does not divide."""
+    size, more = divmod(pairs, folds)
+    return [fold for fold in range(folds) for _ in range(size + (fold < more))]
+
+
+def fields_of(line: str) -> list[str]:
+    """A ragged list's fields, whichever usual separator it was saved with."""
+    separator = next((mark for mark in "\t;,|" if mark in line.strip()), " ")
+    try:
+        fields = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return [line.strip()]
+    return [field.strip() for field in fields if field.strip()]
+
+
+def _numbers(fields: list[str]) -> list[int] | None:
+    matches = [match for field in fields if (match := _NUMBER.fullmatch(field))]
+    return [int(match[1]) for match in matches] if len(matches) == len(fields) else None
+
+
+def _photos(fields: list[str]) -> tuple[Photo, Photo] | None:
+    if len(fields) == 3:
+        fields = [*fields[:2], fields[0], fields[2]]
+    if len(fields) != 4 or not (numbers := _numbers(fields[1::2])):
+        return None
+    return Photo(fields[0], numbers[0]), Photo(fields[2], numbers[1])
+
+
+def looks_like_pairs(path: Path) -> bool:
+    """Whether it opens as pairs.txt does: with its counts, and then a pair."""
+    lines = text_lines(path, verbatim=True)
+    header, first = (fields_of(next(lines, (0, ""))[1]) for _ in range(2))
+    counted = len(header) <= 2 and bool(_numbers(header))
+    return bool(_photos(first)) and (counted or "pairs" in path.name.lower())
+
+
+def read_pairs(path: Path) -> list[Pair]:
+    """The header is 'folds n' or 'n', for n pairs of each kind a fold. With none: ten folds."""
+    rows = [(n, f) for n, line in text_lines(path, verbatim=True) if (f := fields_of(line))]
+    header = _numbers(rows[0][1]) if rows and len(rows[0][1]) <= 2 else None
+    found = []
+    for number, fields in rows[1 if header else 0 :]:
+        if not (photos := _photos(fields)):
+            raise InputError(
+                f"{path}, line {number}: '{' '.join(fields)[:80]}' is not a pair. Write "
+                "'name i j' for one person, or 'name1 i name2 j' for two."
+            )
+        found.append(photos)
+    if not found:
+        raise InputError(f"{path} lists no pairs. Check that it was saved whole.")
+    folds = min(USUAL_FOLDS, len(found))
+    if header:
+        folds, each = [1, *header][-2:]
+        if 2 * folds * each != len(found):
+            raise InputError(
+                f"{path} lists {len(found):,} pairs, but its first line promises {folds} folds of "
+                f"2 x {each}. Fetch it again, or correct that line."
+            )
+    numbers = unshuffled_folds(len(found), folds)
+    return [Pair(*photos, fold) for photos, fold in zip(found, numbers, strict=True)]
