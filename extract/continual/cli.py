@@ -3,8 +3,9 @@
 import os
 import shlex
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -12,6 +13,8 @@ from extract.cli import _part, _size
 from extract.continual.recipe import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES
 from extract.continual.request import TRAIN, USUAL_SEEDS, train_continual
 from stream.terminal import printable, reporting
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _named(_context: object, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -27,7 +30,7 @@ def _named(_context: object, option: click.Parameter, texts: tuple[str, ...]) ->
     return found
 
 
-def _by_name(*names: str, metavar: str, help: str) -> Any:
+def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, metavar=metavar, multiple=True, callback=_named, help=help)
 
 

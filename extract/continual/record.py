@@ -4,17 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-from extract.settings import changes, flag
+from extract.settings import changes
 from stream.atomic import replacing
 from stream.errors import InputError
 from stream.importers.experiment import FORMAT, RECORD, read_record
 from stream.store.writer import locked
 
 _CHANGED = {
-    "recipe": lambda name: f"another {flag(name)}",
-    "data": lambda name: f"another {name}",
-    "methods": lambda name: f"other code or options for the method '{name}'",
-    "evals": lambda name: f"another set as '{name}'",
+    "recipe": "another --{option}",
+    "data": "another {name}",
+    "methods": "other code or options for the method '{name}'",
+    "evals": "another set as '{name}'",
 }
 
 
@@ -28,8 +28,9 @@ def update_record(folder: Path, now: dict[str, Any]) -> None:
         for part, described in _CHANGED.items():
             earlier = before.get(part, {})
             if changed := [name for name in changes(earlier, now[part]) if name in earlier]:
+                other = described.format(name=changed[0], option=changed[0].replace("_", "-"))
                 raise InputError(
-                    f"{folder} was begun with {described(changed[0])}. Run it as it was begun "
+                    f"{folder} was begun with {other}. Run it as it was begun "
                     f"(see {RECORD} there), or choose another folder."
                 )
             now[part] = earlier | now[part]

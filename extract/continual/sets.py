@@ -58,7 +58,7 @@ def is_stored(path: Path) -> bool:
 def _stored(path: Path) -> Set:
     parts, texts, width = {}, [], 0
     for name, split in open_store(path).splits.items():
-        columns = {c: split.column(c) for c in ("labels", "ids", "groups") if c in split.columns}
+        columns = {c: split.column(c) for c in split.columns if c not in ("times", "norms")}
         parts[name], width = Part(StoredFeatures(split), columns), split.features.shape[1]
         ends = np.concatenate([split.features[:8], split.features[-8:]])
         texts += [name, ends.tobytes().hex(), *map(str, columns["labels"])]

@@ -30,7 +30,7 @@ Chunks = Iterator[NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class _Array:
+class Array:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunks: Callable[[], Chunks]
@@ -40,13 +40,13 @@ def _step(shape: tuple[int, ...]) -> int:
     return max(1, CHUNK_VALUES // math.prod(shape[1:]))
 
 
-def _sliced(array: Any, multiple: int = 1) -> Chunks:
+def sliced(array: Any, multiple: int = 1) -> Chunks:
     step = -(-_step(array.shape) // multiple) * multiple
     return (array[first : first + step] for first in range(0, array.shape[0], step))
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError, PermissionError):
@@ -58,13 +58,16 @@ def _reading(path: Path) -> Iterator[None]:
 @dataclass(frozen=True)
 class ArrayFile:
     path: Path
-    _arrays: dict[str, Callable[[], _Array]]  # Opened on demand: an unused one may be anything.
+    _arrays: dict[str, Callable[[], Array]]  # Opened on demand: an unused one may be anything.
 
     @property
     def names(self) -> list[str]:
         return [name for name in self._arrays if name]
 
-    def _choose(self, role: str, name: str | None) -> tuple[str, _Array]:
+    def array(self, name: str) -> Array:
+        return self._arrays[name]()
+
+    def _choose(self, role: str, name: str | None) -> tuple[str, Array]:
         if name is None:
             short = {"features": ("x", "X"), "labels": ("y", "Y")}.get(role, ())
             name = usual_name(role, self._arrays) or next(
@@ -111,22 +114,22 @@ class ArrayFile:
 
 def open_npy(path: Path) -> ArrayFile:
     array = mapped_npy(path)
-    return ArrayFile(path, {"": lambda: _Array(array.shape, array.dtype, partial(_sliced, array))})
+    return ArrayFile(path, {"": lambda: Array(array.shape, array.dtype, partial(sliced, array))})
 
 
-def _npz_member(path: Path, member: zipfile.ZipInfo) -> _Array:
+def _npz_member(path: Path, member: zipfile.ZipInfo) -> Array:
     label = f"{path}:{member.filename.removesuffix('.npy')}"
-    with _reading(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+    with reading(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
         shape, fortran, dtype = read_header(file, label, member.file_size)
         offset = file.tell()
 
     def chunks() -> Chunks:
-        with _reading(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        with reading(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
             if fortran:  # Its rows are scattered, so it is unpacked and then mapped.
                 with tempfile.NamedTemporaryFile() as unpacked:
                     shutil.copyfileobj(file, unpacked)
                     unpacked.flush()
-                    yield from _sliced(mapped_npy(Path(unpacked.name)))
+                    yield from sliced(mapped_npy(Path(unpacked.name)))
                 return
             file.read(offset)
             for first in range(0, shape[0], _step(shape)):
@@ -135,11 +138,11 @@ def _npz_member(path: Path, member: zipfile.ZipInfo) -> _Array:
                     part
                 )
 
-    return _Array(shape, dtype, chunks)
+    return Array(shape, dtype, chunks)
 
 
 def open_npz(path: Path) -> ArrayFile:
-    with _reading(path), zipfile.ZipFile(path) as archive:
+    with reading(path), zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
     if not members:
         raise InputError(
@@ -149,23 +152,23 @@ def open_npz(path: Path) -> ArrayFile:
     return ArrayFile(path, {m.filename[:-4]: partial(_npz_member, path, m) for m in members})
 
 
-def _hdf5_dataset(path: Path, name: str) -> _Array:
+def _hdf5_dataset(path: Path, name: str) -> Array:
     def chunks() -> Chunks:
-        with _reading(path), h5py.File(path, "r", locking=False) as file:
+        with reading(path), h5py.File(path, "r", locking=False) as file:
             dataset = file[name]  # Whole HDF5 chunks, so that none is decompressed twice.
-            yield from _sliced(dataset, min((dataset.chunks or (1,))[0], 64 * _step(dataset.shape)))
+            yield from sliced(dataset, min((dataset.chunks or (1,))[0], 64 * _step(dataset.shape)))
 
-    with _reading(path), h5py.File(path, "r", locking=False) as file:
+    with reading(path), h5py.File(path, "r", locking=False) as file:
         if file[name].is_virtual:
             raise InputError(
                 f"{path}:{name} is a virtual dataset, which reads as zeros where a source is "
                 "missing. Import its source files, with a pattern such as 'part*.h5'."
             )
-        return _Array(file[name].shape or (), file[name].dtype, chunks)
+        return Array(file[name].shape or (), file[name].dtype, chunks)
 
 
 def open_hdf5(path: Path) -> ArrayFile:
-    with _reading(path), h5py.File(path, "r", locking=False) as file:
+    with reading(path), h5py.File(path, "r", locking=False) as file:
         names: list[str] = []
         file.visit(names.append)
         names = [name for name in names if isinstance(file[name], h5py.Dataset)]

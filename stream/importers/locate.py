@@ -11,6 +11,7 @@ import numpy as np
 
 from stream.errors import InputError
 from stream.importers.arrays import open_hdf5, open_npy, open_npz
+from stream.importers.matlab import open_matlab
 from stream.importers.source import InputFile, Source, usual_name
 from stream.importers.table import Table
 from stream.progress import log
@@ -39,7 +40,7 @@ def _files(pattern: str) -> list[Path]:
     return [Path(match) for match in sorted(matches, key=in_number_order)]
 
 
-def _address(role: str, text: str, home: list[Path]) -> _Address:
+def address(role: str, text: str, home: list[Path]) -> _Address:
     """`home` holds the features files, in which a bare name is sought."""
     is_folder_too = bool(home) and Path(text).is_dir() and "/" not in text
     if text and not is_folder_too and (paths := _files(text)):
@@ -52,10 +53,12 @@ def _address(role: str, text: str, home: list[Path]) -> _Address:
     return _Address(home, name)
 
 
-def _open(path: Path, header: bool | None, one_column: bool, wanted: set[str]) -> InputFile:
+def open_input(path: Path, header: bool | None, one_column: bool, wanted: set[str]) -> InputFile:
     with path.open("rb") as file:
-        magic = file.read(6)
-    if magic == b"\x93NUMPY" or path.suffix.lower() == ".npy":
+        magic = file.read(10)
+    if magic.startswith((b"MATLAB 5.0", b"MATLAB 7.3")) or path.suffix.lower() == ".mat":
+        return open_matlab(path)
+    if magic.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
         return open_npy(path)
     if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return open_npz(path)
@@ -83,17 +86,19 @@ def _check_same_ids(features: InputFile, labels: InputFile) -> None:
         )
 
 
-def locate(given: Mapping[str, str], header: bool | None) -> dict[str, list[Source]]:
+def locate(
+    given: Mapping[str, str], header: bool | None, labelled: bool = True
+) -> dict[str, list[Source]]:
     """For "features" and each column, its sources in order."""
-    home = _address("features", given["features"], [])
-    addresses = {r: _address(r, text, home.paths) for r, text in given.items() if r != "features"}
+    home = address("features", given["features"], [])
+    addresses = {r: address(r, text, home.paths) for r, text in given.items() if r != "features"}
     files: dict[Path, InputFile] = {}
 
     def opened(path: Path) -> InputFile:
         if (key := path.resolve()) not in files:
             names = [a.name for a in (*addresses.values(),) if path in a.paths and a.name]
             wanted = {name.lower() for name in names if not name.lstrip("-").isdigit()}
-            files[key] = _open(path, header, path not in home.paths and not names, wanted)
+            files[key] = open_input(path, header, path not in home.paths and not names, wanted)
         return files[key]
 
     feature_files = [opened(path) for path in home.paths]
@@ -101,7 +106,7 @@ def locate(given: Mapping[str, str], header: bool | None) -> dict[str, list[Sour
         if role not in addresses and (name := usual_name(role, feature_files[0].names)):
             addresses[role] = _Address(home.paths, name)
             log.info("Taking the %s from '%s' in %s.", role, name, home.paths[0])
-    if "labels" not in addresses:
+    if labelled and "labels" not in addresses:
         if isinstance(feature_files[0], Table) or len(feature_files[0].names) < 2:
             raise InputError(
                 f"No labels were given, and {home.paths[0]} has no part named 'label'. "
@@ -113,7 +118,7 @@ def locate(given: Mapping[str, str], header: bool | None) -> dict[str, list[Sour
         for role in COLUMNS
         if role in addresses
     }
-    if len(addresses["labels"].paths) == len(home.paths):
+    if "labels" in addresses and len(addresses["labels"].paths) == len(home.paths):
         for file, path in zip(feature_files, addresses["labels"].paths, strict=True):
             _check_same_ids(file, opened(path))
     return {"features": [file.features(home.name) for file in feature_files]} | columns

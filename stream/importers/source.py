@@ -21,7 +21,8 @@ USUAL_NAMES = {
 def usual_name(role: str, names: Iterable[str]) -> str | None:
     """The first of `names` that usually means `role`, in any letter case."""
     by_spelling = {name.lower(): name for name in reversed(list(names))}
-    return next((by_spelling[name] for name in USUAL_NAMES[role] if name in by_spelling), None)
+    usual = USUAL_NAMES.get(role, ())
+    return next((by_spelling[name] for name in usual if name in by_spelling), None)
 
 
 @dataclass(frozen=True)

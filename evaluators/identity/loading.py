@@ -1,0 +1,151 @@
+"""Reading embeddings from a store, from array files and tables, or from MegaFace's files."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from evaluators.identity.embeddings import Column, Embeddings
+from stream.errors import InputError
+from stream.importers.arrays import ArrayFile
+from stream.importers.locate import address, locate, open_input
+from stream.importers.megaface import read_features, read_listing
+from stream.importers.source import Source
+from stream.progress import log
+from stream.store.checks import check_feature_shape, check_widths, checked_features, rows_of
+from stream.store.columns import coded, joined
+from stream.store.features import Features
+from stream.store.model import Split, where
+from stream.store.opening import open_store
+
+ONLY = "only"  # The name of a file's set when it has just one.
+TRAINED = ("pretrain", "train")
+_SIDES = {"query": "query|probe|q", "gallery": "gallery|g"}
+_NAMES = {
+    "features": "f|feats?|features?|embeddings?",
+    "labels": "labels?|pids?|identity|identities",
+    "groups": "cams?|cam_?ids?|cameras?",
+    "ids": "paths?|names?|files?|filenames?",
+    "same": "(is_?)?same(_list)?",
+}
+_CHECKED_VALUES = 2**22
+
+
+def _named(names: Iterable[str], pattern: str) -> str | None:
+    return next((name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)), None)
+
+
+def _matrix(sources: Sequence[Source]) -> Features:
+    check_widths({source.name: source.shape[1] for source in sources})
+    values, first = np.empty(0), 0
+    for chunk in (chunk for source in sources for chunk in source.chunks()):
+        if not first:
+            values = np.empty((sum(s.shape[0] for s in sources), chunk.shape[1]), chunk.dtype)
+        values = values.astype(np.result_type(values, chunk), copy=False)
+        values[first : (first := first + len(chunk))] = chunk
+    return Features([values])
+
+
+def _column(sources: Sequence[Source]) -> Column:
+    chunks = [coded(chunk) for source in sources for chunk in source.chunks() if len(chunk)]
+    return joined(chunks).decoded() if chunks else np.empty(0, np.int64)
+
+
+def column_from(text: str, role: str, home: Sequence[Path] = ()) -> Column:
+    """FILE or FILE:NAME; or a NAME in the files `home`."""
+    paths, name = address(role, text, list(home))
+    wanted = {name.lower()} if name else {"same", "issame", "identity"}
+    return _column([open_input(p, None, not name, wanted).column(role, name) for p in paths])
+
+
+def _stored(split: Split) -> Embeddings:
+    step = max(1, _CHECKED_VALUES // split.features.shape[1])
+    for first in range(0, 0 if split.name in TRAINED else len(split), step):
+        checked_features(split.features[first : first + step], rows_of(where(split), first))
+    columns = {c: split.column(c) for c in ("labels", "groups", "ids") if c in split.columns}
+    return Embeddings(where(split), split.features, **columns)
+
+
+def _side(file: ArrayFile, side: str) -> Embeddings | None:
+    patterns = _NAMES | {"labels": f"{_NAMES['labels']}|ids?"}
+    names = {r: _named(file.names, f"({_SIDES[side]})_?({p})") for r, p in patterns.items()}
+    if not (name := names.pop("features")):
+        return None
+    label, array = f"{file.path}:{name}", file.array(name)
+    if 0 in array.shape:
+        missing = "no queries" if side == "query" else "no gallery rows"
+        raise InputError(f"{label} is empty, so there are {missing}. Check how it was saved.")
+    columns = {role: _column([file.column(role, own)]) for role, own in names.items() if own}
+    opened = ArrayFile(file.path, {name: lambda: array})  # A .mat variable is read only once.
+    if array.shape[:1] != (len(columns.get("labels", ())),) == array.shape[1:]:
+        check_feature_shape(label, array.shape[::-1], array.dtype)
+        log.info("%s has a column for each label, so it is transposed.", label)
+        values = np.concatenate(list(array.chunks())).T
+        return Embeddings(label, Features([checked_features(values, rows_of(label))]), **columns)
+    return Embeddings(label, _matrix([opened.features(name)]), **columns)
+
+
+def _megaface(listing: Path, folder: str | None, ending: str | None) -> Embeddings:
+    paths, identities = read_listing(listing)
+    features = read_features(paths, Path(folder) if folder else listing.parent, ending)
+    labels = None if identities is None else np.array(identities, object)
+    return Embeddings(str(listing), Features([features]), labels, ids=np.array(paths, object))
+
+
+def _from_files(text: str, given: Mapping[str, str], main: str) -> dict[str, Embeddings]:
+    paths, name = address("embeddings", text, [])
+    file = open_input(paths[0], None, False, set())
+    if isinstance(file, ArrayFile) and name is None and len(paths) == 1:
+        sides = {side: held for side in _SIDES if (held := _side(file, side))}
+        if sides and (trained := _named(file.names, f"train_?({_NAMES['labels']})")):
+            labels = _column([file.column("labels", trained)])
+            sides["train"] = Embeddings(trained, Features([np.empty((len(labels), 0))]), labels)
+        if sides:
+            return {side: _with(own, given if side == main else {}) for side, own in sides.items()}
+    found = {role: _named(file.names, _NAMES[role]) for role in ("labels", "groups", "ids", "same")}
+    roles = {role: f":{own}" for role, own in found.items() if own} | dict(given)
+    same = roles.pop("same", None)
+    sources = locate({"features": text} | roles, None, labelled=False)
+    columns = {r: _column(sources[r]) for r in ("labels", "groups", "ids") if r in sources}
+    flags = column_from(same, "flags", paths) if same else None
+    return {ONLY: Embeddings(text, _matrix(sources["features"]), same=flags, **columns)}
+
+
+def _with(embeddings: Embeddings, given: Mapping[str, str]) -> Embeddings:
+    columns: dict[str, Column] = {role: column_from(text, role) for role, text in given.items()}
+    return replace(embeddings, **columns)  # type: ignore[arg-type]
+
+
+def open_sets(
+    text: str, given: Mapping[str, str] | None = None, side: str = "query"
+) -> dict[str, Embeddings]:
+    """By split. `given` names files with the "labels", "groups", "ids" or "same" of `side`."""
+    given, (folder, _, split) = given or {}, text.rpartition(":")
+    if Path(text).is_dir():
+        sets = {name: _stored(split) for name, split in open_store(text).splits.items()}
+    elif folder and Path(folder).is_dir() and not Path(text).exists():
+        sets = {ONLY: _stored(open_store(folder)[split])}
+    elif listing := re.fullmatch(r"(.+?\.json(?:_[0-9_]+)?)(?::([^:]*)(?::(.*))?)?", text, re.I):
+        sets = {ONLY: _megaface(Path(listing[1]), listing[2], listing[3])}
+    else:
+        return _from_files(text, given, side)
+    first = main_split(sets, side)
+    return sets | {first: _with(sets[first], given)}
+
+
+def main_split(sets: Mapping[str, Embeddings], side: str) -> str:
+    """The split that serves as `side`, where a path stands for one set."""
+    return next(n for n in (side, ONLY, "test", "query", "gallery", *TRAINED[::-1]) if n in sets)
+
+
+def query_and_gallery(sets: Mapping[str, Embeddings]) -> tuple[Embeddings, Embeddings | None]:
+    query = sets[main_split(sets, "query")]
+    if ("query" in sets) != ("gallery" in sets) and "test" not in sets:
+        missing = "no gallery" if "query" in sets else "no queries"
+        raise InputError(
+            f"There is {query.name}, but {missing}. Save both query_f and gallery_f, or name the "
+            "queries and then the gallery. To score one set against itself, name it as PATH:NAME."
+        )
+    return query, sets.get("gallery") if "query" in sets else None

@@ -1,0 +1,114 @@
+"""Query against gallery, as in re-identification: CMC, mAP and mINP."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.identity.counting import DROPPED, Integers, count_ahead
+from evaluators.identity.embeddings import (
+    Comparison,
+    Embeddings,
+    Scores,
+    check_comparable,
+    shared_codes,
+)
+from evaluators.identity.matches import Side, blocks
+from evaluators.identity.ranks import CMC_RANKS, cmc, tie_notes, tops
+from stream.errors import InputError
+
+
+def _sides(query: Embeddings, gallery: Embeddings | None, cameras: bool) -> tuple[Side, Side]:
+    other = query if gallery is None else gallery
+    check_comparable(query, other)
+    labels = shared_codes(query.identities, other.identities, junk=True)
+    places: list[Integers] | list[None] = [None, None]
+    if cameras and query.groups is not None and other.groups is not None:
+        places = shared_codes(query.groups, other.groups)
+    elif cameras and (query.groups is not None or other.groups is not None):
+        raise InputError(
+            f"Only one of {query.name} and {other.name} has cameras. Give them for both, or pass "
+            "--no-cameras."
+        )
+    elif gallery is None:  # A camera for each row keeps it from matching itself.
+        places = [np.arange(len(query))] * 2
+    return Side(query.features, labels[0], places[0]), Side(other.features, labels[1], places[1])
+
+
+def _per_query(starts: Integers, ahead: Integers, trapezoid: bool) -> NDArray[np.float64]:
+    """-> (3, queries with a match): the first match's rank, AP and INP."""
+    sizes = np.diff(starts)
+    found = np.arange(1, len(ahead) + 1) - np.repeat(starts[:-1], sizes)
+    ranks = found + ahead
+    precision = found / ranks
+    if trapezoid:
+        precision = (precision + np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)) / 2
+    firsts, sizes = starts[:-1][sizes > 0], sizes[sizes > 0]
+    averages = np.add.reduceat(precision, firsts) / sizes
+    return np.array([ranks[firsts], averages, sizes / ranks[firsts + sizes - 1]])
+
+
+def _nothing_to_find(
+    query: Embeddings, gallery: Embeddings | None, sides: tuple[Side, Side]
+) -> str:
+    ours, theirs = (side.labels[side.labels != DROPPED] for side in sides)
+    if np.isin(ours, theirs).any() if gallery else len(np.unique(ours)) < len(ours):
+        cameras = np.concatenate([side.cameras for side in sides if side.cameras is not None])
+        cause = "Every row" if len(np.unique(cameras)) == 1 else "Each query's every match"
+        return (
+            f"{cause} is on the same camera, so the camera rule leaves no query a match. Check "
+            "the cameras, or pass --no-cameras."
+        )
+    if gallery is None:
+        return f"No identity in {query.name} has two rows, so nothing can match. Check the labels."
+    return (
+        f"No query's identity is in the gallery: {query.name} starts with '{query.identities[0]}', "
+        f"and {gallery.name} with '{gallery.identities[0]}' (-1 is junk). Check the labels."
+    )
+
+
+def retrieval(
+    query: Embeddings,
+    gallery: Embeddings | None,
+    how: Comparison,
+    ap: str = "plain",
+    cameras: bool = True,
+    unmatched: str = "skip",
+) -> Scores:
+    """With no gallery, each row is a query against all the others."""
+    ours, theirs = sides = _sides(query, gallery, cameras)
+    parts, copies = [], 0
+    for queries, labels, matches in blocks(ours, theirs, how.cosine, how.threads):
+        if len(matches.rows):
+            counts = count_ahead(
+                queries, labels, theirs.features, theirs.labels, matches, how.threads
+            )
+            parts.append([_per_query(matches.starts, own, ap == "trapezoid") for own in counts])
+            copies += int(np.count_nonzero(matches.distances == 0))
+    if not parts:
+        raise InputError(_nothing_to_find(query, gallery, sides))
+    given, best, worst = np.concatenate(parts, axis=2)
+    scored = given.shape[1] if unmatched == "skip" else len(query)
+
+    def means(values: NDArray[np.float64]) -> Scores:
+        averages, inverses = (100 * values[1:].sum(1) / scored).tolist()
+        return tops(values[0].astype(np.int64), scored) | {"mAP": averages, "mINP": inverses}
+
+    ties, warnings = tie_notes(means(best), means(worst), "The earlier gallery row goes first.")
+    if copies and gallery and ours.cameras is None:
+        warnings = [
+            *warnings,
+            f"{copies:,} matches are at distance 0 from their query. If the gallery holds the "
+            "queries themselves, give cameras, or score it alone against itself.",
+        ]
+    kept = int(np.count_nonzero(theirs.labels != DROPPED))
+    return means(given) | {
+        "queries": scored,
+        "skipped": len(query) - scored,
+        "gallery": kept,
+        "junk": len(theirs.labels) - kept,
+        "metric": how.metric,
+        "ap": ap,
+        "camera_rule": cameras and query.groups is not None,
+        "cmc": cmc(given[0].astype(np.int64), scored, min(CMC_RANKS, kept)),
+        "ties": ties,
+        "warnings": warnings,
+    }

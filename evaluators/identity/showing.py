@@ -1,0 +1,134 @@
+"""Each protocol's scores as a table and plots, for the terminal and for the page."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from evaluators.identity.embeddings import Scores
+from evaluators.report.figures import Line, Plot, styles
+from evaluators.report.page import Code, Part, Section
+from evaluators.report.tables import Cell, Estimate, Heading, Table
+
+_TITLES = {"top1": "Top-1", "top5": "Top-5", "top10": "Top-10", "centre_top1": "Centre Top-1"}
+_COUNTS = ("queries", "skipped", "gallery", "junk", "centres")
+
+
+def _title(key: str) -> str:
+    return _TITLES.get(key) or (key.capitalize() if key.islower() else key)
+
+
+def _curve(name: str, x: Any, y: Any) -> list[Line]:
+    return [Line(name, x, y, styles([name])[name])]
+
+
+def _ranked(scores: Scores) -> list[Part]:
+    keys = [key for key in ("top1", "top5", "top10", "mAP", "mINP", *_COUNTS) if key in scores]
+    table = Table("scores", list(map(_title, keys)), [[scores[key] for key in keys]], digits=2)
+    rules = [f"{scores['metric'].capitalize()} distance"]
+    if "ap" in scores:
+        rules += [
+            f"{scores['ap']} AP",
+            "camera rule" if scores["camera_rule"] else "no camera rule",
+        ]
+    curve = _curve("CMC", np.arange(1, len(scores["cmc"]) + 1), scores["cmc"])
+    return [table, f"In percent. {', '.join(rules)}.", Plot("cmc", "Rank", "Found (%)", curve)]
+
+
+def _pairs(scores: Scores) -> list[Part]:
+    rates, roc = scores["at_far"], scores["roc"]
+    header = ["Accuracy", *(f"TAR at FAR {far}" for far in rates), "Pairs", "Folds"]
+    accuracy = Estimate(scores["accuracy"], None, scores["deviation"]) if scores["folds"] else None
+    row = [accuracy, *(rate["TAR"] for rate in rates.values())]
+    table = Table("scores", header, [[*row, scores["pairs"], len(scores["folds"]) or 1]], digits=2)
+    far, tar = np.array(roc["FAR"]), np.array(roc["TAR"])
+    curve = _curve("ROC", far[far > 0], tar[far > 0])
+    plot = Plot("roc", "False accepts (%)", "True accepts (%)", curve, "log")
+    return [table, "In percent, with the deviation over folds.", plot]
+
+
+def _distractors(scores: Scores) -> list[Part]:
+    by_size = {int(size): ranks for size, ranks in scores["by_distractors"].items()}
+    names = {key: f"Rank-{key.removeprefix('rank')}" for key in by_size[scores["distractors"]]}
+    rows = [[size, *ranks.values()] for size, ranks in by_size.items()]
+    looks = styles(names)
+    lines = [
+        Line(name, list(by_size), [ranks[key] for ranks in by_size.values()], looks[key])
+        for key, name in names.items()
+    ]
+    curve = _curve(f"{scores['distractors']:,} distractors", scores["cmc_ranks"], scores["cmc"])
+    return [
+        Table("scores", ["Distractors", *names.values()], rows, digits=2),
+        f"In percent of {scores['trials']:,} trials. {scores['metric'].capitalize()} distance.",
+        Plot("distractors", "Distractors", "Found (%)", lines, "log"),
+        Plot("cmc", "Rank", "Found (%)", curve, "log"),
+    ]
+
+
+def _estimate(point: Scores | None) -> Cell:
+    return Estimate(point["mean"], None, point["deviation"]) if point else None
+
+
+def _step_line(result: Scores, curve: list[Scores], last: int, look: Any) -> Line:
+    flat = "reference, trained once" in result["marks"]
+    steps = [1, last] if flat else [point["step"] for point in curve]
+    means, deviations = np.array([[p["mean"], p["deviation"] or 0] for p in curve * (1 + flat)]).T
+    look = look._replace(dashes=(4, 2), marker="") if flat else look
+    return Line(result["method"], steps, means, look, means - deviations, means + deviations)
+
+
+def _columns(results: list[Scores]) -> list[tuple[str, str]]:
+    found = ((name, key) for r in results for name, own in r["final"].items() for key in own)
+    return list(dict.fromkeys(found))
+
+
+def _steps(scores: Scores) -> list[Part]:
+    results, columns = scores["results"], _columns(scores["results"])
+    header: list[Heading] = ["Method", *((name, _title(key)) for name, key in columns)]
+    rows: list[list[Cell]] = [
+        [
+            result["method"],
+            *(_estimate(result["final"].get(name, {}).get(key)) for name, key in columns),
+            *(result["steps"], len(result["seeds"]), "; ".join(result["marks"])),
+        ]
+        for result in results
+    ]
+    looks, last = styles(r["method"] for r in results), max(r["steps"] for r in results)
+    parts: list[Part] = [
+        Table("final", [*header, "Steps", "Seeds", "Note"], rows, digits=2),
+        "After the last step, in percent, as mean ± deviation over seeds. "
+        f"{scores['metric'].capitalize()} distance, {scores['ap']} AP.",
+    ]
+    for name, key in columns:
+        curves = [(result, result["curves"].get(name, {}).get(key)) for result in results]
+        lines = [_step_line(r, curve, last, looks[r["method"]]) for r, curve in curves if curve]
+        caption = f"{_title(key)} on {name}, with a band of one deviation."
+        parts.append(Plot(f"{name}-{key}", "Step", f"{_title(key)} (%)", lines, caption=caption))
+    return parts
+
+
+def step_details(scores: Scores, record: dict[str, Any]) -> list[Section]:
+    results, columns, rows = scores["results"], _columns(scores["results"]), []
+    for result in results:
+        points = {
+            (name, key, point["step"]): point
+            for name, own in result["curves"].items()
+            for key, curve in own.items()
+            for point in curve
+        }
+        for step in sorted({step for *_, step in points}):
+            cells = (_estimate(points.get((*column, step))) for column in columns)
+            rows.append([result["method"], step, *cells])
+    header: list[Heading] = ["Method", "Step", *((name, _title(key)) for name, key in columns)]
+    made = [part for key in ("recipe", "methods") if isinstance(part := record.get(key), dict)]
+    lines = [f"{name}: {json.dumps(value)}" for part in made for name, value in part.items()]
+    return [
+        Section("Every step", [Table("steps", header, rows, digits=2)]),
+        Section("Training", [Code("\n".join(lines))] if lines else []),
+    ]
+
+
+def parts_of(scores: Scores) -> list[Part]:
+    """The main table first, and then a line on how to read it."""
+    shown = {"pairs": _pairs, "distractors": _distractors, "steps": _steps}
+    return shown.get(scores["protocol"], _ranked)(scores)
