@@ -33,7 +33,8 @@ class Mine:
         loss = nn.functional.cross_entropy(batch.logits, batch.labels)
         if batch.step == 1:
             return loss
-        return loss + self.weight * (batch.embeddings - batch.old_embeddings).square().mean(1).mean()
+        moved = (batch.embeddings - batch.old_embeddings).square().mean(1)
+        return loss + self.weight * moved.mean()
 
 class Broken:
     def __call__(self, batch):
