@@ -11,27 +11,21 @@ import click
 
 from evaluators.identity.embeddings import Scores
 from evaluators.identity.showing import parts_of
+from evaluators.report.folder import check_page
 from evaluators.report.page import Alert, Code, Section, write_report
-from evaluators.report.tables import Cell, Estimate, Table
+from evaluators.report.tables import Table
 from stream.atomic import replacing
 from stream.progress import log
 from stream.terminal import print_table
 
 FORMAT = 1
-
-
-def _cell(cell: Cell) -> str:
-    if isinstance(cell, Estimate):
-        return _cell(cell.value) + ("" if cell.deviation is None else f" ± {cell.deviation:.2f}")
-    if cell is None or isinstance(cell, str):
-        return cell or ""
-    return f"{cell:,}" if isinstance(cell, int) else f"{cell:.2f}"
-
-
-def _print(table: Table) -> None:
-    header = [name if isinstance(name, str) else "\n".join(name) for name in table.header]
-    left = [column for column, cell in enumerate(table.rows[0]) if isinstance(cell, str)]
-    print_table(header, (list(map(_cell, row)) for row in table.rows), left)
+_TITLES = {
+    "retrieval": "Retrieval of unseen identities",
+    "centres": "Nearest class centre",
+    "pairs": "Verification of pairs",
+    "distractors": "Identification among distractors",
+    "steps": "Unseen identities, step by step",
+}
 
 
 def hand_over(
@@ -45,16 +39,17 @@ def hand_over(
         click.echo(json.dumps(scores))
     else:
         assert isinstance(table, Table)
-        _print(table)
+        print_table(*table.plain())
         click.echo(legend)
     if out:
+        check_page(out)
         command = shlex.join(["score-identities", *sys.argv[1:]])
         sections = [
             Section("", [*map(Alert, scores["warnings"]), *parts]),
             *more,
             Section("Scoring", [Code(f"{command}\n# replay-stream {version('replay-stream')}")]),
         ]
-        page = write_report(out, f"Identities: {protocol}", sections)
+        page = write_report(out, _TITLES[protocol], sections)
         with replacing(out / "scores.json") as temporary:
             temporary.write_text(json.dumps(scores, indent=1) + "\n")
         log.info("Report: %s", page)

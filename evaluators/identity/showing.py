@@ -7,7 +7,7 @@ import numpy as np
 
 from evaluators.identity.embeddings import Scores
 from evaluators.report.figures import Line, Plot, styles
-from evaluators.report.page import Code, Part, Section
+from evaluators.report.page import Code, Folded, Part, Section
 from evaluators.report.tables import Cell, Estimate, Heading, Table
 
 _TITLES = {"top1": "Top-1", "top5": "Top-5", "top10": "Top-10", "centre_top1": "Centre Top-1"}
@@ -123,7 +123,7 @@ def step_details(scores: Scores, record: dict[str, Any]) -> list[Section]:
     made = [part for key in ("recipe", "methods") if isinstance(part := record.get(key), dict)]
     lines = [f"{name}: {json.dumps(value)}" for part in made for name, value in part.items()]
     return [
-        Section("Every step", [Table("steps", header, rows, digits=2)]),
+        Section("", [Folded("Every step", Table("steps", header, rows, digits=2))]),
         Section("Training", [Code("\n".join(lines))] if lines else []),
     ]
 

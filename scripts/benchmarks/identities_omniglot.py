@@ -21,7 +21,7 @@ RECIPE: dict[str, Any] = {
     "backbone": f"{Path(__file__).with_name('identities_network.py')}:small",
     "size": (20, 20),
     "dim": 64,
-    "epochs": 10,
+    "epochs": 6,
     "batch": 128,
     "later_rate": 0.1,
     "shift": 1,

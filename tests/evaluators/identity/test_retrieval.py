@@ -74,6 +74,22 @@ def test_ties_go_to_the_earlier_row_and_their_range_is_given():
     assert assert_plain(plain.people(3))["warnings"] == []
 
 
+@pytest.mark.parametrize(
+    ("people", "metric", "expected"),
+    [
+        ((0, 60, 400, 8, 15, 2, 1), "euclidean", [40.0, 81.6667, 100.0, 27.4169]),
+        ((1, 60, 400, 32, 90, 3, 2), "euclidean", [6.8966, 15.5172, 72.4138, 9.5163]),
+        ((2, 60, 400, 128, 15, 4, 3), "cosine", [45.0, 86.6667, 100.0, 24.7415]),
+        ((3, 60, 400, 515, 90, 5, 4), "cosine", [10.0, 40.0, 88.3333, 14.3929]),
+    ],
+)
+def test_equal_to_torchreid(people, metric, expected):
+    """Ranks 1, 5 and 50 and mAP from torchreid 0.2.5's eval_market1501, with the junk removed."""
+    scores = score_retrieval(**plain.people(*people), metric=metric)
+    found = [*(scores["cmc"][rank - 1] for rank in (1, 5, 50)), scores["mAP"]]
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
 def test_known_answers():
     assert doctest.testmod(public) == (0, 2)
     one = {"query_f": [[0]], "query_label": [0], "gallery_f": [[1], [2], [3]]}
@@ -184,6 +200,9 @@ def test_table_and_files(score, tmp_path):
         "retrieval", "x.npz"
     )
     assert (tmp_path / "out/figures/cmc.pdf").read_bytes().startswith(b"%PDF")
+    (page := tmp_path / "out/report.html").write_text("mine")
+    assert "not from replay-stream" in score.run("retrieval", "x.npz", "--out=out").stderr
+    assert page.read_text() == "mine"
 
 
 def test_no_matrix_of_queries_by_gallery_is_made():
