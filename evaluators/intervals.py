@@ -1,8 +1,11 @@
 """95% intervals by a block bootstrap, since neighbouring rows are right or wrong together.
 
-The rows are cut into 24 consecutive blocks, and those into 8 periods. A replicate redraws each
-period from its own three blocks, so that a head's steady progress is not taken for noise. It draws
-two and weighs them by 3/2, which makes the variance unbiased (Rao and Wu's rescaling).
+The rows are cut into consecutive blocks, and the blocks into periods. A replicate redraws each
+period from its own blocks, so that less of a head's steady progress is taken for noise. From m
+blocks it draws m - 1 and weighs them by m / (m - 1), which makes the variance unbiased.
+
+Short blocks give a steady estimate. Long ones hold long bursts, and the luck of what a head has
+learned, which outlasts any burst. Both are tried, and the wider interval stands.
 """
 
 import math
@@ -12,9 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_PERIODS, _PER_PERIOD, _REPLICATES = 8, 3, 4000
-BLOCKS = _PERIODS * _PER_PERIOD
-_NORMAL, _STUDENT = 1.959964, 2.119905  # At 97.5%; Student's for 8 * (3 - 1) degrees of freedom.
+BLOCKS, _REPLICATES = 24, 4000
+_NORMAL = 1.959964
+# Periods, blocks in each, and Student's 97.5% point for periods * (blocks - 1) degrees of freedom.
+_CUTS = (8, 3, 2.119905), (2, 4, 2.446912)
 Blocks = NDArray[Any]  # (2, BLOCKS): the correct rows of each block, and its scored rows.
 
 
@@ -25,10 +29,11 @@ def in_blocks(totals: NDArray[Any], blocks: int = BLOCKS) -> Blocks:
 
 
 @cache
-def _weights() -> NDArray[Any]:
-    chances, shape = [1 / _PER_PERIOD] * _PER_PERIOD, (_REPLICATES, _PERIODS)
-    draws = np.random.default_rng(0).multinomial(_PER_PERIOD - 1, chances, shape)
-    return draws.reshape(_REPLICATES, BLOCKS) * (_PER_PERIOD / (_PER_PERIOD - 1))
+def _weights(periods: int, each: int) -> NDArray[Any]:
+    """(replicates, BLOCKS)."""
+    rng = np.random.default_rng(0)
+    draws = rng.multinomial(each - 1, [1 / each] * each, (_REPLICATES, periods))
+    return draws.reshape(_REPLICATES, -1).repeat(BLOCKS // (periods * each), 1) * each / (each - 1)
 
 
 def accuracy(blocks: Blocks) -> float:
@@ -41,7 +46,7 @@ def _pulls(blocks: Blocks) -> NDArray[np.float64]:
 
 
 def _reach(pulls: NDArray[np.float64]) -> float:
-    return _STUDENT * float((_weights() @ pulls).std())
+    return max(student * float((_weights(*cut) @ pulls).std()) for *cut, student in _CUTS)
 
 
 def interval(blocks: Blocks) -> list[float]:

@@ -7,11 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.blind import Blind
+from evaluators.heads.interface import NONE
 from evaluators.scoring import Scoring
 from stream.horizon import horizon
 
 WINDOWS = (1, 5, 25, 100)
 STEP = 2**16  # Horizons at a time: their predictions stay in the CPU's cache for all delays.
+
+
+def _guesses(labels: NDArray[np.int32], window: int) -> NDArray[np.int32]:
+    """Element i is the guess from the labels before i."""
+    return np.insert(labels[:-1], 0, NONE) if window == 1 else Blind(window).after_each(labels)[:-1]
 
 
 def blind_counts(
@@ -29,6 +35,7 @@ def blind_counts(
     labels = learned[warm:]
     rows = len(labels)
     batch = min(batch, rows)
+    narrow = np.int16 if learned.max() < 2**15 else np.int32  # Twice as many to an instruction.
 
     def first_row(reached: int, delay: int) -> int:
         """The first row whose horizon is at least `reached`."""
@@ -37,7 +44,7 @@ def blind_counts(
     def of_horizons(low: int, high: int) -> NDArray[np.int64]:
         start = max(0, warm + low - max(WINDOWS))
         recent = learned[start : warm + high]
-        guesses = [Blind(w).after_each(recent)[warm + low - start : -1] for w in WINDOWS]
+        guesses = [_guesses(recent, w)[warm + low - start :].astype(narrow) for w in WINDOWS]
         found = np.zeros((len(delays), len(WINDOWS) + 1), np.int64)
         for at, delay in enumerate(delays):
             first, stop = first_row(low, delay), first_row(high, delay)
@@ -51,7 +58,8 @@ def blind_counts(
                     sizes = np.diff(starts.clip(piece), append=end)
                     known = horizon(starts, batch, delay) - low
                     spread = [guess[known].repeat(sizes) for guess in guesses]
-                scored, truth = scoring.of_range(piece, end, batch, delay), labels[piece:end]
+                scored = scoring.of_range(piece, end, batch, delay)
+                truth = labels[piece:end].astype(narrow)
                 for window, guess in enumerate(spread):
                     hits = guess == truth
                     found[at, window] += np.count_nonzero(hits if scored is None else hits & scored)

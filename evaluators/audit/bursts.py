@@ -65,6 +65,7 @@ def audit_bursts(
 ) -> dict[str, Any]:
     """`delays` are scored too, but have no say in the delay that is named."""
     stream, tried = labels.stream, tried_delays(len(labels.stream))
+    test = labels.test
     every = sorted({*tried, *delays})
     counts = blind_counts(labels.learned, labels.warm_rows, scoring, batch, every, pool)
     accuracy = counts[:, :-1] / np.maximum(counts[:, -1:], 1)
@@ -81,6 +82,7 @@ def audit_bursts(
         "chance": chance,
         "margin": margin,
         "mean_burst": len(stream) / bursts,
+        "test_mean_burst": None if test is None else len(test) / (len(test) - _repeats(test, 1)),
         "delay": None if period else delay,
         "period": period,
         "longest_tried": tried[-1],

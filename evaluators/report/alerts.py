@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from evaluators.audit.verdict import burst_warning, duplicate_warning, rival_delays
-from evaluators.intervals import BLOCKS
 from evaluators.report.boards import Board, conditions
 from evaluators.report.page import Alert
 from evaluators.report.searches import missed_recall
 
-_BURSTS_PER_BLOCK = 5  # With fewer, intervals were too narrow in simulation.
+_ENOUGH_BURSTS = 100  # With fewer, intervals fall short of 95% in simulation.
+_LONG_BURST = 3  # Shuffled labels repeat too, when there are few classes.
 
 
 def incomparable(boards: list[Board]) -> list[str]:
@@ -37,12 +37,16 @@ def _of_audit(board: Board) -> Iterator[str]:
     for audit in board.audits[:1]:
         if audit["duplicates"] and audit["duplicates"]["rows"]:
             yield duplicate_warning(audit)
-        rows = board.runs[0].summary["protocol"]["rows"]
-        if rows / BLOCKS < _BURSTS_PER_BLOCK * audit["mean_burst"]:
-            yield (
-                f"The stream has only {round(rows / audit['mean_burst']):,} bursts of one label, "
-                "so the intervals of a_T may be too narrow."
-            )
+        summary = board.runs[0].summary
+        for rows, burst, split, score in (
+            (summary["protocol"]["rows"], audit["mean_burst"], "stream", "a_T"),
+            (summary["data"]["rows"].get("test"), audit["test_mean_burst"], "test split", "IR"),
+        ):
+            if rows and burst > _LONG_BURST and rows / burst < _ENOUGH_BURSTS:
+                yield (
+                    f"The {split} has only {round(rows / burst):,} bursts of one label, so the "
+                    f"intervals of {score} may be too narrow."
+                )
 
 
 def alerts(board: Board) -> list[Alert]:

@@ -65,13 +65,15 @@ def _over_time(board: Board, looks: Looks) -> list[Part]:
 def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
     parts += curves.against_cost(board, board.delays[0], looks)
-    if searched := [entry for entry in board.entries if entry["kind"] == "neighbours"]:
-        cached = any(entry.run.summary["search"]["cached"] for entry in searched)
-        parts.append(
-            "The time of a neighbour head includes the whole of its run's search."
-            + " A graph read from the cache costs far less than computing it did." * cached
-        )
-    return parts
+    searches = [e.run.summary["search"] for e in board.entries if e["kind"] == "neighbours"]
+    notes = {
+        "The first run after an install spends some of its time compiling.": True,
+        "The time of a neighbour head includes the whole of its run's search.": searches,
+        "That graph was read from the cache: computing it takes far longer.": any(
+            search["cached"] for search in searches
+        ),
+    }
+    return [*parts, " ".join(note for note, holds in notes.items() if holds)]
 
 
 def _sections(board: Board, looks: Looks) -> Iterator[tuple[str, list[Part]]]:

@@ -23,8 +23,10 @@ _DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
 _MARKERS = "os^DvPX"  # 6, 5 and 7 share no factor, so 210 styles differ.
 _WIDTH, _HEIGHT, _LEGEND_LINE = 4.6, 3.0, 0.17  # Inches.
 _MARKED_POINTS = 30
+_FORMULAS = {"a_t": "$a_t$", "a_T": "$a_T$", "IR_h": "IR$_h$"}  # Axis labels, on paper.
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,
+    "mathtext.default": "regular",  # A second font would double the time of a PDF.
     "svg.fonttype": "none",
     "svg.hashsalt": "replay-stream",
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
@@ -131,10 +133,14 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
     from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
     axes = figure.add_axes((0.145, 0.16, 0.82, 0.81))
-    axes.set_xscale(plot.x_scale, **({"linthresh": 1} if plot.x_scale == "symlog" else {}))
+    axes.set_xscale(
+        plot.x_scale, **({"linthresh": 1, "linscale": 0.4} if plot.x_scale == "symlog" else {})
+    )
     xs = np.concatenate([np.asarray(line.x, float) for line in plot.lines] or [np.ones(1)])
     if plot.x_scale == "linear":
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=bool((xs == xs.round()).all())))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(6, steps=[1, 2, 5, 10], integer=bool((xs == xs.round()).all()))
+        )
     elif plot.x_scale == "log" and xs.max() < 100 * xs.min():
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_minor_locator(NullLocator())
@@ -188,6 +194,9 @@ def draw(plot: Plot) -> Drawn:
         axes = _axes(figure, plot)
         handles = [_draw_line(axes, line, f"line-{i}") for i, line in enumerate(plot.lines)]
         svg = saved("svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        for label in axes.xaxis.label, axes.yaxis.label:
+            if formula := _FORMULAS.get(label.get_text()):
+                label.set(text=formula, parse_math=True)
         if handles:
             _add_legend(figure, handles, [line.name for line in plot.lines])
         return Drawn(
