@@ -1,8 +1,7 @@
 """95% intervals by a block bootstrap, since neighbouring rows are right or wrong together.
 
-The rows are cut into consecutive blocks, and the blocks into periods. A replicate redraws each
-period from its own blocks, so that less of a head's steady progress is taken for noise. From m
-blocks it draws m - 1 and weighs them by m / (m - 1), which makes the variance unbiased.
+The rows are cut into consecutive blocks. A trend is fitted to the blocks' scores, so that a head's
+steady progress is not taken for noise, and each replicate redraws the blocks' residuals.
 
 Short blocks give a steady estimate. Long ones hold long bursts, and the luck of what a head has
 learned, which outlasts any burst. Both are tried, and the wider interval stands.
@@ -17,8 +16,12 @@ from numpy.typing import NDArray
 
 BLOCKS, _REPLICATES = 24, 4000
 _NORMAL = 1.959964
-# Periods, blocks in each, and Student's 97.5% point for periods * (blocks - 1) degrees of freedom.
-_CUTS = (8, 3, 2.119905), (2, 4, 2.446912)
+_MIDDLES = (np.arange(8) + 0.5) / 8
+# The terms of the trend (blocks, terms), and Student's 97.5% point for blocks - terms degrees.
+_CUTS = {
+    "short": (np.eye(8).repeat(3, axis=0), 2.119905),  # A level for each three blocks.
+    "long": (np.stack([np.ones(8), _MIDDLES, np.log(_MIDDLES)], axis=1), 2.570582),
+}
 Blocks = NDArray[Any]  # (2, BLOCKS): the correct rows of each block, and its scored rows.
 
 
@@ -29,11 +32,14 @@ def in_blocks(totals: NDArray[Any], blocks: int = BLOCKS) -> Blocks:
 
 
 @cache
-def _weights(periods: int, each: int) -> NDArray[Any]:
-    """(replicates, BLOCKS)."""
-    rng = np.random.default_rng(0)
-    draws = rng.multinomial(each - 1, [1 / each] * each, (_REPLICATES, periods))
-    return draws.reshape(_REPLICATES, -1).repeat(BLOCKS // (periods * each), 1) * each / (each - 1)
+def _weights(cut: str) -> NDArray[np.float64]:
+    """(replicates, BLOCKS), scaled so that the replicates' deviation is the interval's reach."""
+    trend, student = _CUTS[cut]
+    blocks, terms = trend.shape
+    draws = np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _REPLICATES)
+    of_residuals = draws - draws @ trend @ np.linalg.pinv(trend)
+    scale = student * math.sqrt(blocks / (blocks - terms))  # Fitting shrinks the residuals.
+    return np.asarray(scale * of_residuals.repeat(BLOCKS // blocks, axis=1))
 
 
 def accuracy(blocks: Blocks) -> float:
@@ -46,7 +52,7 @@ def _pulls(blocks: Blocks) -> NDArray[np.float64]:
 
 
 def _reach(pulls: NDArray[np.float64]) -> float:
-    return max(student * float((_weights(*cut) @ pulls).std()) for *cut, student in _CUTS)
+    return max(float((_weights(cut) @ pulls).std()) for cut in _CUTS)
 
 
 def interval(blocks: Blocks) -> list[float]:

@@ -13,7 +13,9 @@ from evaluators.report.page import Alert, Code, Folded, Part, Section, report_fi
 from evaluators.report.saved import SavedRun, read_runs
 from evaluators.report.searches import search_parts
 from evaluators.report.tables import Cell, Table
+from evaluators.run_folder import SUMMARY
 from evaluators.table import settings_line
+from stream.errors import InputError
 
 _DELAYS_DRAWN = 3
 _INTERVALS = (
@@ -55,16 +57,20 @@ def _bursts(board: Board, looks: Looks) -> list[Part]:
     return [text, curves.over_delay(board, looks), curves.blind(board), table]
 
 
-def _over_time(board: Board, looks: Looks) -> list[Part]:
+def _drawn_delays(board: Board) -> list[int]:
     every = board.delays
-    drawn = every if len(every) <= _DELAYS_DRAWN else [every[0], every[len(every) // 2], every[-1]]
+    return every if len(every) <= _DELAYS_DRAWN else [every[0], every[len(every) // 2], every[-1]]
+
+
+def _over_time(board: Board, looks: Looks) -> list[Part]:
+    drawn = _drawn_delays(board)
     plots = [draw(board, d, looks) for d in drawn for draw in (curves.online, curves.windowed)]
-    return [*plots, *["Curves at the other delays are in a_t.csv."] * (drawn != every)]
+    return [*plots, *["Curves at the other delays are in a_t.csv."] * (drawn != board.delays)]
 
 
 def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
-    parts += curves.against_cost(board, board.delays[0], looks)
+    parts += [plot for d in _drawn_delays(board) for plot in curves.against_cost(board, d, looks)]
     searches = [e.run.summary["search"] for e in board.entries if e["kind"] == "neighbours"]
     notes = {
         "The first run after an install spends some of its time compiling.": True,
@@ -100,13 +106,15 @@ def _reproduction(run: SavedRun) -> list[Part]:
     summary = run.summary
     return [
         Code(summary["command"]),
-        f"{run.name} ran on {listed(summary['versions'])}. "
+        f"Saved as {run.name}, by {listed(summary['versions'])}. "
         f"Fingerprints of its data: {listed(summary['data']['fingerprints'])}.",
     ]
 
 
 def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
     runs = read_runs(folders)
+    if (out / SUMMARY).exists() and [run.folder for run in runs] != [out.resolve()]:
+        raise InputError(f"{out} holds a run, whose own report would be lost. Change --out.")
     boards = boards_of(runs)
     looks, several = curves.looks_of(boards), len(boards) > 1
     paper = rankings.paper_table(boards)

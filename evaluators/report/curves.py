@@ -23,7 +23,7 @@ Looks = Mapping[str, Style]
 def looks_of(boards: list[Board]) -> Looks:
     """Colours are for the heads that see features. Blind ones are black or grey."""
     entries = [entry for board in boards for entry in board.entries]
-    windows = {e.head: e["options"]["window"] for e in entries if e["kind"] == "blind"}
+    windows = {e.head: e["options"].get("window") for e in entries if e["kind"] == "blind"}
     looks = styles(entry.head for entry in entries if entry.head not in windows)
     for at, (head, window) in enumerate(windows.items()):
         other = Style("#666666", (2 + 2 * at, 1.5), "x")
@@ -117,4 +117,5 @@ def against_cost(board: Board, delay: int, looks: Looks) -> list[Plot]:
     timed = [entry for entry in board.at(delay) if entry.seconds]
     lines = [_with_intervals(entry.head, [entry.seconds], [entry], looks) for entry in timed]
     caption = f"a_T at delay {delay} against time, with 95% intervals"
-    return [Plot(f"cost{board.suffix}", "seconds", "a_T", lines, "log", caption)] if lines else []
+    plot = Plot(_named("cost", board, delay), "seconds", "a_T", lines, "log", caption)
+    return [plot] if lines else []

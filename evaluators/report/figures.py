@@ -143,6 +143,8 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
         )
     elif plot.x_scale == "log" and xs.max() < 100 * xs.min():
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        if xs.max() < 4 * xs.min():  # Left alone, the axis has too few ticks, or even no width.
+            axes.set_xlim(xs.min() / 2, xs.max() * 2)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(_tick)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))

@@ -5,6 +5,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,26 @@ from evaluators.counts import Counts
 from evaluators.run_folder import COUNTS, FORMAT, SUMMARY
 from stream.errors import InputError
 
-_NEEDED = ("data", "protocol", "search", "audit", "IR_spans", "classes", "command", "versions")
-_DAMAGE = ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile
+_OF_A_RESULT = "head kind options delay batch cost seed correct scored seconds tuned error"
+# The fields that a report reads, under the path of what holds them. * is each item or value.
+_NEEDED = {
+    "": "data protocol search audit IR_spans classes command versions results baselines",
+    "data": "store synthetic rows fingerprints",
+    "protocol": "name metric scale restore_norms warm_start unscored score batch rows partial "
+    "departures",
+    "search": "mode cached seconds",
+    "search.audit": "wanted rows recall interval over_time test heads",
+    "audit": "chance margin mean_burst test_mean_burst delay period longest_tried windows delays "
+    "blind scored duplicates",
+    "audit.duplicates": "rows of",
+    "IR_spans.*": "test_rows",
+    "results.*": _OF_A_RESULT,
+    "baselines.*": _OF_A_RESULT,
+}
+_DAMAGE = (
+    *(ValueError, KeyError, TypeError, AttributeError, EOFError, NotImplementedError),
+    *(zipfile.BadZipFile, FileNotFoundError),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +47,22 @@ class SavedResult:
 @dataclass(frozen=True, eq=False)
 class SavedRun:
     name: str
+    folder: Path
     summary: dict[str, Any]
     results: list[SavedResult]  # Without those that failed.
+
+
+def _check_fields(summary: dict[str, Any]) -> None:
+    for path, fields in _NEEDED.items():
+        holders: list[Any] = [summary]
+        for step in filter(None, path.split(".")):
+            if step == "*":
+                holders = [v for h in holders for v in (h.values() if isinstance(h, dict) else h)]
+            else:
+                holders = [holder[step] for holder in holders if holder.get(step) is not None]
+        for holder, field in product(holders, fields.split()):
+            if field not in holder:
+                raise KeyError(field)
 
 
 def _results(folder: Path, summary: dict[str, Any]) -> list[SavedResult]:
@@ -61,9 +94,9 @@ def _read(folder: Path, name: str) -> SavedRun:
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
         if (found := summary["format"]) == FORMAT:
-            summary |= {key: summary[key] for key in _NEEDED}
-            return SavedRun(name, summary, _results(folder, summary))
-    except (*_DAMAGE, FileNotFoundError) as error:
+            _check_fields(summary)
+            return SavedRun(name, folder.resolve(), summary, _results(folder, summary))
+    except _DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{folder} is damaged ({cause}). Copy it or run it again.") from None
     raise InputError(f"{folder} has format {found}, and this reads {FORMAT}. Update replay-stream.")

@@ -79,6 +79,16 @@ def test_names_stay_text_in_a_figure_whatever_the_users_settings(monkeypatch):
     assert drawn.png.startswith(b"\x89PNG")
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("scale", "x"), [("linear", []), ("symlog", [0]), ("log", [1e-3]), ("log", [100, 100])]
+)
+def test_a_plot_of_one_point_or_none_is_drawn(scale, x):
+    ones = np.ones(len(x))
+    line = Line("a", x, ones / 2, styles("a")["a"], ones / 3, ones)
+    assert "nan" not in draw(Plot("p", "x", "y", [line] * bool(x), scale)).svg
+
+
 def test_names_stay_text_on_the_page(browser, tmp_path):  # noqa: F811
     name = AWKWARD[0]
     plots = [plot_of(styles(AWKWARD), stem) for stem in "pq"]
