@@ -46,6 +46,11 @@ def as_html(text: str) -> str:
     return html.escape(one_line(text))
 
 
+def _as_html_cell(text: str) -> str:
+    """A head's name may break between its options."""
+    return re.sub(r",(?=\S)", ",<wbr>", as_html(text))
+
+
 def _as_markdown(text: str) -> str:
     # An underscore between letters or digits marks nothing, and a_T is easier to read bare.
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
@@ -104,7 +109,7 @@ class Table:
                 return number(cell)
             parts = [number(cell.value)]
             if cell.deviation is not None:
-                parts.append(f"{pm} {number(cell.deviation)}")
+                parts.append(aside.format(f"{pm} {number(cell.deviation)}"))
             if cell.interval is not None:
                 parts.append(aside.format(f"[{', '.join(map(number, cell.interval))}]"))
             return " ".join(parts)
@@ -162,7 +167,7 @@ class Table:
 
         groups, names = self._levels
         above = "".join(f'<th class="group" colspan="{n}">{as_html(g)}</th>' for g, n in groups)
-        rows = self._shown(as_html, minus="\N{MINUS SIGN}", aside="<small>{}</small>")
+        rows = self._shown(_as_html_cell, minus="\N{MINUS SIGN}", aside="<small>{}</small>")
         return (
             f'<table id="{as_html(self.name)}">\n<thead>{above and f"<tr>{above}</tr>"}'
             f"{line('th', list(map(as_html, names)))}</thead>\n"

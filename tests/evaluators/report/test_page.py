@@ -23,10 +23,13 @@ PLOTS = ["delay", "blind", "a_t", "windowed", "ir_h", "cost"]
 TWENTY = [
     *(f"knn:k={k}" for k in range(1, 13)),
     *(f"knn:k={k},weights=distance,ties=smallest" for k in (4, 8, 16)),
-    *("acm", "ncm", "ncm:score=cosine", "blind", "blind:window=7"),
+    *("acm", "ncm", "er:batch=16", "blind", "blind:window=7"),
 ]
 HOSTILE = ["<script>alert(1)</script>", "$\\frac$", "_a_b", "100% #1 & {", "=1+1", "[red]x\x1b[2J"]
 SHOWN = [name.replace("\x1b", "\\x1b") for name in HOSTILE]
+_HIDDEN_COLUMNS = """
+return [...document.querySelectorAll(".table")].filter(t => t.scrollWidth > t.clientWidth).length;
+"""
 _STROKES = """
 const stroke = element => getComputedStyle(element).stroke;
 return [...document.querySelectorAll("figure")].flatMap(figure =>
@@ -53,6 +56,7 @@ def test_the_page_alone_is_whole_and_readable(heads, browser, tmp_path):  # noqa
         for summary in browser.driver.find_elements("tag name", "summary"):
             summary.click()
         assert browser.faults() == []
+    assert browser.driver.execute_script(_HIDDEN_COLUMNS) == 0
     assert browser.texts("h2") == SECTIONS
     ranked = sorted(run.results + run.baselines, key=lambda result: -result.a_T)
     assert browser.texts("#leaderboard td:first-child") == [result.head for result in ranked]
