@@ -27,6 +27,16 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("stream.neighbours.graph.BLOCK_ROWS", 100)
 
 
+@pytest.fixture
+def short_epochs(monkeypatch):
+    """So that a few thousand rows go through lists, several epochs, batches and blocks."""
+    from stream.neighbours.approx.epochs import Lengths
+
+    lengths = Lengths(exact=512, step=64, recent=64, look=128, patience=8)
+    monkeypatch.setattr("stream.neighbours.approx.search.LENGTHS", lengths)
+    monkeypatch.setattr("stream.neighbours.graph.BLOCK_ROWS", 700)
+
+
 class Command:
     def __init__(self, main):
         self.main = main

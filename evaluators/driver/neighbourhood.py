@@ -62,7 +62,8 @@ class Neighbourhood:
     ) -> None:
         """queries: their rows in the split, ascending."""
         self.queries, self.test = queries, test
-        self._rows, distances = map(np.ascontiguousarray, block)
+        self._rows = np.ascontiguousarray(block.rows)
+        distances = np.ascontiguousarray(block.distances)
         self.neighbours = Neighbours(
             *map(read_only, (_gathered(labels.learned, self._rows), distances))
         )

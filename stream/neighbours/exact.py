@@ -156,7 +156,7 @@ class ExactSearch:
 
         def result(part: slice, chunk: tuple[Queries, Any]) -> tuple[Any, Any]:
             best = chunk[0].best
-            return merged(best, *(a[part] for a in known.block)) if known else ranked(best)
+            return merged(best, *known.block.at(part)) if known else ranked(best)
 
         chunks = list(pool.map(chunk_of, parts))
         firsts = range(int(starts[0]), stop, tiling.tile_rows)[::-1]

@@ -54,7 +54,7 @@ def _without_copies(coded: Coded, lists: int, keep: int) -> Coded:
         records = records.view(f"V{records.strides[0]}")[:, 0]
         order = records.argsort(kind="stable")
         wanted[members[order[keep:]]] = records[order[keep:]] != records[order[:-keep]]
-    return coded if wanted.all() else Coded(*(column[wanted] for column in coded))
+    return coded if wanted.all() else Coded._make(column[wanted] for column in coded)
 
 
 def _on_disk(lists: Lists, scratch: Scratch) -> Lists:
@@ -146,7 +146,7 @@ class ListIndex:
         def search(lists: Lists, everyone: Probing, part: slice) -> None:
             # The nearest lists go first, so that few rows of the others survive.
             phases = np.split(probes[part], [max(1, partition.probes // 16)], axis=1)
-            scan(self._tile, lists, Probing(*(a[part] for a in everyone)), phases, kept[part])
+            scan(self._tile, lists, Probing._make(a[part] for a in everyone), phases, kept[part])
 
         for own in pool.map(prepare, range(0, count, _ROWS_PER_TASK)):
             self._add(own)

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
 from stream.neighbours.approx.gap_tile import LARGEST_CODE
@@ -67,4 +68,5 @@ def encode_residual(
         return context.make_tuple(b, signature.return_type, [scale, b.fmul(squared, F32(0.5))])
 
     whole = types.int64
-    return types.UniTuple(types.float32, 2)(rows, whole, centres, whole, codes, whole, whole), emit
+    pair = UniTuple(types.float32, 2)
+    return pair(rows, whole, centres, whole, codes, whole, whole), emit

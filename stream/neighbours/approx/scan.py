@@ -166,7 +166,7 @@ def _sweep(
     values, begins, cuts = queries
     for which in range(len(lists.sizes)):
         base, rows = lists.firsts[which] * PANEL, lists.sizes[which]
-        low = high = size = np.int64(0)
+        low = high = size = 0 * which  # A literal 0 would have numba compile each callee twice.
         for entry in range(bounds[which], bounds[which + 1]):
             q = entries[entry]
             low = _place_of(lists.rows, base, low, rows, begins[q])

@@ -50,7 +50,7 @@ def gaps_of(keys: NDArray[np.uint64]) -> NDArray[np.float32]:
 def thin(short: Shortlists, q: int) -> None:
     """Keep the least `length` of query q's keys: quickselect, with no branch on a key."""
     keys, last = short.keys, short.length - 1
-    low, high = 0, np.int64(short.counts[q]) - 1
+    low, high = 0, short.counts[q] - 1
     while low < high:
         middle = (low + high) // 2
         a, b, c = keys[q, low], keys[q, middle], keys[q, high]
@@ -62,7 +62,7 @@ def thin(short: Shortlists, q: int) -> None:
             keys[q, i] = keys[q, below]
             keys[q, below] = key
             below += np.uint64(key < pivot)
-        at = np.int64(below)
+        at = int(np.int64(below))
         keys[q, high] = keys[q, at]
         keys[q, at] = pivot
         low, high = (at + 1 if at <= last else low), (at - 1 if at >= last else high)

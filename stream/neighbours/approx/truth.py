@@ -44,4 +44,6 @@ def sampled_truth(
     own = found == chosen[:, None]
     near = (abs(found - chosen[:, None]) < burst) & ~own
     order = (own | near & (near.cumsum(axis=1) < spare)).argsort(axis=1, kind="stable")
-    return Truth(queries, *(np.take_along_axis(a, order[:, :size], 1) for a in (found, apart)))
+    return Truth._make(
+        [queries, *(np.take_along_axis(a, order[:, :size], 1) for a in (found, apart))]
+    )

@@ -19,12 +19,12 @@ _CODE_NOISE = 0.008  # Of a gap from codes, relative to the query's gap from its
 
 @compiled
 def _half_squares(
-    rows: NDArray[np.float32], queries: NDArray[np.float32], each: int
+    rows: NDArray[np.float32], queries: NDArray[np.float32], owners: NDArray[np.int64]
 ) -> NDArray[np.float32]:
     """(n, width) -> (n, width / 16): halved squares of row less query, summed up to each width."""
     sums, lanes = np.empty((len(rows), rows.shape[1] // LANES), np.float32), np.empty(LANES, "f")
     for r in range(len(rows)):
-        row, query, total = rows[r], queries[r // each], np.float32(0)
+        row, query, total = rows[r], queries[owners[r]], np.float32(0)
         for part in range(sums.shape[1]):
             for i in range(LANES):
                 lanes[i] = (row[part * LANES + i] - query[part * LANES + i]) ** 2
@@ -47,24 +47,30 @@ def _estimates(
     def shortened(values: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The widest sketches, and what the rows lose at each width."""
         short, rests = replace(widest, rest_weight=1)(values)
-        kept = _half_squares(short, 0 * short[:1], len(short))
+        kept = _half_squares(short, 0 * short[:1], np.zeros(len(short), np.int64))
         return short, rests[:, None] + kept[:, -1:] - kept
 
-    def of_queries(part: slice) -> NDArray[np.float32]:
-        short, lost = shortened(taken(memory, truth.rows[part].reshape(-1)))
-        queries, own = shortened(truth.queries[part])
-        return np.stack([_half_squares(short, queries, size), lost, own.repeat(size, axis=0)])
-
     if widest.basis is not None:
-        step = max(1, 2**19 // len(frame.centre) // size)
-        parts = pool.map(of_queries, [slice(at, at + step) for at in range(0, count, step)])
-        terms = np.concatenate(list(parts), axis=1).reshape(3, count, size, -1)
+        queries, owns = shortened(truth.queries)
+        terms = np.empty((2, count * size, widest.width // LANES), np.float32)
+        # In the order of the rows, since a scaled stream can only be read in runs.
+        order, step = truth.rows.argsort(axis=None), max(1, 2**19 // len(frame.centre))
+
+        def measure(pairs: NDArray[np.int64]) -> None:
+            short, terms[1, pairs] = shortened(taken(memory, truth.rows.take(pairs)))
+            terms[0, pairs] = _half_squares(short, queries, pairs // size)
+
+        list(pool.map(measure, np.split(order, range(step, len(order), step))))
         for width in (width for width in WIDTHS if width <= widest.width):
-            gaps, lost, own = terms[..., width // LANES - 1].copy()
+            gaps, lost = terms[..., width // LANES - 1].reshape(2, count, size).copy()
+            own = owns[:, [width // LANES - 1]]
             with np.errstate(over="ignore"):
                 shares = ((whole - gaps) / (lost + own).clip(1e-30)).clip(0, 1)
             weight = round(float(np.median(shares)), 1)
-            yield replace(widest.narrowed(width), rest_weight=weight), gaps + weight * lost
+            yield (
+                replace(widest.narrowed(width), rest_weight=weight),
+                gaps + np.float32(weight) * lost,
+            )
     yield Sketcher(frame), whole
 
 

@@ -52,7 +52,8 @@ class FlatEngine:
             index.add(self._placed(self._cpu.memory.read(start + first, start + last), frame)[0])
 
         def search(part: slice) -> growing.Found:
-            return tuple(index.search(queries[part], length))
+            squares, rows = index.search(queries[part], length)
+            return squares, rows
 
         for start in range(0, end, size):
             index.reset()

@@ -1,0 +1,42 @@
+"""The join by itself, on arrays."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from stream import from_arrays
+from stream.inputs import Inputs
+from stream.neighbours.join import Join
+from stream.neighbours.searching import joined_blocks
+from stream.neighbours.settings import Search
+from stream.neighbours.workplace import Workplace
+from stream.progress import Task
+
+
+def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=None, **options):
+    """A block for each delay, in the order given, and then one for the test rows."""
+    splits = {"test": test, "pretrain": warm}
+    splits = {name: (v, np.zeros(len(v), int)) for name, v in splits.items() if v is not None}
+    store = from_arrays(x, np.zeros(len(x), int), **splits)
+    inputs = Inputs(store, warm_start=warm is not None, scale=options.pop("scale", False))
+    threads, memory = options.pop("threads", 1), options.pop("memory", 10**9)
+    with ThreadPoolExecutor(threads) as pool:
+        join = Join(inputs, metric, k, Search(**options), None, Workplace(pool, threads, memory))
+        found = {}
+        for one in join.passes(len(x), [(batch, delay) for delay in delays]):
+            blocks = [blocks for _, blocks in join.blocks(one, Task(1, lambda *_: None))]
+            wholes = map(joined_blocks, zip(*blocks, strict=True))
+            found |= zip(one.wanted.delays or [None], wholes, strict=True)
+    return [found[delay] for delay in [*delays, *[None] * (test is not None)]]
+
+
+def assert_same(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(a.rows, b.rows)
+        np.testing.assert_array_equal(a.distances, b.distances)
+
+
+def manifold(rng, rows, dim, inner=5):
+    """Rows near a few directions, as features are, so that lists and narrow sketches pay."""
+    hidden = rng.normal(size=(rows, inner)) @ rng.normal(size=(inner, dim))
+    return (hidden + 0.05 * rng.normal(size=(rows, dim))).astype(np.float32)

@@ -1,0 +1,96 @@
+"""Every engine's exact graphs, at several delays in one pass, against the plain loop."""
+
+import numpy as np
+import pytest
+
+from stream import InputError
+from stream.neighbours import engines, searching
+from stream.neighbours.settings import Search
+from tests import reference
+from tests.gpu import needs_gpu
+from tests.stream.neighbours.joining import assert_same, graphs, manifold
+from tests.streams import KINDS, features
+
+
+@pytest.fixture(params=["cpu", "faiss", "cuda"])
+def engine(request, monkeypatch, small_blocks):
+    if request.param == "faiss":
+        pytest.importorskip("faiss", reason="the 'faiss' extra is not installed")
+        monkeypatch.setattr("stream.neighbours.faiss_engine.flat.STEP", 32)
+        monkeypatch.setattr("stream.neighbours.faiss_engine.flat._VOLUME_VALUES", 1500)
+    if request.param == "cuda":
+        monkeypatch.setenv("REPLAY_STREAM_DEVICES", "cpu")
+        monkeypatch.setattr(searching, "_BAND_ON_CPU", 50)
+    return request.param
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_exact_graphs_are_the_plain_loops(engine, kind):
+    rng = np.random.default_rng(len(kind))
+    for metric in ("cosine", "euclidean"):
+        dim, k, batch = rng.choice([3, 17, 40]), int(rng.choice([1, 5, 20])), rng.choice([1, 7])
+        warm, x, test = np.split(features(kind, rng, 290, dim), [30, 270])
+        delays, memory = (3, 0, 90, 1000), np.vstack([warm, x])
+        options = {"metric": metric, "batch": int(batch), "delays": delays, "engine": engine}
+        found = graphs(x, k, test=test, warm=warm, **options)
+        limits = [[30 + reference.horizon(i, batch, d) for i in range(240)] for d in delays]
+        cases = [(x, own) for own in limits] + [(test, [270] * 20)]
+        for block, (queries, horizons) in zip(found, cases, strict=True):
+            rows, apart = reference.graph(queries, memory, horizons, k, metric)
+            np.testing.assert_array_equal(block.rows, rows)
+            np.testing.assert_allclose(block.distances, apart, rtol=1e-6, atol=1e-14)
+
+
+def test_a_band_across_tiles_gives_each_delays_own_graph():
+    x, delays = manifold(np.random.default_rng(0), 20_000, 24), (0, 1, 5000, 12_000)
+    assert_same(graphs(x, delays=delays), [graphs(x, delays=[d])[0] for d in delays])
+
+
+def test_faiss_does_the_search_and_our_kernel_only_the_ties(monkeypatch):
+    pytest.importorskip("faiss", reason="the 'faiss' extra is not installed")
+    x = manifold(np.random.default_rng(0), 4000, 24)
+    x[1000:1100] = x[3000:3010] = x[0]
+    expected, ours, call = graphs(x), [], searching.CpuEngine.__call__
+    monkeypatch.setattr(
+        searching.CpuEngine, "__call__", lambda s, v, *a: ours.append(len(v)) or call(s, v, *a)
+    )
+    assert_same(graphs(x, engine="faiss"), expected)
+    assert 10 <= sum(ours) < 200
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["cuda", "faiss"])
+def test_on_a_gpu(engine):
+    if engine == "faiss" and not pytest.importorskip("faiss").get_num_gpus():
+        pytest.skip("faiss-gpu is not installed")
+    x = manifold(np.random.default_rng(0), 100_000, 64)
+    exact = graphs(x, delays=(0, 20_000))
+    assert_same(graphs(x, delays=(0, 20_000), engine=engine), exact)
+    (near,) = graphs(x, engine=engine, mode="approx")
+    assert (near.rows < np.arange(len(x))[:, None]).all()
+    assert (near.distances <= exact[0].distances[:, -1:]).mean() > 0.975
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rows", "expected"),
+    [
+        (False, 580_000, ("exact", "cpu")),
+        (False, 39_000_000, ("approx", "cpu")),
+        (True, 39_000_000, ("exact", "cuda")),
+    ],
+)
+def test_auto(monkeypatch, gpu, rows, expected):
+    monkeypatch.setattr(engines.cuda, "available", lambda: gpu)
+    search = engines.resolved(Search("auto", engine="auto"), rows, rows // 10, 256)
+    assert (search.mode, search.engine) == expected
+
+
+def test_an_absent_engine_is_named_with_its_remedy(monkeypatch):
+    monkeypatch.setattr(engines, "find_spec", lambda _: None)
+    monkeypatch.setattr(engines.cuda, "obstacle", lambda: "this machine has no NVIDIA driver")
+    assert engines.installed() == ["cpu"]
+    with pytest.raises(InputError, match=r"pip install '.\[faiss\]'"):
+        engines.require("faiss")
+    with pytest.raises(InputError, match="no NVIDIA driver, or pass --engine cpu"):
+        engines.require("cuda")
