@@ -107,6 +107,7 @@ def _show(store: Path) -> None:
 @click.option("--prepare", is_flag=True, help="Only fetch weights, plan and fit the projector.")
 @click.option("--part", metavar="I/N", callback=_part, help="Only do the I-th of N shares.")
 @click.option("--finish", is_flag=True, help="Only join the parts' shards into the store.")
+@click.option("--scheduler", metavar="ADDRESS", help="Spread shards over this Dask cluster.")
 @click.option("--replace", is_flag=True, help="Replace a store, or a job with other settings.")
 @click.option("--max-failures", default=MAX_FAILURES, help="Stop if a larger share is unreadable.")
 @click.option(

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from extract.settings import Resources, Settings, check_share
+from stream.cluster import require_cluster
 from stream.errors import InputError, one_of, whole_number
 from stream.machine import usable_threads
 
@@ -26,12 +27,14 @@ def extract_features(
     batch: int | None = None,
     max_failures: float = MAX_FAILURES,
     replace: bool = False,
+    scheduler: str | None = None,
 ) -> None:
     """Turn the images of `source` into `store`, as `extract-features` does, or resume doing so.
 
     `step` is "all", "fetch", "prepare" or "finish". `part=(i, n)` does the i-th of n shares of the
     work and leaves the store to be finished; part 0 is part n. With several GPUs this spawns
-    processes, so call it under `if __name__ == "__main__"`.
+    processes, so call it under `if __name__ == "__main__"`. With the address of a Dask `scheduler`,
+    its workers write the shards.
     """
     one_of("step", step, STEPS)
     check_share("max_failures", max_failures)
@@ -52,10 +55,13 @@ def extract_features(
             f"Extracting features needs {', '.join(missing)}. Install the 'extract' extra: in the "
             "project's folder, run pip install '.[extract]'"
         )
+    if scheduler is not None:
+        if part is not None:
+            raise InputError("--part cannot go with --scheduler, which shares out the work itself.")
+        require_cluster()
     from extract.job import Request, do_steps
 
     root = None if images is None else Path(images)
-    request = Request(
-        Path(source), Path(store), settings or Settings(), root, resources, max_failures, replace
-    )
+    options = resources, max_failures, replace, scheduler
+    request = Request(Path(source), Path(store), settings or Settings(), root, *options)
     do_steps(request, step, part)

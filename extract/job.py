@@ -1,9 +1,11 @@
 """The three steps of a job: prepare, extract and finish. Each takes up what an earlier run left."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +16,14 @@ from extract.network.fitting import fit_projector
 from extract.network.projector import Output, read_projector, write_projector
 from extract.plan import PROJECTOR, Job, Plan, read_plan, write_plan
 from extract.planning import make_plan
+from extract.remote import source_files
 from extract.running import run
 from extract.settings import Resources, Settings, changes, flag, recorded
 from extract.sources.recognising import open_source
 from extract.sources.source import Source, digest_of_texts
 from extract.stored import StoredSplit, stored_units
 from extract.worker import Work
+from stream.cluster import Cluster, connected
 from stream.errors import InputError
 from stream.progress import log
 from stream.store.manifest import MANIFEST, read_manifest
@@ -43,6 +47,12 @@ class Request:
     resources: Resources
     max_failures: float
     replace: bool
+    scheduler: str | None
+
+
+class _Workers(NamedTuple):
+    devices: list[str]  # This machine's.
+    cluster: Cluster | None
 
 
 def _is_store(path: Path) -> bool:
@@ -117,41 +127,55 @@ def _plan(request: Request, source: Source | Path, fingerprint: str) -> Plan:
     return plan
 
 
-def _fit(job: Job, request: Request, devices: list[str]) -> None:
+def _fit(job: Job, request: Request, workers: _Workers) -> None:
     parts, settings = job.backbone_parts(), job.settings
     units = units_of(parts.counts)
     if job.plan.earlier is None:
         work = Work(job, parts, Output(None, True, settings.dtype), units)
-        run(work, request.resources, devices, request.max_failures, "Extracting 'pretrain'")
+        where = workers.cluster or workers.devices
+        run(work, request.resources, where, request.max_failures, "Extracting 'pretrain'")
     rows = StoredSplit(list(stored_units(job, units).values()))
-    options = settings.dim, settings.epochs, settings.seed, devices[0]
+    options = settings.dim, settings.epochs, settings.seed, workers.devices[0]
     with memory_reported():
         fitted = fit_projector(rows.read, job.plan.backbone_dim, rows.labels, *options)
     about = fitted.about | {"backbone": job.plan.backbone}
     write_projector(job.projector_path, replace(fitted, about=about))
 
 
-def _prepared(request: Request, source: Source | Path, fingerprint: str, devices: list[str]) -> Job:
+def _prepared(request: Request, source: Source | Path, fingerprint: str, workers: _Workers) -> Job:
     root = source.root if isinstance(source, Source) else source
     job = Job(request.store, root, request.settings, _plan(request, source, fingerprint))
+    if workers.cluster:
+        workers.cluster.must_see(source_files(job))
     if job.settings.projector == "train" and not job.projector_path.exists():
-        _fit(job, request, devices)
+        _fit(job, request, workers)
     if not (job.store / MANIFEST).exists():  # An old store keeps its own until it is replaced.
         publish_projector(job)
     job.parts().announce(_TO_COMPLETE)
     return job
 
 
-def _extract(job: Job, request: Request, devices: list[str], part: tuple[int, int]) -> None:
+def _extract(job: Job, request: Request, workers: _Workers, part: tuple[int, int]) -> None:
     settings, parts = job.settings, job.parts()
     projector = None if settings.projector == "none" else read_projector(job.projector_path)
     units = units_of(parts.counts)[(part[0] - 1) % part[1] :: part[1]]
     output, stored = Output(projector, settings.normalise, settings.dtype), stored_units(job, units)
-    for label, some, where in (
+    for label, some, devices in (
         ("Projecting", list(stored), ["cpu"]),
-        ("Extracting", [unit for unit in units if unit not in stored], devices),
+        ("Extracting", [unit for unit in units if unit not in stored], workers.devices),
     ):
+        where = workers.cluster or devices
         run(Work(job, parts, output, some), request.resources, where, request.max_failures, label)
+
+
+@contextmanager
+def _workers(request: Request, step: str, devices: list[str]) -> Iterator[_Workers]:
+    if request.scheduler is None or step == "finish":
+        yield _Workers(devices, None)
+        return
+    with connected(request.scheduler, [request.store]) as cluster:
+        log.info("Workers at %s: %d.", request.scheduler, cluster.workers)
+        yield _Workers(devices, cluster)
 
 
 def do_steps(request: Request, step: str, part: tuple[int, int] | None) -> None:
@@ -160,7 +184,9 @@ def do_steps(request: Request, step: str, part: tuple[int, int] | None) -> None:
             fetched(request.settings)
             log.info("The backbone is at hand.")
         return
-    devices = devices_named(request.resources.device)
+    # With a scheduler, --device is for the workers: this machine only fits the projector.
+    asked = request.resources.device
+    devices = devices_named(asked if request.scheduler is None or asked == "cpu" else "auto")
     source, fingerprint = _opened(request)
     store, threads = request.store, torch.get_num_threads()
     with claimed(store, shared=part is not None):
@@ -175,10 +201,12 @@ def do_steps(request: Request, step: str, part: tuple[int, int] | None) -> None:
         (store / SHARDS).mkdir(exist_ok=True)
         torch.set_num_threads(request.resources.threads)
         try:
-            with locked(store / SHARDS, wait=True):  # Of parts that start together, one prepares.
-                job = _prepared(request, source, fingerprint, devices)
-            if step == "all":
-                _extract(job, request, devices, part or (1, 1))
+            with _workers(request, step, devices) as workers:
+                # Of parts that start together, one prepares.
+                with locked(store / SHARDS, wait=True):
+                    job = _prepared(request, source, fingerprint, workers)
+                if step == "all":
+                    _extract(job, request, workers, part or (1, 1))
         finally:
             torch.set_num_threads(threads)
         if step == "prepare":

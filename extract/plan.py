@@ -36,8 +36,12 @@ class Plan:
         return {split: len(rows) for split, rows in self.unit_rows.items()}
 
 
+def plan_path(store: Path) -> Path:
+    return store / UNFINISHED / "plan.json"
+
+
 def read_plan(store: Path) -> Plan | None:
-    path = store / UNFINISHED / "plan.json"
+    path = plan_path(store)
     if not path.exists():
         return None
     try:
@@ -50,7 +54,7 @@ def read_plan(store: Path) -> Plan | None:
 
 
 def write_plan(store: Path, plan: Plan) -> None:
-    with replacing(store / UNFINISHED / "plan.json") as temporary:
+    with replacing(plan_path(store)) as temporary:
         temporary.write_text(json.dumps({"format": FORMAT, **asdict(plan)}))
 
 

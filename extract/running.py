@@ -7,9 +7,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
+from extract.remote import on_cluster
 from extract.settings import Resources
 from extract.tally import Report, Tally, report_of
 from extract.worker import Work, do_units
+from stream.cluster import Cluster
 from stream.errors import InputError
 from stream.progress import log, progress
 from stream.terminal import reporting
@@ -63,9 +65,13 @@ def _in_processes(work: Work, resources: Resources, devices: Sequence[str]) -> G
 
 
 def run(
-    work: Work, resources: Resources, devices: Sequence[str], max_failures: float, label: str
+    work: Work,
+    resources: Resources,
+    where: Sequence[str] | Cluster,
+    max_failures: float,
+    label: str,
 ) -> None:
-    """Do those of the units that are not done."""
+    """Do those of the units that are not done, on some devices or on a cluster."""
     job_rows = sum(map(sum, work.job.plan.unit_rows.values()))
     tally, units = Tally(job_rows, max_failures), []
     for unit in work.units:
@@ -79,8 +85,10 @@ def run(
         log.info("%s: %s of %s shards are already done.", label, done, len(work.units))
     if not units:
         return
-    work, devices = replace(work, units=units), devices[: len(units)]
-    if len(devices) > 1:
+    work = replace(work, units=units)
+    if isinstance(where, Cluster):
+        reports = on_cluster(work, resources, where)
+    elif len(devices := where[: len(units)]) > 1:
         reports = _in_processes(work, resources, devices)
     else:
         reports = do_units(work, replace(resources, device=devices[0]))

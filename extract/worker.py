@@ -36,7 +36,7 @@ from stream.progress import log
 from stream.store.columns import COLUMNS, as_integer
 from stream.store.parts import Parts, Unit, units_of
 
-_STORED_VALUES = 2**22
+_STORED_VALUES = 2**20
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -141,14 +141,21 @@ class ImageWorker:
             yield from _written(work, pieces)
 
 
-def _projected(unit: Unit, stored: StoredUnit, output: Output) -> _Piece:
-    report = replace(stored.report, seconds={})
-    step, norms, pieces = max(1, _STORED_VALUES // stored.dim), stored.norms(), []
-    for first in range(0, stored.shard.rows, step):
-        with _timed(report, "reading"):
+def _projected(unit: Unit, stored: StoredUnit, output: Output, threads: int) -> _Piece:
+    """Each product runs on one thread, so that its rounding does not depend on `threads`."""
+    step, norms = max(1, _STORED_VALUES // stored.dim), stored.norms()
+
+    def project(first: int) -> tuple[Arrays, Report]:
+        with _timed(times := Report(), "reading"):
             features = stored.features(slice(first, first + step), norms)
-        with _timed(report, "model"):
-            pieces.append(output(features))
+        with _timed(times, "model"):
+            return output(features), times
+
+    tasks = (partial(project, first) for first in range(0, stored.shard.rows, step))
+    pieces, reports = zip(*in_order(tasks, threads), strict=True)
+    report = replace(stored.report, seconds={})
+    for times in reports:
+        report.add(times)
     columns = {name: stored.column(name) for name in stored.columns if name != "norms"}
     return _Piece(unit, _concatenated(pieces) | columns, report)
 
@@ -176,7 +183,8 @@ def _written(work: Work, pieces: Iterable[_Piece]) -> Iterator[Report]:
 def do_units(work: Work, resources: Resources) -> Generator[Report]:
     """Reports as it goes. `resources` names one device."""
     stored = stored_units(work.job, work.units)
-    yield from _written(work, (_projected(u, s, work.output) for u, s in stored.items()))
+    pieces = (_projected(u, s, work.output, resources.threads) for u, s in stored.items())
+    yield from _written(work, pieces)
     if units := [unit for unit in work.units if unit not in stored]:
         with memory_reported():
             worker = ImageWorker(work.job, resources)

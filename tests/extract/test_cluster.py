@@ -1,0 +1,77 @@
+"""`extract-features --scheduler`, on a real scheduler and workers."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from extract import tally
+from stream import open_store
+from tests.cluster import cluster  # noqa: F401
+from tests.extract.pictures import assert_same
+
+# ruff: noqa: F811
+SHARDED = "--shard-rows=4"
+
+
+@pytest.fixture
+def scheduler(cluster):
+    return f"--scheduler={cluster.address}"
+
+
+def contents(store):
+    """The shards are named by their checksums."""
+    return sorted(str(path.relative_to(store)) for path in Path(store).rglob("*"))
+
+
+def test_a_store_is_projected_again_and_faults_are_the_usual_ones(extract, listing, scheduler):
+    for path, _ in listing[20:40]:
+        Path(path).rename(f"{path}.away")
+    assert "20 of" in extract.error("list.csv", "raw", "--projector=none", scheduler)
+    for path, _ in listing[21:40]:
+        Path(f"{path}.away").rename(path)
+    assert "Left out 1 of" in extract("list.csv", "raw", "--projector=none", scheduler).stderr
+    extract("raw", "here")
+    extract("raw", "there", scheduler)
+    assert_same("here", "there")
+    assert len(open_store("there").splits) == 3
+
+
+def test_workers_that_cannot_see_the_store_or_the_images_are_named(
+    extract, listing, cluster, scheduler
+):
+    if not (local := Path("/proc/self/cwd")).exists():  # Each process's own working folder.
+        pytest.skip("there is no /proc")
+    for arguments in (["list.csv", local / "s"], ["list.csv", "s", "--images", local]):
+        message = extract.error(*arguments, scheduler)
+        assert message.count(f"cannot see {local}") == 2
+        assert all(name in message for name in cluster.workers)
+        assert not list(Path().glob("s/**/*.h5"))
+
+
+def test_devices_are_the_workers_and_parts_are_refused(extract, listing, scheduler):
+    assert "On worker worker-" in extract.error("list.csv", "s", scheduler, "--device=cuda:99")
+    assert "--part cannot" in extract.error("list.csv", "s", scheduler, "--part=1/2")
+
+
+def test_the_store_is_a_local_runs_also_when_a_worker_is_killed(
+    extract, listing, cluster, scheduler, monkeypatch
+):
+    extract("list.csv", "local", SHARDED)
+    monkeypatch.setattr("extract.worker.ImageWorker", None)  # No image is encoded here.
+    extract("list.csv", "spread", SHARDED, scheduler)
+    assert contents("spread") == contents("local")
+    shutil.rmtree("spread")
+    check, checks = tally.Tally.check, []
+
+    def killing(self, root):
+        checks.append(root)
+        if len(checks) == 9:
+            cluster.kill_worker()
+        check(self, root)
+
+    monkeypatch.setattr(tally.Tally, "check", killing)
+    extract("list.csv", "spread", SHARDED, scheduler)
+    assert len(cluster.workers) == 1
+    assert contents("spread") == contents("local")
+    assert_same("spread", "local")
