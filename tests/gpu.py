@@ -5,4 +5,5 @@ import pytest
 from stream.neighbours.gpu.probe import obstacle
 
 _CAUSE = obstacle().partition(". ")[0]
-ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(bool(_CAUSE), reason=f"needs a GPU: {_CAUSE}")]
+needs_gpu = pytest.mark.skipif(bool(_CAUSE), reason=f"needs a GPU: {_CAUSE}")
+ON_A_GPU = [pytest.mark.gpu, needs_gpu]
