@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 CONNECT_SECONDS, WORKER_SECONDS = 10.0, 60.0
 _POLL_SECONDS = 0.5
 _AGAIN = "Finished work is kept: run the command again."
+_NO_LIMIT = "Dask's limit counts mapped files, so start workers with --memory-limit 0."
 
 
 def _pickled(function: Callable[..., Any]) -> bytes:
@@ -68,6 +69,22 @@ class Cluster:
             time.sleep(_POLL_SECONDS)
         return addresses
 
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+    def _warn_of_pauses(self) -> None:
+        """A unit would wait for such a worker without end, and without a word."""
+
+        def paused(dask_scheduler: Any) -> list[str]:
+            return [w.name for w in dask_scheduler.workers.values() if w.status.name == "paused"]
+
+        for name in self._client.run_on_scheduler(paused):
+            self._warn(
+                f"Dask has paused worker {name}, which is near its memory limit. {_NO_LIMIT}"
+            )
+
     def _check(self) -> None:
         answers = self._client.run(*_sealed(self._shared.complaint), on_error="return")
         names = self._client.run(lambda dask_worker: dask_worker.name, on_error="ignore")
@@ -99,12 +116,10 @@ class Cluster:
         except KilledWorker:
             raise InputError(
                 f"Several workers died on one unit of work ({unit}), perhaps for lack of memory. "
-                f"Give each worker more. {_AGAIN}"
+                f"Give each worker more. {_NO_LIMIT} {_AGAIN}"
             ) from None
         for message in outcome.warnings:
-            if message not in self._warned:
-                self._warned.add(message)
-                log.warning("%s", message)
+            self._warn(message)
         if isinstance(outcome.error, InputError):
             raise InputError(f"On worker {outcome.worker}: {outcome.error}")
         if isinstance(outcome.error, OSError) and outcome.error.errno:
@@ -139,7 +154,8 @@ class Cluster:
         try:
             employ()
             while flying:
-                news.wait(_POLL_SECONDS)
+                if not news.wait(_POLL_SECONDS):
+                    self._warn_of_pauses()
                 news.clear()
                 finished = []
                 for future in [future for future in flying if future.done()]:

@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LOOPBACK = "127.0.0.1"
 
 
-def _until(condition, what):
+def until(condition, what):
     deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -31,7 +31,7 @@ class Processes:
         file = folder / "scheduler.json"
         options = "--port=0", f"--scheduler-file={file}"
         self.scheduler = self._start("scheduler", "scheduler", *options, path="")
-        _until(lambda: file.exists() and file.read_text().rstrip().endswith("}"), "the scheduler")
+        until(lambda: file.exists() and file.read_text().rstrip().endswith("}"), "the scheduler")
         self.address = json.loads(file.read_text())["address"]
 
     def _start(self, name, *arguments, path=ROOT, **variables):
@@ -53,16 +53,16 @@ class Processes:
             def names():
                 return {w["name"] for w in client.scheduler_info(-1)["workers"].values()}
 
-            _until(lambda: names() == set(self.workers), "the workers")
+            until(lambda: names() == set(self.workers), "the workers")
 
-    def add_workers(self, number=1, threads=1, **settings):
+    def add_workers(self, number=1, threads=1, memory="0", **settings):
         """`path` is their PYTHONPATH, and other settings are variables. Returns their names."""
         names = [f"worker-{next(self._numbers)}" for _ in range(number)]
         for name in names:
-            options = f"--name={name}", f"--nthreads={threads}", "--no-nanny", "--memory-limit=0"
-            files = f"--local-directory={self.folder}"
+            options = f"--name={name}", f"--nthreads={threads}", "--no-nanny"
+            room = f"--local-directory={self.folder}", f"--memory-limit={memory}"
             self.workers[name] = self._start(
-                name, "worker", self.address, *options, files, **settings
+                name, "worker", self.address, *options, *room, **settings
             )
         self._settle()
         return names

@@ -9,7 +9,7 @@ import pytest
 from stream import InputError
 from stream.cluster import connected, unit_threads
 from stream.progress import log
-from tests.cluster import LOOPBACK, ROOT, Processes, cluster  # noqa: F401
+from tests.cluster import LOOPBACK, ROOT, Processes, cluster, until  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -53,6 +53,16 @@ def test_a_killed_worker_loses_nothing_and_a_new_one_is_used(cluster):
                 cluster.add_workers(threads=3)
     assert sorted(unit for unit, _ in found) == list(range(12))
     assert {threads for _, threads in found} == {1, 3}
+
+
+def test_a_worker_that_dask_pauses_is_named_once(cluster, caplog):
+    (cramped,) = cluster.add_workers(memory="10MB")
+    until(lambda: "Pausing" in (cluster.folder / f"{cramped}.log").read_text(), "the pause")
+    with connected(cluster.address, []) as workers:
+        assert len(list(workers.run(time.sleep, [1.2, 0]))) == 2
+    (message,) = caplog.messages
+    assert f"paused worker {cramped}" in message
+    assert "--memory-limit 0" in message
 
 
 def test_a_workers_fault_is_the_usual_error_with_its_name(cluster, tmp_path):
