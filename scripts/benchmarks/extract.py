@@ -10,6 +10,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from torchvision import datasets, transforms
 
 from extract import Settings, extract_features
 from extract.images import decoded
-from extract.network.devices import devices_named
+from extract.network.devices import devices_named, fast_precision
 from extract.network.projector import Output, Projector
 from extract.plan import Job, read_plan
 from extract.pool import in_order
@@ -36,6 +37,7 @@ from stream.terminal import print_table
 
 Contender = Callable[[], object]
 _DISTINCT = 32
+_SHARE = 0.85  # The target.
 USUAL, OURS, IN_MEMORY = "usual script", "extract-features", "its model on tensors in memory"
 
 
@@ -99,6 +101,14 @@ def _in_memory(worker: ImageWorker, work: Work, paths: list[Path], device: str) 
     return lambda: list(in_order(tasks, worker.threads))
 
 
+def _decoding(work: Work, paths: list[Path]) -> None:
+    def decode(path: Path) -> None:
+        decoded(path.read_bytes(), preprocessing, False)
+
+    preprocessing = work.job.preprocessing
+    list(in_order((partial(decode, path) for path in paths), usable_threads()))
+
+
 def _speed(folder: Path, backbone: str, precision: str, count: int, size: str, rounds: int) -> None:
     device, threads = devices_named("auto")[0], usable_threads()
     count = count or (32 * threads if device == "cpu" else 8192)
@@ -112,24 +122,24 @@ def _speed(folder: Path, backbone: str, precision: str, count: int, size: str, r
         )
         for batch, workers in tunings
     }
-    for decoder in ("exact", "draft") if device == "cpu" else ("exact", "draft", "gpu"):
-        settings = Settings(
-            backbone=backbone,
-            projector="none",
-            precision=precision,
-            decode=decoder,
-            pretrain_share=0,
-            test_share=0,
+    whole = Settings(
+        backbone=backbone, projector="none", precision=precision, pretrain_share=0, test_share=0
+    )
+    worker, work = _ours(photos, folder / "store", whole, device)
+    used = worker.encoder.precision
+    contenders[OURS] = partial(_whole, worker, work)
+    contenders[IN_MEMORY] = _in_memory(worker, work, paths, device)
+    contenders["its reading and decoding alone"] = partial(_decoding, work, paths)
+    variants = {
+        f"--decode {name}": replace(whole, decode=name)
+        for name in (["draft"] if device == "cpu" else ["draft", "gpu"])
+    }
+    for other in {"float32", fast_precision(device)} - {used}:
+        variants[f"--precision {other}"] = replace(whole, precision=other)
+    for name, settings in variants.items():
+        contenders[f"{OURS} {name}"] = partial(
+            _whole, *_ours(photos, folder / name, settings, device)
         )
-        worker, work = _ours(photos, folder / decoder, settings, device)
-        contenders[OURS + f" --decode {decoder}" * (decoder != "exact")] = partial(
-            _whole, worker, work
-        )
-        if decoder == "exact":
-            contenders[IN_MEMORY], used = (
-                _in_memory(worker, work, paths, device),
-                worker.encoder.precision,
-            )
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, contender in contenders.items():
@@ -148,6 +158,9 @@ def _speed(folder: Path, backbone: str, precision: str, count: int, size: str, r
         f"({kilobytes:,.0f} kB); medians of {rounds} rounds."
     )
     print_table(["", "images/s", f"{OURS} / this"], map(row, rates), left=(0,))
+    share = float(np.median(np.divide(rates[OURS], rates[IN_MEMORY])))
+    met = "met" if share >= _SHARE else "MISSED"
+    click.echo(f"The job's share of its model's rate: {share:.2f}, target {_SHARE}: {met}")
 
 
 def _measured(source: Path, step: str) -> tuple[float, float]:

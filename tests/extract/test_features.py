@@ -27,9 +27,9 @@ from tests.extract.pictures import (
     write_pictures,
 )
 from tests.extract.test_sources import write_order_files, write_tar, write_zip
+from tests.gpu import ON_A_GPU
 
 WHOLE = "--projector=none", "--pretrain-share=0", "--test-share=0"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 def origin(store, split="train"):
@@ -41,10 +41,8 @@ def origin(store, split="train"):
     [
         ("resnet18.a1_in1k", ["--device=cpu"]),
         ("resnet50.a1_in1k", ["--device=cpu"]),
-        pytest.param("resnet18.a1_in1k", ["--device=cuda"], marks=[pytest.mark.gpu, needs_gpu]),
-        pytest.param(
-            "resnet18.a1_in1k", ["--device=cuda", "--batch=2"], marks=[pytest.mark.gpu, needs_gpu]
-        ),
+        pytest.param("resnet50.a1_in1k", ["--device=cuda"], marks=ON_A_GPU),
+        pytest.param("resnet18.a1_in1k", ["--device=cuda", "--batch=2"], marks=ON_A_GPU),
     ],
 )
 def test_real_backbones_agree_with_the_usual_script(command, backbone, options):

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
 from torchvision import transforms
 
@@ -8,6 +7,7 @@ from extract.images import Preprocessing, decoded
 from extract.network.device_jpeg import decoded_on
 from extract.sources.archives import Unreadable
 from tests.extract.pictures import encoded, picture, usual_steps
+from tests.gpu import ON_A_GPU
 
 
 def preprocessing(size=(32, 32), crop=0.875, interpolation="bilinear"):
@@ -130,10 +130,8 @@ def test_damaged_bytes_give_pixels_or_a_cause():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=ON_A_GPU)])
 def test_torchvisions_decoder_agrees_and_leaves_odd_files_to_pillow(device):
-    if device != "cpu" and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
     image = picture(7, (300, 200))
     for content in (encoded(image, "JPEG"), encoded(image.convert("L"), "JPEG")):
         found = decoded_on(device, content, preprocessing()).cpu().numpy()

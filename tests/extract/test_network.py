@@ -11,7 +11,7 @@ from torch import nn
 from extract.images import Preprocessing
 from extract.network import encoder as encoder_module
 from extract.network import fitting
-from extract.network.devices import CpuRunner, memory_reported
+from extract.network.devices import CpuRunner, fast_precision, memory_reported
 from extract.network.encoder import Encoder
 from extract.network.projector import Output
 from stream import InputError
@@ -111,6 +111,8 @@ def test_a_narrow_type_on_request(precision):
     network = small(zero_init_last=False)
     fast = encoder(network, precision)
     assert fast.precision == precision
+    if ON_X86 and precision == fast_precision("cpu"):
+        assert fast.fused
     assert not torch.equal(fast(IMAGES), encoder(network)(IMAGES))
     assert cosines(fast(IMAGES), plain(network)).min() > 0.995
 

@@ -5,7 +5,6 @@ Cards differ in registers and shared memory, so the kernel's shapes are timed on
 
 import os
 import time
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
@@ -84,7 +83,7 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[-300:]}"
 
 
-def _fastest_fused(device: Device, dim: int, room: Room, trial: Trial) -> Filter:
+def fastest_fused(device: Device, dim: int, room: Room, trial: Trial) -> Filter:
     from stream.neighbours.gpu.fused import SHAPES, Fused
 
     seconds, faults = {}, []
@@ -101,34 +100,37 @@ def _fastest_fused(device: Device, dim: int, room: Room, trial: Trial) -> Filter
     return kernel
 
 
-def _chosen(device: Device, dim: int, room: Room, trial: Trial) -> Filter:
-    asked = os.environ.get(KERNEL_VARIABLE)
-    usual = "triton" if device.is_gpu or os.environ.get("TRITON_INTERPRET") == "1" else "torch"
-    if one_of(KERNEL_VARIABLE, asked or usual, ("triton", "torch")) == "triton":
-        try:
-            return _fastest_fused(device, dim, room, trial)
-        except Exception as error:  # An old card, no C compiler for Triton's launcher, and others.
-            fault = f"The Triton kernel fails on {device.where} ({_cause(error)})."
-        if asked:
-            raise InputError(f"{fault} Unset {KERNEL_VARIABLE}.")
-        log.warning("%s The slower torch path runs instead.", fault)
+def sound_plain(device: Device, room: Room, trial: Trial) -> Filter:
     for kernel in (plain := Plain(room.slab_values)), replace(plain, widening=False):
         try:
             trial.check(device, kernel, room)
             return kernel
         except (RuntimeError, ArithmeticError) as error:
             fault = _cause(error)
-    raise InputError(
-        f"The search fails on {device.where} ({fault}). Try {KERNEL_VARIABLE}=torch in the "
-        "environment, or pass --engine cpu."
-    )
+    raise InputError(f"The search fails on {device.where} ({fault}). Pass --engine cpu.")
 
 
-def _devices(names: Sequence[str]) -> list[Device]:
+def _chosen(device: Device, dim: int, room: Room, trial: Trial) -> Filter:
+    asked = os.environ.get(KERNEL_VARIABLE)
+    usual = "triton" if device.is_gpu or os.environ.get("TRITON_INTERPRET") == "1" else "torch"
+    if one_of(KERNEL_VARIABLE, asked or usual, ("triton", "torch")) == "triton":
+        try:
+            return fastest_fused(device, dim, room, trial)
+        except Exception as error:  # An old card, no C compiler for Triton's launcher, and others.
+            fault = f"The Triton kernel fails on {device.where} ({_cause(error)})."
+        if asked:
+            raise InputError(f"{fault} Unset {KERNEL_VARIABLE}.")
+        log.warning("%s The slower torch path runs instead.", fault)
+    return sound_plain(device, room, trial)
+
+
+def devices_named(names: str) -> list[Device]:
+    """torch's names, with commas between; or none, for all GPUs."""
     try:
-        if not names:
-            torch.cuda.init()
-        return [Device(n) for n in names or (f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+        if names:
+            return [Device(name) for name in names.split(",")]
+        torch.cuda.init()
+        return [Device(f"cuda:{n}") for n in range(torch.cuda.device_count())]
     except (RuntimeError, AssertionError) as error:  # The latter from a torch without CUDA.
         raise InputError(
             f"torch cannot use the GPU ({_cause(error)}). Pass --engine cpu."
@@ -136,10 +138,9 @@ def _devices(names: Sequence[str]) -> list[Device]:
 
 
 def gpu_search(
-    memory: View, k: int, cosine: bool, pool: Executor, threads: int, names: Sequence[str]
+    memory: View, k: int, cosine: bool, pool: Executor, threads: int, names: str
 ) -> GpuSearch:
-    """On the devices named, or else on all GPUs."""
-    devices, dim = _devices(names), memory.read(0, 1).shape[1]
+    devices, dim = devices_named(names), memory.read(0, 1).shape[1]
     room, trial = Room.fitting(devices, dim), Trial(dim, cosine, pool)
     kernels = [_chosen(device, dim, room, trial) for device in devices]
     return GpuSearch(memory, k, cosine, devices, kernels, room, pool, threads)

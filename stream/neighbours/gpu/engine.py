@@ -33,5 +33,4 @@ def exact_search(memory: View, k: int, cosine: bool, pool: Executor, threads: in
     require()
     from stream.neighbours.gpu.choosing import gpu_search
 
-    names = os.environ.get(DEVICES_VARIABLE, "")
-    return gpu_search(memory, k, cosine, pool, threads, names.split(",") if names else [])
+    return gpu_search(memory, k, cosine, pool, threads, os.environ.get(DEVICES_VARIABLE, ""))

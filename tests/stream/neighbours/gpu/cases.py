@@ -119,3 +119,11 @@ def chosen_by_the_engine():
         search = exact_search(view_of(x), 4, True, pool, 1)
         assert_is_the_cpus(in_blocks(search, x, range(150), 100), x, range(150), 4, "cosine")
     return search.kernel_name
+
+
+def benchmarked():
+    from click.testing import CliRunner
+
+    from scripts.benchmarks.gpu import main
+
+    return CliRunner().invoke(main, ["--rows=100"], catch_exceptions=False).output

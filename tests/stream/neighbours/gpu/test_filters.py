@@ -67,3 +67,12 @@ def test_every_shape_under_the_interpreter(interpreter):
 
 def test_the_engine_takes_the_kernel_under_the_interpreter(interpreter):
     assert interpreter(cases.chosen_by_the_engine) == "triton"
+
+
+def test_the_benchmark_runs_under_the_interpreter(interpreter):
+    pytest.importorskip("faiss")
+    said = interpreter(cases.benchmarked)
+    assert "No GPU, a dry run" in said
+    assert "The graphs are equal" in said
+    assert all(name in said for name in ("kernel alone", "torch path", "faiss flat"))
+    assert "target 3: MISSED" in said  # The interpreter is no match for BLAS.
