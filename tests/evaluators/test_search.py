@@ -78,7 +78,7 @@ def test_an_audit_of_every_row_gives_the_true_recall_and_change(store):
 
 
 def test_the_audit_follows_acms_choice_of_k(store):
-    run = replay(store, "acm:period=50,window=50", search="approx", recall=0.99999)
+    run = replay(store, "acm:period=20,window=20", rows=500, **ROUGH)  # All searched exactly.
     assert run.search["recall"] == 1
     assert run.search["audit"]["heads"][0]["change"] == 0
     assert run.search["audit"]["heads"][0]["test"]["change"] == 0

@@ -11,7 +11,7 @@ from stream.neighbours.approx.lists import Coded, packed, records_of
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
 
-_PER_GROUP = 384
+_PER_GROUP, _LEAST_GROUPS = 384, 24
 _ROWS_PER_TASK = 2048
 _ROUNDS = 6
 
@@ -34,17 +34,30 @@ def list_means(
     return means
 
 
+def _grouped(
+    values: NDArray[np.float32], count: int, tile: GapTile
+) -> tuple[NDArray[np.int32], NDArray[np.float32], float]:
+    """Each row's group, the groups' middles, and the mean squared distance from them."""
+    if count < 2:
+        groups = np.zeros(len(values), np.int32)
+        middles = list_means(values, groups, values[:1])
+    else:
+        above = k_means(values, count, tile, rounds=3)
+        groups, middles = above.assigned(values), above.values
+    return groups, middles, float(np.square(values - middles[groups], dtype=np.float64).mean())
+
+
 class Centres:
     def __init__(self, values: NDArray[np.float32], tile: GapTile) -> None:
         """values: (lists, width)."""
         self.values, self._tile = values, tile
         count = len(values)
-        if count < 2 * _PER_GROUP:
-            groups = np.zeros(count, np.int32)
-            middles = list_means(values, groups, values[:1])
-        else:
-            above = k_means(values, count // _PER_GROUP, tile, rounds=3)
-            groups, middles = above.assigned(values), above.values
+        groups, middles, spread = _grouped(values, count // _PER_GROUP, tile)
+        if (
+            count > 2 * _LEAST_GROUPS
+        ):  # Codes cannot tell centres apart that are far from their middle.
+            finer = _grouped(values, max(count // 64, _LEAST_GROUPS), tile)
+            groups, middles, _ = finer if finer[2] < spread / 8 else (groups, middles, spread)
         records = records_of(values, np.zeros(count, np.float32), middles, groups)
         self._lists = packed(Coded(records, groups, np.arange(count, dtype=np.int32)), middles)
 

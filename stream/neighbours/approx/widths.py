@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from stream.neighbours.approx.truth import Truth
 from stream.view import View, taken
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
+_FAINTEST = 1e-30
 _CODE_NOISE = 0.008  # Of a gap from codes, relative to the query's gap from its centre.
 
 
@@ -36,7 +38,7 @@ def _half_squares(
 
 def _estimates(
     memory: View, truth: Truth, widest: Sketcher, pool: Executor
-) -> Iterator[tuple[Sketcher, NDArray[np.float32]]]:
+) -> Iterator[tuple[Sketcher, NDArray[Any]]]:
     """Each sketcher worth trying, with the gaps (n, pool) that it estimates. The last is whole."""
     frame, (count, size) = widest.frame, truth.rows.shape
     with np.errstate(over="ignore"):
@@ -69,7 +71,7 @@ def _estimates(
             weight = round(float(np.median(shares)), 1)
             yield (
                 replace(widest.narrowed(width), rest_weight=weight),
-                gaps + np.float32(weight) * lost,
+                np.float32(weight) * lost + gaps,
             )
     yield Sketcher(frame), whole
 
@@ -99,7 +101,9 @@ def sufficient(
     residuals (n, 1): the queries' gaps from their centres, which set the error of their codes.
     """
     noise = np.random.default_rng(0).standard_normal(truth.rows.shape, np.float32)
-    noise *= np.float32(_CODE_NOISE) * residuals
+    # Rows that differ by less than float32 can tell in the frame have the same sketch.
+    lengths = np.linalg.norm(Sketcher(widest.frame)(truth.queries).values, axis=1, keepdims=True)
+    noise *= np.float32(_CODE_NOISE) * residuals + (lengths * np.float32(2**-22)) ** 2 + _FAINTEST
     return [
         (sketcher, length)
         for sketcher, gaps in _estimates(memory, truth, widest, pool)
