@@ -12,7 +12,7 @@ from evaluators.report.tables import Cell, Estimate, Table
 _WORST = 10
 
 
-def _without_empty_columns(name: str, header: list[str], rows: list[list[Cell]]) -> Table:
+def without_empty_columns(name: str, header: list[str], rows: list[list[Cell]]) -> Table:
     kept = [at for at in range(len(header)) if any(row[at] not in (None, "") for row in rows)]
     return Table(name, [header[at] for at in kept], [[row[at] for at in kept] for row in rows])
 
@@ -51,7 +51,7 @@ def leaderboard(board: Board) -> Table:
         for entry in board.ranked(delay)
     ]
     header = ["head", "delay", "a_T", "minus the best", *board.scores[1:], "batch", "scored"]
-    return _without_empty_columns(f"leaderboard{board.suffix}", [*header, "notes"], rows)
+    return without_empty_columns(f"leaderboard{board.suffix}", [*header, "notes"], rows)
 
 
 def differences(board: Board) -> Table:
@@ -104,7 +104,7 @@ def classes(board: Board) -> Table:
         for entry in board.ranked(delay)
     ]
     header = ["head", "delay", "a_T", "balanced", "balanced on test", "worst classes"]
-    return _without_empty_columns(f"classes{board.suffix}", header, rows)
+    return without_empty_columns(f"classes{board.suffix}", header, rows)
 
 
 def worst_classes(board: Board) -> Table:

@@ -4,12 +4,17 @@ from typing import Any
 
 from evaluators.report.figures import REFERENCE, Line, Plot, Style
 from evaluators.report.page import Alert, Part
-from evaluators.report.tables import Cell, Estimate, Table
+from evaluators.report.rankings import without_empty_columns
+from evaluators.report.tables import Cell, Estimate
 
 
 def _recall(found: dict[str, Any]) -> str:
     low, high = found["interval"]
     return f"{found['recall']:.4f} [{low:.4f}, {high:.4f}] on {found['rows']:,} sampled"
+
+
+def _change(found: dict[str, Any] | None) -> Estimate | None:
+    return Estimate(found["change"], found["interval"]) if found else None
 
 
 def missed_recall(search: dict[str, Any], run: str) -> list[Alert]:
@@ -51,8 +56,9 @@ def search_parts(search: dict[str, Any], run: str, suffix: str) -> list[Part]:
             Plot(f"recall{suffix}", "row", f"recall@{search['k']}", lines, caption=caption)
         )
     rows: list[list[Cell]] = [
-        [head["head"], head["delay"], head["batch"], Estimate(head["change"], head["interval"])]
-        for head in audit["heads"]
+        [h["head"], h["delay"], h["batch"], h["seed"], _change(h), _change(h.get("test"))]
+        for h in audit["heads"]
     ]
-    header = ["head", "delay", "batch", "accuracy minus exact search's"]
-    return [*parts, Table(f"search{suffix}", header, rows)]
+    header = ["head", "delay", "batch", "seed", "change in a_T", "change in IR_all"]
+    note = "A change is the accuracy on the sampled rows, minus that with exact search."
+    return [*parts, without_empty_columns(f"search{suffix}", header, rows), note]

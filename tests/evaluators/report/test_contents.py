@@ -118,33 +118,19 @@ def test_the_smallest_streams_have_a_report(rows, classes, monkeypatch):
 
 
 def test_an_approximate_search_shows_its_audited_recall(replay_report, plots):
-    replay(from_arrays(X, Y), "knn", out="run")
-    assert "Its recall is 1" in page("run")
-    saved, found = summary(), {"rows": 200, "recall": 0.99, "interval": [0.985, 0.995]}
-    saved["search"] |= {"mode": "approx", "recall": 0.99}
-    saved["search"]["audit"] = found | {
-        "wanted": 0.98,
-        "over_time": [
-            {"first": 0, "last": 250, "recall": 1},
-            {"first": 251, "last": 499, "recall": 0.97},
-        ],
-        "test": {"rows": 50, "recall": 0.9, "interval": [0.88, 0.92]},
-        "heads": [
-            {
-                "head": "knn",
-                "delay": 0,
-                "batch": 1,
-                "seed": 0,
-                "change": -0.01,
-                "interval": [-0.03, 0.01],
-            }
-        ],
-    }
-    Path("run/summary.json").write_text(json.dumps(saved))
-    replay_report("run", "--out=run")
-    assert "0.9900 [0.9850, 0.9950] on 200 sampled rows" in page("run")
-    (missed,) = (alert for alert in alerts("run") if "recall" in alert)
-    assert "on the test split" in missed
-    assert plots["recall"].lines[0].y == [1, 0.97]
-    assert list(table("run", "search")[0].values())[-3:] == ["-0.01", "-0.03", "0.01"]
+    store = from_arrays(X[:400], Y[:400], test=(X[400:], Y[400:]))
+    replay(store, "knn", out="exact")
+    assert "Its recall is 1" in page("exact")
+    audit = replay(store, "knn", search="approx", out="run").search["audit"]
+    assert "recall is {recall:.4f} [{interval[0]:.4f}".format(**audit) in page("run")
+    assert plots["recall"].lines[0].y == [span["recall"] for span in audit["over_time"]]
+    (row,), (head,) = table("run", "search"), audit["heads"]
+    assert float(row["change in a_T low"]) == head["interval"][0]
+    assert float(row["change in IR_all high"]) == head["test"]["interval"][1]
     assert "approximate search" in {row["notes"] for row in table("run", "leaderboard")}
+    assert "missed its recall" not in page("run")
+    saved = summary()
+    saved["search"]["audit"]["test"]["recall"] = 0.9
+    Path("run/summary.json").write_text(json.dumps(saved))
+    assert "missed its recall of 0.98 on the test split" in replay_report("run", "--out=run").stdout
+    assert "missed its recall" in alerts("run")[-1]
