@@ -34,28 +34,47 @@ def _repeats(labels: NDArray[np.int32], lag: int) -> int:
     return sum(int(np.count_nonzero(later[i : i + STEP] == earlier[i : i + STEP])) for i in steps)
 
 
+def _return_rate(labels: NDArray[np.int32], groups: NDArray[np.int32] | None, lag: int) -> float:
+    """The share of rows with the label of the row `lag` before, among those of another group."""
+    if groups is None:
+        return _repeats(labels, lag) / (len(labels) - lag)
+    same = pairs = 0
+    for first in range(0, len(labels) - lag, STEP):
+        stop = min(first + STEP, len(labels) - lag)
+        earlier, later = slice(first, stop), slice(first + lag, stop + lag)
+        apart = groups[earlier] != groups[later]
+        same += int(np.count_nonzero(apart & (labels[earlier] == labels[later])))
+        pairs += int(np.count_nonzero(apart))
+    return same / max(pairs, 1)
+
+
 def _chance(labels: NDArray[np.int32], classes: int) -> float:
     steps = range(0, len(labels), 16 * STEP)
     sizes = sum(np.bincount(labels[i : i + 16 * STEP], minlength=classes) for i in steps)
     return int(np.max(sizes)) / len(labels)
 
 
-def _period(labels: NDArray[np.int32], beyond: int, share: float) -> int | None:
+def _period(
+    labels: NDArray[np.int32], groups: NDArray[np.int32] | None, beyond: int, share: float
+) -> int | None:
     """A lag past `beyond` at which more than `share` of the labels come back.
 
     A few rows propose it, since no grid of delays would meet every period. All rows confirm it.
+    Where rows are scored by group, a label that comes back within a group does no harm.
     """
     if (longest := min(len(labels) // 4, _LONGEST_PERIOD)) <= beyond:
         return None
     votes = np.zeros(longest, np.int16)
     for row in np.random.default_rng(0).integers(longest, len(labels), _ANCHORS):
-        votes += labels[row - longest : row] == labels[row]
+        before = slice(row - longest, row)
+        same = labels[before] == labels[row]
+        votes += same if groups is None else same & (groups[before] != groups[row])
     votes = votes[::-1][beyond:]  # Element i is for the lag beyond + 1 + i.
     # Multiples of a period do as well as the period, so the first near the best goes first.
     for proposed in int((votes >= 0.8 * votes.max()).argmax()), 0:
         nearby = votes[proposed : 2 * proposed + beyond + 1 if proposed else None]
         lag = beyond + 1 + proposed + int(nearby.argmax())
-        if _repeats(labels, lag) > share * (len(labels) - lag):
+        if _return_rate(labels, groups, lag) > share:
             return lag
     return None
 
@@ -77,7 +96,8 @@ def audit_bursts(
     delay = next((d for d in tried if best[d] <= chance + margin), None)
     period = None
     if delay is not None:
-        period = _period(stream, delay + batch, chance + max((1 - chance) / 4, 4 * noise))
+        share = chance + max((1 - chance) / 4, 4 * noise)
+        period = _period(stream, scoring.groups, delay + batch, share)
     return {
         "chance": chance,
         "margin": margin,

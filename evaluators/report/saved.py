@@ -99,7 +99,7 @@ def _read(folder: Path, name: str) -> SavedRun:
     except _DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{folder} is damaged ({cause}). Copy it or run it again.") from None
-    raise InputError(f"{folder} has format {found}, and this reads {FORMAT}. Update replay-stream.")
+    raise InputError(f"{folder} has format {found!r}, not {FORMAT}. Update replay-stream.")
 
 
 def read_runs(given: Sequence[Path]) -> list[SavedRun]:

@@ -101,6 +101,16 @@ def test_auto_says_where_no_delay_will_do(y, reason):
         replay(of_labels(y), delays="auto")
 
 
+def test_under_scoring_by_group_only_labels_of_other_groups_need_a_delay():
+    def audit(y):
+        store = from_arrays(np.ones((4000, 2)), y, groups=np.arange(4000) // 10)
+        found = replay(store, "blind", score="other-group").audit
+        return found["delay"], found["period"]
+
+    assert audit(BURSTS) == (0, None)
+    assert audit(np.arange(4000) // 10 % 37) == (None, 370)
+
+
 def test_the_terminal_warns_in_one_line_and_only_of_a_rival(replay_stream, tmp_path):
     def warnings(*options):
         lines = replay_stream("s", "--head=knn", *options).stdout.splitlines()

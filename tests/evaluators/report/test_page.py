@@ -51,6 +51,7 @@ def a_store(folder, names=None):
 def test_the_page_alone_is_whole_and_readable(heads, browser, tmp_path):  # noqa: F811
     run = replay(a_store(tmp_path / "s"), heads, ir="10%", out=tmp_path / "run")
     alone = Path(shutil.copy(tmp_path / "run/report.html", tmp_path))
+    assert alone.stat().st_size < 1e6  # Its curves are full, and at most three delays are drawn.
     for width in PHONE, LAPTOP:
         browser.open(alone, width)
         for summary in browser.driver.find_elements("tag name", "summary"):
