@@ -40,13 +40,13 @@ def hnswlib_row_by_row(x: Rows, k: int) -> Neighbours:
     return found
 
 
-def _own_block(queries: Rows, start: int) -> tuple[Rows, Neighbours]:
+def own_block(queries: Rows, start: int) -> tuple[Rows, Neighbours]:
     scores = queries @ queries.T
     scores[np.triu_indices(len(queries))] = -np.inf
     return scores, np.broadcast_to(start + np.arange(len(queries)), scores.shape)
 
 
-def _best(parts: list[tuple[Rows, Neighbours]], k: int) -> tuple[Rows, Neighbours]:
+def best_of(parts: list[tuple[Rows, Neighbours]], k: int) -> tuple[Rows, Neighbours]:
     scores, rows = parts[0] if len(parts) == 1 else map(np.hstack, zip(*parts, strict=True))
     top = np.argpartition(scores, -min(k, scores.shape[1]), axis=1)[:, -k:]
     return np.take_along_axis(scores, top, 1), np.take_along_axis(rows, top, 1)
@@ -60,7 +60,7 @@ def faiss_flat(x: Rows, k: int, block: int, starts: Iterable[int]) -> Neighbours
         queries = x[start : start + block]
         parts = [faiss.knn(queries, x[:start], k, faiss.METRIC_INNER_PRODUCT)] if start else []
         with threadpool_limits(1, "blas"):  # numpy's idle threads would spin against faiss's.
-            found[start : start + block] = _best([*parts, _own_block(queries, start)], k)[1]
+            found[start : start + block] = best_of([*parts, own_block(queries, start)], k)[1]
     return found
 
 
@@ -70,12 +70,12 @@ def matmul_top_k(x: Rows, k: int, block: int, starts: Iterable[int]) -> Neighbou
 
     def search(start: int) -> None:
         queries = x[start : start + block]
-        parts = [_own_block(queries, start)]
+        parts = [own_block(queries, start)]
         for first in range(0, start, tile):
             scores = queries @ x[first : min(first + tile, start)].T
             rows = np.broadcast_to(first + np.arange(scores.shape[1]), scores.shape)
-            parts.append(_best([(scores, rows)], k))
-        found[start : start + block] = _best(parts, k)[1]
+            parts.append(best_of([(scores, rows)], k))
+        found[start : start + block] = best_of(parts, k)[1]
 
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_threads()) as pool:
         list(pool.map(search, starts))

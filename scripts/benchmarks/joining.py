@@ -1,6 +1,7 @@
-"""Our join by itself, from a store and with no cache."""
+"""Our join by itself, from a store."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from stream import Store
 from stream.inputs import Inputs
 from stream.machine import usable_threads
+from stream.neighbours.cache import GraphCache
 from stream.neighbours.graph import Wanted
 from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
@@ -17,11 +19,15 @@ from stream.progress import progress
 K = 16
 
 
-def neighbours(store: Store, rows: int, search: Search | None = None) -> NDArray[np.int32]:
+def neighbours(
+    store: Store, rows: int, search: Search | None = None, cache: Path | None = None
+) -> NDArray[np.int32]:
     """(rows, K), at batch 1 and delay 0."""
     with ThreadPoolExecutor(usable_threads()) as pool:
         place = Workplace(pool, usable_threads())
-        join = Join(Inputs(store), "cosine", K, search or Search(), None, place)
+        join = Join(
+            Inputs(store), "cosine", K, search or Search(), cache and GraphCache([cache]), place
+        )
         graphs = join.graphs(Wanted(rows, 1, (0,)))
         with progress("Join", join.work(graphs)) as task:
             return np.concatenate([blocks[0].rows for _, blocks in join.blocks(graphs, task)])

@@ -29,7 +29,8 @@ from stream.view import View, read_whole
 
 LENGTHS = Lengths()
 _LEAST_BATCH = 2**19
-_MARGIN = 0.9  # Of the allowed misses, since the next rows are not quite like the last.
+# Times the allowed misses. Lists are tuned at their sparsest, and the recent rows miss nothing.
+_MARGIN = 1.2
 MakeIndex = Callable[[View, Partition, GapTile, Workplace], Index]
 
 

@@ -1,0 +1,88 @@
+"""The approximate join beside its peers at equal recall, and beside the exact join."""
+
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import click
+import numpy as np
+
+from evaluators import replay
+from scripts.benchmarks import approx_peers, datasets
+from scripts.benchmarks.join_peers import Neighbours
+from scripts.benchmarks.joining import K, neighbours
+from scripts.benchmarks.measuring import machine, seconds
+from stream import Store
+from stream.neighbours.settings import USUAL_RECALL, Search
+
+PARTS = ("exact", "faiss", "hnswlib")
+
+
+def _recall(found: Neighbours, exact: Neighbours) -> str:
+    return f"recall {(found[:, :, None] == exact[:, None, :]).any(axis=2).mean():.4f}"
+
+
+def _compare(store: Store, cache: Path, parts: list[str]) -> None:
+    """Ours runs before and after each peer, so that a machine's changing speed affects both."""
+    x = store["train"].features[:].astype(np.float32)
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    ours = partial(neighbours, store, len(x), Search("approx"))
+    neighbours(store, 40_000, Search("approx"))
+    run = partial(replay, store, "acm", delays=[0, 1000], engine="cpu", audit=False)
+    exact_run = run(search="exact", cache=cache)
+    exact = neighbours(store, len(x), cache=cache)[K:].astype(np.int64)
+    started = time.perf_counter()
+    found = ours()
+    times = [time.perf_counter() - started]
+    click.echo(f"  ours: {times[0]:.1f} s, {_recall(found[K:].astype(np.int64), exact)}")
+    peers = {}
+    if "exact" in parts:
+        near = run(search="approx", cache=False)
+        click.echo(
+            f"  two delays: exact {exact_run.search['seconds']:.1f} s, approximate "
+            f"{near.search['seconds']:.1f} s with its audit (recall {near.search['recall']:.4f})"
+        )
+        for a, b in zip(near.results, exact_run.results, strict=True):
+            click.echo(f"  acm's a_T at delay {a.delay}: {a.a_T:.5f}, exactly {b.a_T:.5f}")
+    if "faiss" in parts:
+        paces = []
+        for factory in (f for family in approx_peers.FAMILIES.values() for f in family):
+            pace = approx_peers.tuned(x, K, factory, USUAL_RECALL)
+            paces += [pace] if pace else []
+            text = f"{pace[0]}: {pace[1]:.0f} s" if pace else f"{factory}: short of the recall"
+            click.echo(f"  at its pace halfway, {text}")
+        best, started = min(paces, key=lambda pace: pace[1])[0], time.perf_counter()
+        rows = approx_peers.whole_stream(x, K, best)
+        peers[f"faiss {best}"] = time.perf_counter() - started, _recall(rows[K:], exact)
+        times.append(seconds(ours))
+    if "hnswlib" in parts:
+        taken, timed, rows = approx_peers.hnswlib_in_stretches(x, K, len(x) // 400)
+        peers["hnswlib row by row"] = taken, _recall(rows, exact[timed - K])
+        times.append(seconds(ours))
+    click.echo(f"  ours: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
+    for name, (taken, recall) in peers.items():
+        click.echo(f"  {name}: {taken:.0f} s, {taken / median(times):.1f}x ours, {recall}")
+
+
+@click.command(help=__doc__)
+@click.option("--data", type=click.Choice(["fashion", "synthetic"]), multiple=True)
+@click.option("--against", type=click.Choice(PARTS), multiple=True, default=PARTS)
+@click.option("--rows", type=click.IntRange(100_000, 1_080_000), default=1_000_000)
+@click.option("--fashion-mnist", type=click.Path(path_type=Path), default=datasets.FASHION_MNIST)
+def main(data: list[str], against: list[str], rows: int, fashion_mnist: Path) -> None:
+    click.echo(machine("faiss-cpu", "hnswlib"))
+    for name in data or ("fashion", "synthetic"):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "store")
+            if name == "fashion":
+                store = datasets.fashion(path, rows, fashion_mnist)
+            else:
+                store = datasets.synthetic(path, rows)
+            click.echo(f"{name}, {rows:,} rows, k = {K}")
+            _compare(store, Path(folder, "cache"), against)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Whole replays at scale, on synthetic streams in the temporary folder (TMPDIR)."""
+
+import json
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+import numpy as np
+
+from evaluators import replay
+from scripts.benchmarks import datasets
+from scripts.benchmarks.measuring import machine
+from scripts.benchmarks.watching import COMMAND, watched
+from stream import from_arrays
+from stream.neighbours.settings import USUAL_RECALL
+
+ACM = "--head=acm", "--no-audit"
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    click.echo(machine())
+
+
+@contextmanager
+def _stream(rows: int, classes: int = 712) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        datasets.synthetic(path := Path(folder, "store"), rows, classes)
+        yield path
+
+
+def _long(store: Path, recall: float) -> None:
+    approx = "--search=approx", f"--recall={recall}", "--no-audit"
+    for rows in (100_000, 100_000, 300_000, 1_000_000):  # The first may compile.
+        short = watched(store, "--head=acm", f"--rows={rows}", "--no-cache", *approx)
+        click.echo(f"first {rows:,} rows: {short}")
+    started = time.time()
+    click.echo(f"whole: {(whole := watched(store, '--head=acm', *approx))}")
+    click.echo(json.dumps(whole.summary["search"]["audit"]))
+    written = sorted(path.stat().st_mtime for path in (store / "graphs").glob("train*.graph"))
+    for blocks in [2**power for power in range(len(written).bit_length())] + [len(written)]:
+        click.echo(f"  {blocks:,} blocks cached after {written[blocks - 1] - started:,.0f} s")
+    for head in ("knn:k=1", "knn:k=16", "acm"):
+        again = watched(store, f"--head={head}", *approx)
+        share = again.seconds / whole.summary["search"]["seconds"]
+        click.echo(f"cached: {again}; {share:.2%} of the search")
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1_000_000), default=39_000_000)
+@click.option("--recall", default=USUAL_RECALL)
+@click.option("--store", type=click.Path(path_type=Path), help="A ready store with no graph.")
+def cloc(rows: int, recall: float, store: Path | None) -> None:
+    """CLOC's size under a 12 GB cap, and then further heads. It needs 40 GB of disk."""
+    if store:
+        _long(store, recall)
+        return
+    with _stream(rows) as path:
+        _long(path, recall)
+
+
+@main.command()
+def cglm() -> None:
+    """CGLM's shape under its protocol, at 16 neighbours and at the paper's 512."""
+    with _stream(580_000, 10_788) as store:
+        for k in (16, 512):
+            options = "--protocol=cglm", f"--head=acm:max_k={k}", f"--graph-k={k}", "--no-audit"
+            for search in ("exact", "approx"):
+                click.echo(f"k = {k}: {watched(store, *options, f'--search={search}')}")
+            click.echo(f"k = {k}, cached: {watched(store, *options, '--search=exact')}")
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1), multiple=True, default=(200_000, 1_000_000))
+@click.option("--engine", default="cpu")
+def plan(rows: list[int], engine: str) -> None:
+    """--plan beside the run that it describes."""
+    for count in rows:
+        with _stream(count) as store:
+            for search in ("exact", "approx"):
+                options = *ACM, f"--engine={engine}", f"--search={search}", "--memory=12G"
+                started = time.perf_counter()
+                text = subprocess.check_output([*COMMAND, store, "--plan", *options], text=True)
+                line = re.sub(" +", " ", text.strip().splitlines()[-1])
+                click.echo(
+                    f"{count:,} rows, planned in {time.perf_counter() - started:.1f} s: {line}"
+                )
+                click.echo(f"  run: {watched(store, *options)}")
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1), default=300_000)
+def delays(rows: int) -> None:
+    """Eight delays in one run beside one."""
+    many = [f"--delay={delay}" for delay in (0, 1, 10, 100, 256, 1000, 4096, 16_384)]
+    with _stream(rows) as store:
+        for search in ("exact", "approx"):
+            for own in (many[:1], many):
+                run = watched(store, *ACM, "--no-cache", f"--search={search}", *own)
+                click.echo(f"{len(own)} delays: {run}")
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1), multiple=True, default=(250_000, 1_000_000))
+@click.option("--fashion-mnist", type=click.Path(path_type=Path), default=datasets.FASHION_MNIST)
+def hostile(rows: list[int], fashion_mnist: Path) -> None:
+    """Fashion-MNIST, changed in ways that break partitions."""
+    with tempfile.TemporaryDirectory() as folder:
+        split = datasets.fashion(Path(folder, "store"), max(rows), fashion_mnist)["train"]
+        x, y = np.array(split.features), split.column("labels")
+    rng = np.random.default_rng(0)
+    shift = 3 * x[0, rng.permutation(x.shape[1])]
+    for count in rows:
+        own, order = x[:count], y[:count].argsort(kind="stable")
+        streams = {
+            "unchanged": own,
+            "half the rows identical": np.where(rng.random((count, 1)) < 0.5, x[0], own),
+            "class after class": own[order],
+            "a sudden shift": own + (np.arange(count) > 0.55 * count)[:, None] * shift,
+        }
+        for name, features in streams.items():
+            store = from_arrays(features, y[:count])
+            search = replay(store, "knn", search="approx", engine="cpu", audit=False).search
+            worst = min(span["recall"] for span in search["audit"]["over_time"])
+            click.echo(
+                f"{count:,} rows, {name}: {search['seconds']:.1f} s, recall "
+                f"{search['recall']:.4f}, and {worst:.4f} in the worst tenth"
+            )
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1), default=720_000)
+def cluster(rows: int) -> None:
+    """Two one-thread Dask workers on this machine beside two local threads."""
+    from distributed import LocalCluster
+
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": 0}
+    with (
+        _stream(rows) as store,
+        LocalCluster(n_workers=2, threads_per_worker=1, **settings) as dask,
+    ):
+        options = *ACM, "--search=exact", "--threads=2"
+        local = watched(store, *options, "--no-cache")
+        spread = watched(store, *options, f"--scheduler={dask.scheduler_address}")
+        click.echo(f"local: {local}\nworkers: {spread}\n{local.seconds / spread.seconds:.0%}")
+
+
+if __name__ == "__main__":
+    main()
