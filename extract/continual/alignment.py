@@ -39,22 +39,20 @@ class Landmarks:
 
 
 def read_landmarks(file: Path) -> Landmarks:
-    """A table with each image's path and x1, y1, ... x5, y5."""
+    """A table with each image's path and x1, y1, ... x5, y5, by these names or in this order."""
     table = Table(file, None, False, {"path", "x1"}, is_data=is_image_name)
     first = table.first_rows()[:1]
     paths = [c for row in first for c, text in enumerate(row) if is_image_name(text)]
     numbers = [c for c in table.free_columns if c not in paths]
+    names = {n.lower(): n for n in table.names if re.fullmatch("[xy][0-9]", n.lower())}
+    if len(names) == 10:  # Counted from 0 or from 1. Other columns, such as a score, are ignored.
+        numbers = [table.position(n) for n in sorted(names, key=lambda name: name[::-1])]
     if len(paths) != 1 or len(numbers) != 10:
         raise InputError(
             f"{file} must give each image's path and ten numbers: x and y of the eyes, the nose "
             "and the mouth's corners, each pair from the image's left."
         )
-    table.free_columns = numbers
-    source = table.features(None)
-    values = np.concatenate(list(source.chunks())).astype(np.float64)
-    names = [name.strip().lower() for name in source.header]
-    if names and all(re.fullmatch("[xy][0-9]", name) for name in names):
-        values = values[:, sorted(range(10), key=lambda column: names[column][::-1])]
+    values = np.concatenate(list(table.numbers(numbers).chunks())).astype(np.float64)
     points = values[:, 0::2] + 1j * values[:, 1::2]
     keys = [_key(str(path)) for chunk in table.values("paths", paths[0]) for path in chunk]
     found: dict[str, Points] = {}

@@ -101,7 +101,9 @@ class Table:
     def _pointed(self, field: str) -> str:
         return field.replace(",", ".") if self._layout.decimal_comma else field
 
-    def _not_a_number(self, rows: list[list[str]], columns: list[int], place: Place) -> InputError:
+    def _not_a_number(
+        self, rows: list[list[str]], columns: list[int], place: Place, remedy: str
+    ) -> InputError:
         for row, fields in enumerate(rows):
             for column in columns:
                 try:
@@ -110,8 +112,7 @@ class Table:
                     name = self.names[column] if self.names else column
                     return InputError(
                         f"{place(row)}: '{fields[column].strip()}' in column {name} is not a plain "
-                        f"number. Correct it; or, if that column is no feature, name it as in "
-                        f"--labels {name} or --ids {name}."
+                        f"number. {remedy.format(name)}"
                     )
         raise AssertionError("numpy refused what float() accepts")
 
@@ -131,6 +132,13 @@ class Table:
                 "the features file; if so, give its one column a header line."
             )
         check_feature_shape(str(self.path), shape, np.dtype(float))
+        remedy = (
+            "Correct it; or, if that column is no feature, name it as in --labels {0} or --ids {0}."
+        )
+        return self.numbers(columns, remedy)
+
+    def numbers(self, columns: list[int], remedy: str = "Correct it.") -> Source:
+        """`remedy` is for a field that is no number, and may name its column as {0}."""
 
         def chunks() -> Iterator[NDArray[Any]]:
             for rows, place in self._chunks():
@@ -139,11 +147,11 @@ class Table:
                 try:
                     values = np.fromiter(map(float, texts), np.float64, len(rows) * len(columns))
                 except ValueError:
-                    raise self._not_a_number(rows, columns, place) from None
+                    raise self._not_a_number(rows, columns, place, remedy) from None
                 yield checked_features(values.reshape(len(rows), -1), place)
 
         names = [self.names[column] for column in columns] if self.names else []
-        return Source(str(self.path), shape, chunks, tuple(names))
+        return Source(str(self.path), (self._rows, len(columns)), chunks, tuple(names))
 
     def _index(self, role: str, name: str | None) -> int:
         name = name if name is not None else usual_name(role, self.names)

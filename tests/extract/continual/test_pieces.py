@@ -96,6 +96,11 @@ def test_a_turned_face_comes_to_the_template(tmp_path):
         assert abs(centre - target) < 0.1
     with pytest.raises(InputError, match="no landmarks for 'bob"):
         read_landmarks(file).of("bob/1.jpg")
+    file.write_text(f"path,score,{header}\nann/1.jpg,0.9,{numbers}\n")
+    assert read_landmarks(file).of("ann/1.jpg") == pytest.approx(points)
+    file.write_text(f"path,{header}\nann/1.jpg,{numbers}x\n")
+    with pytest.raises(InputError, match=r"column y5 is not a plain number\. Correct it\.$"):
+        read_landmarks(file)
     file.write_text("ann/1.jpg 1 2 3 4\n")
     with pytest.raises(InputError, match="ten numbers"):
         read_landmarks(file)
