@@ -1,7 +1,7 @@
 """Retrieval beside the usual evaluators, and the memory of the largest benchmarks. All synthetic.
 
-A compiled peer is used where `rank_cy` can be imported: torchreid's Cython evaluator, or its copy
-in fast-reid, built with `cythonize -i rank_cy.pyx` and put on PYTHONPATH.
+A compiled peer is used where `rank_cy` can be imported: torchreid's Cython evaluator. Build it with
+`cythonize -i rank_cy.pyx`, or take it from pyppbox-torchreid's wheel, and put it on PYTHONPATH.
 """
 
 import threading

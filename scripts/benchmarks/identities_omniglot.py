@@ -48,7 +48,7 @@ def main(archive: Path, out: Path, threads: int) -> None:
     """ARCHIVE is one zip with both folders. Score OUT/5 and OUT/10 with score-identities steps."""
     out.mkdir(parents=True, exist_ok=True)
     write_list(archive, listing := out / "omniglot.csv")
-    options = RECIPE | {"images": {"train": archive}, "threads": threads}
+    options: dict[str, Any] = RECIPE | {"images": {"train": archive}, "threads": threads}
     with reporting():
         train_continual(listing, out / "5", steps=5, **options)
         stepwise = ["first-step", "finetune", "lfl", "lwf", "fkd"]

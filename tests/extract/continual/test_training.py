@@ -145,6 +145,15 @@ def test_ones_own_loss(train):
     assert "one number" in train.error("seen", "x", *USUAL, "--method=own.py:Unsummed")
 
 
+def test_the_loss_in_the_docs(train):
+    page = (Path(__file__).parents[3] / "docs/train-continual.md").read_text()
+    Path("mine.py").write_text(page.split("```python")[1].split("```")[0])
+    train("seen", "x", *USUAL, "--method=mine.py:KeepDirection:weight=3", "--method=finetune")
+    ours_1, ours_2, plain_1, plain_2 = embedded("x").values()
+    assert ours_1 == plain_1
+    assert ours_2 != plain_2
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
