@@ -47,6 +47,10 @@ def _trained(x: Rows, factory: str) -> Any:
     return index
 
 
+def _turn(index: Any, knobs: Any) -> None:
+    faiss.ParameterSpace().set_index_parameters(index, knobs)
+
+
 def _searched(index: Any, x: Rows, start: int, k: int) -> Neighbours:
     queries = x[start : start + BLOCK]
     squares, rows = index.search(queries, k)
@@ -56,7 +60,7 @@ def _searched(index: Any, x: Rows, start: int, k: int) -> Neighbours:
 
 def whole_stream(x: Rows, k: int, setting: Setting) -> Neighbours:
     index, found = _trained(x, setting.factory), np.empty((len(x), k), np.int64)
-    faiss.ParameterSpace().set_index_parameters(index, setting.knobs)
+    _turn(index, setting.knobs)
     for start in range(0, len(x), BLOCK):
         found[start : start + BLOCK] = _searched(index, x, start, k)
         index.add(x[start : start + BLOCK])
@@ -89,7 +93,7 @@ def tuned(x: Rows, k: int, factory: str, wanted: float) -> tuple[Setting, float]
     for ladder in _ladders(factory):
         reached = 0.0
         for step, knobs in enumerate(ladder):
-            faiss.ParameterSpace().set_index_parameters(index, knobs)
+            _turn(index, knobs)
             started = time.perf_counter()
             found = _searched(index, x, middle, k)
             taken = time.perf_counter() - started
@@ -107,10 +111,10 @@ def tuned(x: Rows, k: int, factory: str, wanted: float) -> tuple[Setting, float]
 
 def hnswlib_in_stretches(x: Rows, k: int, stretch: int) -> tuple[float, Neighbours, Neighbours]:
     """ACM's row-by-row loop in the middle of each tenth of the stream; the rows between are added
-    in bulk. Returns the whole stream's seconds at that pace, the rows timed and their neighbours."""
+    in bulk. Returns the whole stream's seconds at that pace, the rows, and their neighbours."""
     index = hnswlib.Index("cosine", x.shape[1])
     index.init_index(len(x), M=25, ef_construction=200)
-    timed, found, taken = [], [], 0.0
+    timed, found, taken = list[int](), [], 0.0
     for start in range(len(x) // 20, len(x), len(x) // 10):
         index.add_items(x[index.element_count : start], np.arange(index.element_count, start))
         started = time.perf_counter()

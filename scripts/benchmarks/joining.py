@@ -26,7 +26,12 @@ def neighbours(
     with ThreadPoolExecutor(usable_threads()) as pool:
         place = Workplace(pool, usable_threads())
         join = Join(
-            Inputs(store), "cosine", K, search or Search(), cache and GraphCache([cache]), place
+            Inputs(store),
+            "cosine",
+            K,
+            search or Search(),
+            GraphCache([cache]) if cache else None,
+            place,
         )
         graphs = join.graphs(Wanted(rows, 1, (0,)))
         with progress("Join", join.work(graphs)) as task:

@@ -26,7 +26,7 @@ class Watched(NamedTuple):
     def __str__(self) -> str:
         search, first = self.summary["search"], self.summary["results"][0]
         return (
-            f"{self.seconds:,.1f} s, of which the {search['mode']} search {search['seconds']:,.1f}; "
+            f"{self.seconds:,.1f} s, with the {search['mode']} search {search['seconds']:,.1f}; "
             f"{self.memory / 1e9:.2f} GB of memory, {self.disk / 1e9:.2f} GB of disk; "
             f"recall {search['recall']:.4f}; {first['head']} a_T {first['a_T']:.5f}"
         )
