@@ -30,26 +30,32 @@ class _Remote:
     asked: Resources
 
     @cached_property
-    def _images(self) -> ImageWorker:
+    def _device(self) -> str:
         device, *others = devices_named(self.asked.device)
         if others:
             log.warning(
                 "A worker sees several GPUs and uses only the first. Start a worker for each, "
                 "with its own CUDA_VISIBLE_DEVICES."
             )
-        return ImageWorker(self.work.job, Resources(device, unit_threads(), self.asked.batch))
+        return device
 
-    def __call__(self, unit: Unit) -> Report:
-        work, whole = replace(self.work, units=[unit]), Report()
+    @cached_property
+    def _images(self) -> ImageWorker:
+        return ImageWorker(self.work.job, Resources(self._device, unit_threads(), self.asked.batch))
+
+    def __call__(self, unit: Unit) -> tuple[Report, str]:
+        """With how its images were encoded, if it had any."""
+        work, whole, how = replace(self.work, units=[unit]), Report(), ""
         torch.set_num_threads(unit_threads())  # For checking the network's fast form.
         with memory_reported():
             if stored_units(work.job, work.units):
                 reports: Iterator[Report] = do_units(work, Resources("cpu", unit_threads(), None))
             else:
                 reports = self._images.do(work)
+                how = f"on {self._device} in {self._images.encoder.precision}"
             for report in reports:
                 whole.add(report)
-        return whole
+        return whole, how
 
 
 def source_files(job: Job) -> list[Path]:
@@ -71,6 +77,10 @@ def on_cluster(work: Work, resources: Resources, cluster: Cluster) -> Generator[
     job = replace(work.job, store=work.job.store.absolute(), root=work.job.root.absolute())
     parts = replace(work.parts, folder=work.parts.folder.absolute())
     remote = _Remote(Work(job, parts, work.output, []), resources)
+    said = {""}
     with closing(cluster.run(remote, work.units)) as results:
-        for _, report in results:
+        for _, (report, how) in results:
+            if how not in said:
+                said.add(how)
+                log.info("A worker is running %s.", how)
             yield report

@@ -37,7 +37,7 @@ from stream.terminal import print_table
 
 Contender = Callable[[], object]
 _DISTINCT = 32
-_SHARE = 0.85  # The target.
+_SHARE = 0.85  # The target on a GPU.
 USUAL, OURS, IN_MEMORY = "usual script", "extract-features", "its model on tensors in memory"
 
 
@@ -158,9 +158,10 @@ def _speed(folder: Path, backbone: str, precision: str, count: int, size: str, r
         f"({kilobytes:,.0f} kB); medians of {rounds} rounds."
     )
     print_table(["", "images/s", f"{OURS} / this"], map(row, rates), left=(0,))
-    share = float(np.median(np.divide(rates[OURS], rates[IN_MEMORY])))
-    met = "met" if share >= _SHARE else "MISSED"
-    click.echo(f"The job's share of its model's rate: {share:.2f}, target {_SHARE}: {met}")
+    if device != "cpu":
+        share = float(np.median(np.divide(rates[OURS], rates[IN_MEMORY])))
+        met = "met" if share >= _SHARE else "MISSED"
+        click.echo(f"The job's share of its model's rate: {share:.2f}, target {_SHARE}: {met}")
 
 
 def _measured(source: Path, step: str) -> tuple[float, float]:

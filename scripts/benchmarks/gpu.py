@@ -113,9 +113,9 @@ def _faiss_pairs_a_second(store: Path, gpu: int | None) -> float:
     queries = view.read(middle, min(middle + BLOCK_ROWS, len(view)))
     resources = None if gpu is None else faiss.StandardGpuResources()
     for half in (False, True):
-        index = faiss.IndexFlatIP(datasets.DIM)
+        index: faiss.Index = faiss.IndexFlatIP(datasets.DIM)
         index.add(view.read(0, middle))
-        if resources:
+        if resources and gpu is not None:
             options = faiss.GpuClonerOptions()
             options.useFloat16 = half
             index = faiss.index_cpu_to_gpu(resources, gpu, index, options)
@@ -150,9 +150,10 @@ def _measured(view: View, devices: Sequence[Device]) -> dict[str, float]:
     runs[ALONE] = [first], [clocked]
     if len(devices) > 1:
         runs[f"{FUSED}, {len(devices)} devices"] = devices, fused
-    graph, times = _join(view, *runs[FUSED], room).graph, {}  # It also fills the file cache.
-    for name, run in (runs | {PLAIN: ([first], [plain])}).items():
-        times[name], found = _join(view, *run, room)
+    runs[PLAIN] = [first], [plain]
+    graph, times = _join(view, [first], fused[:1], room).graph, {}  # It also fills the file cache.
+    for name, (some, kernels) in runs.items():
+        times[name], found = _join(view, some, kernels, room)
         if not np.array_equal(found, graph):
             raise click.ClickException(f"'{name.strip()}' gives another graph than '{FUSED}'.")
     return times | {ALONE: clocked.seconds}

@@ -59,7 +59,7 @@ def test_the_store_is_a_local_runs_also_when_a_worker_is_killed(
 ):
     extract("list.csv", "local", SHARDED)
     monkeypatch.setattr("extract.worker.ImageWorker", None)  # No image is encoded here.
-    extract("list.csv", "spread", SHARDED, scheduler)
+    assert "running on cpu in float32" in extract("list.csv", "spread", SHARDED, scheduler).stderr
     assert contents("spread") == contents("local")
     shutil.rmtree("spread")
     check, checks = tally.Tally.check, []

@@ -39,14 +39,15 @@ def run(request):
     def run(case, *arguments):
         return call(case, *request.param.split(), *arguments)
 
-    run.interpreted = interpreted
+    run.interpreted, run.on_a_gpu = interpreted, "cuda" in request.param
     return run
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_equals_a_plain_loop_and_the_cpus_bits(run, kind, metric):
-    run(cases.property_cases, kind, metric, *((1, 250) if run.interpreted else ()))
+    widths, rows = (1, 250) if run.interpreted else (None if run.on_a_gpu else 4, 600)
+    run(cases.property_cases, kind, metric, widths, rows)
 
 
 @pytest.mark.parametrize(("dim", "k", "processors"), [(5, 16, 1), (256, 40, 1), (300, 1, 7)])
