@@ -362,7 +362,7 @@ def test_help_imports_nothing_of_the_extra():
 
 
 def test_the_public_surface():
-    assert extract_package.__all__ == ["Settings", "extract_features"]
+    assert extract_package.__all__ == ["Settings", "extract_features", "train_continual"]
     options = {parameter.name for parameter in main.params}
     arguments = inspect.signature(extract_features).parameters.keys() - {"settings", "step"}
     switches = {"fetch", "prepare", "finish", "no_crop", "version"}
