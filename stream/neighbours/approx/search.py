@@ -30,7 +30,7 @@ from stream.view import View, read_whole
 LENGTHS = Lengths()
 _LEAST_BATCH = 2**19
 # Times the allowed misses. Lists are tuned at their sparsest, and the recent rows miss nothing.
-_MARGIN = 1.2
+_MARGIN = 1.0
 MakeIndex = Callable[[View, Partition, GapTile, Workplace], Index]
 
 
