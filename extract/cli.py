@@ -13,7 +13,7 @@ from extract import Settings, extract_features
 from extract.extracting import MAX_FAILURES, STEPS
 from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PRECISIONS
 from stream import open_store
-from stream.terminal import printable, reporting
+from stream.terminal import part_of, printable, reporting
 
 _USUAL = Settings()
 
@@ -26,14 +26,6 @@ def _size(_context: object, _option: object, text: str | None) -> tuple[int, int
             f"'{text}' is not a size. Write 224, or height and width: 256x128."
         )
     return int(match[1]), int(match[2] or match[1])
-
-
-def _part(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
-        raise click.BadParameter(f"'{text}' is not a part. Write 2/8 for the second of eight.")
-    return int(match[1]), int(match[2])
 
 
 def _columns(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, str]:
@@ -105,7 +97,7 @@ def _show(store: Path) -> None:
 @click.option("--shard-rows", type=int, help="Rows a shard.  [default: 256 to 32,768]")
 @click.option("--fetch", is_flag=True, help="Only download the backbone to the hub's cache.")
 @click.option("--prepare", is_flag=True, help="Only fetch weights, plan and fit the projector.")
-@click.option("--part", metavar="I/N", callback=_part, help="Only do the I-th of N shares.")
+@click.option("--part", metavar="I/N", callback=part_of, help="Only do the I-th of N shares.")
 @click.option("--finish", is_flag=True, help="Only join the parts' shards into the store.")
 @click.option("--scheduler", metavar="ADDRESS", help="Spread shards over this Dask cluster.")
 @click.option("--replace", is_flag=True, help="Replace a store, or a job with other settings.")

@@ -75,9 +75,13 @@ def part_of(_context: object, _option: object, text: str | None) -> tuple[int, i
     if text is None:
         return None
     if not (match := re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)):
-        raise click.BadParameter(f"Write it as I/N, such as 3/8, not '{printable(text)}'.")
+        raise click.BadParameter(
+            f"'{printable(text)}' is not a part. Write 2/8 for the second of eight."
+        )
     if not 1 <= int(match[1]) <= int(match[2]):
-        raise click.BadParameter(f"There is no part {match[1]} of {match[2]}. Count from 1.")
+        raise click.BadParameter(
+            f"There is no part {match[1]} of {match[2]}. Count from 1 to {match[2]}."
+        )
     return int(match[1]), int(match[2])
 
 

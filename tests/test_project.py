@@ -33,7 +33,7 @@ def test_layers(package):
         assert ours <= {package, *MAY_IMPORT[package]}, path
 
 
-@pytest.mark.parametrize("command", ["replay-stream", "feature-store"])
+@pytest.mark.parametrize("command", ["replay-stream", "feature-store", "replay-report"])
 def test_help_imports_no_compiler(command):
     result = output(sys.executable, "-X", "importtime", COMMANDS / command, "--help")
     assert "Usage:" in result.stdout
@@ -67,7 +67,9 @@ def test_docstring_examples(module):
     assert attempted > failed == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/write-a-head.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/write-a-head.md", "docs/identities.md"]
+)
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import click
 
-from extract.cli import _part, _size
+from extract.cli import _size
 from extract.continual.recipe import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES
 from extract.continual.request import TRAIN, USUAL_SEEDS, train_continual
-from stream.terminal import printable, reporting
+from stream.terminal import part_of, printable, reporting
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -84,7 +84,9 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
 @click.option("--mirror/--no-mirror", default=None, help="Add each mirror image's embedding.")
 @click.option("--aligned", is_flag=True, default=None, help="Faces of any size need no landmarks.")
 @click.option("--precision", type=click.Choice(PRECISIONS), help="Of the backbone.")
-@click.option("--part", metavar="I/N", callback=_part, help="Do the I-th of N shares of the runs.")
+@click.option(
+    "--part", metavar="I/N", callback=part_of, help="Do the I-th of N shares of the runs."
+)
 @click.option("--device", metavar="auto|cpu|cuda|cuda:N", default="auto")
 @click.option("--threads", type=int, help="[default: all that the process may use]")
 def main(source: Path, out: Path, **options: Any) -> None:

@@ -52,9 +52,9 @@ def fetched(settings: Settings) -> Any:
         return _created(name, settings.size, pretrained=settings.weights is None)
     except Exception as error:  # The hub's client raises many kinds.
         raise InputError(
-            f"The backbone '{name}' could not be fetched ({_first_line(error)}). Run --fetch "
-            "where the Hugging Face hub can be reached, name another backbone as in --backbone "
-            "resnet50.a1_in1k, or give its weights with --weights FILE."
+            f"The backbone '{name}' could not be fetched ({_first_line(error)}). Run "
+            "extract-features --fetch where the Hugging Face hub can be reached, name another "
+            "backbone as in --backbone resnet50.a1_in1k, or give its weights with --weights FILE."
         ) from None
 
 

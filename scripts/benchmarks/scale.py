@@ -19,6 +19,7 @@ from scripts.benchmarks.watching import COMMAND, watched
 from stream import from_arrays
 from stream.neighbours.settings import USUAL_RECALL
 
+_CURVE = 100_000, 300_000, 1_000_000, 3_000_000
 ACM = "--head=acm", "--no-audit"
 
 
@@ -36,9 +37,6 @@ def _stream(rows: int, classes: int = 712) -> Iterator[Path]:
 
 def _long(store: Path, recall: float) -> None:
     approx = "--search=approx", f"--recall={recall}", "--no-audit"
-    for rows in (100_000, 100_000, 300_000, 1_000_000):  # The first may compile.
-        short = watched(store, "--head=acm", f"--rows={rows}", "--no-cache", *approx)
-        click.echo(f"first {rows:,} rows: {short}")
     started = time.time()
     click.echo(f"whole: {(whole := watched(store, '--head=acm', *approx))}")
     click.echo(json.dumps(whole.summary["search"]["audit"]))
@@ -62,6 +60,18 @@ def cloc(rows: int, recall: float, store: Path | None) -> None:
         return
     with _stream(rows) as path:
         _long(path, recall)
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1), multiple=True, default=_CURVE)
+@click.option("--recall", default=USUAL_RECALL)
+@click.option("--engine", default="cpu")
+def curve(rows: list[int], recall: float, engine: str) -> None:
+    """The approximate search as the stream grows."""
+    for count in rows:
+        with _stream(count) as store:
+            options = "--search=approx", f"--recall={recall}", f"--engine={engine}"
+            click.echo(f"{count:,} rows: {watched(store, *ACM, *options)}")
 
 
 @main.command()

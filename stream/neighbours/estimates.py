@@ -18,8 +18,11 @@ from stream.neighbours.searching import Queries
 from stream.neighbours.workplace import INTERPRETER
 
 _FURTHEST = 2**21
-_FEW, _MOST = 192, 65_536
-_ENOUGH_SECONDS = 0.5
+_FEW = 192
+# Lists are searched at their true pace only when many queries share each.
+_FIRST_TRY = {"exact": 2048, "approx": 32_768}
+_STEEPEST = {"exact": 1.0, "approx": 0.7}
+_ENOUGH_SECONDS = 1.0
 
 
 class Estimate(NamedTuple):
@@ -37,15 +40,15 @@ def _seconds(join: Join, queries: Queries, start: int, rows: int) -> float:
     return time.perf_counter() - started
 
 
-def _times(join: Join, queries: Queries, row: int, end: int) -> list[float]:
-    """At `row`: the seconds to get ready, for a batch, and for a query."""
+def _times(join: Join, queries: Queries, row: int) -> list[float]:
+    """Within a third past `row`: the seconds to get ready, for a batch, and for a query."""
     first, batch = (_seconds(join, queries, row + at * _FEW, _FEW) for at in range(2))
-    row, rows = row + 2 * _FEW, 2048
+    row, end, rows = row + 2 * _FEW, row + row // 3, _FIRST_TRY[join.search.mode]
     while True:
         rows = min(rows, end - row)
         taken = _seconds(join, queries, row, rows)
         row += rows
-        if taken > max(_ENOUGH_SECONDS, 3 * batch) or rows >= _MOST or end - row <= rows:
+        if taken > max(_ENOUGH_SECONDS, 3 * batch) or end - row < 2 * rows:
             break
         rows *= 4
     each = max(taken - batch, taken / 4) / (rows - _FEW)
@@ -65,20 +68,20 @@ def _total_seconds(join: Join, passes: list[Graphs]) -> float:
     stream, warm = passes[0], join.inputs.warm_rows
     queries = stream.queries(tuple(range(len(stream.each))))
     _seconds(join, queries, 0, min(stream.rows, _FEW))  # It loads the compiled code.
-    if stream.rows < 16 * _FEW:
+    if stream.rows < 2**14:
         return _seconds(join, queries, 0, stream.rows) * len(passes)
     # Lists are fitted at about the powers of two, and are of their mean length halfway between.
-    far = 3 * 2 ** int(math.log2(min(stream.rows - 8 * _FEW, _FURTHEST) / 3))
-    places, total = [far // 4, far], 0.0
-    if join.search.mode == "approx":
+    far = 3 * 2 ** int(math.log2(min(stream.rows, _FURTHEST))) // 4
+    total, mode = 0.0, join.search.mode
+    if mode == "approx":
         _seconds(join, queries, far // 2, _FEW)
-    measured = np.array([_times(join, queries, row, min(stream.rows, 2 * row)) for row in places])
-    powers = (np.log(measured[1] / measured[0]) / np.log((warm + far) / (warm + far // 4))).clip(
-        0, 1
-    )
+    near, measured = (np.array(_times(join, queries, row)) for row in (far // 4, far))
+    powers = np.log(measured / near) / np.log((warm + far) / (warm + far // 4))
+    steepest = [1, 1, _STEEPEST[mode]]
 
     def at(rows: float) -> list[float]:
-        return list(measured[1] * (rows / (warm + far)) ** powers)
+        linear = mode == "exact" and rows > warm + far
+        return list(measured * (rows / (warm + far)) ** (1 if linear else powers.clip(0, steepest)))
 
     for graphs in passes:
         if not (gaps := join.gaps(graphs)):
@@ -91,7 +94,7 @@ def _total_seconds(join: Join, passes: list[Graphs]) -> float:
             batches = rows / join.searcher.batch_rows(int(middle), len(gap.lacking))
             epochs = 0 if graphs.held_out else rows / middle / math.log(2)
             total += rows * each + (batches + epochs) * batch + epochs * ready
-        if join.search.mode == "approx":
+        if mode == "approx":
             total += _audit_seconds(join, graphs, far // 4)
     return total
 

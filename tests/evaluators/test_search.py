@@ -187,7 +187,7 @@ def test_parts_share_out_the_graph(store, replay_stream, searched, search):
     ("options", "message"),
     [
         (["--part=0/2"], "Count from 1"),
-        (["--part=two"], "I/N"),
+        (["--part=two"], "Write 2/8"),
         (["--part=1/2", "--no-cache"], "cannot go with"),
         (["--plan", "--head=ncm"], "none of these heads needs one"),
         (["--memory=12"], "such as 12G"),
@@ -203,13 +203,13 @@ def test_bad_options(store, replay_stream, options, message):
 
 
 def test_a_plan_runs_and_saves_nothing(tmp_path, replay_stream):
-    x = manifold(RNG, 5000, 24)
+    x = manifold(RNG, 17_000, 24)
     stored(tmp_path / "s", train=(x, x[:, 0] > 0))
     lines = replay_stream("s", "--plan", "--out=run").stdout.splitlines()
     for engine in ("cpu", "faiss"):
         for mode in ("exact", "approx"):
             (line,) = [line for line in lines if line.split()[:2] == [engine, mode]]
-            assert re.search(r"[0-9.]+ s +[0-9.]+ MB +0\.6 MB +0\.0 MB", line)
+            assert re.search(r"[0-9.]+ s +[0-9.]+ MB +2\.2 MB +0\.0 MB", line)
             assert ("take this one" in line) == ((engine, mode) == ("cpu", "exact"))
     assert not list(tmp_path.rglob("*.graph"))
     assert not Path("run").exists()
