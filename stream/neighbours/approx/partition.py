@@ -34,11 +34,12 @@ class Partition:
     probes: int  # The most lists that a query probes, ...
     reach: float  # ... if they are within this reach.
     length: int  # Of a shortlist.
+    evened: bool  # Whether the placer's columns are rescaled.
 
     def sketched(self, values: NDArray[np.float32]) -> tuple[Sketches, NDArray[np.float32]]:
         """Rows (n, d) -> their sketches, and the columns that place them."""
         sketches, width = self.sketcher(values), self.placer.width
-        if self.sketcher.basis is None or self.sketcher.width < width:
+        if self.evened or self.sketcher.basis is None or self.sketcher.width < width:
             return sketches, self.placer(values).values
         return sketches, np.ascontiguousarray(sketches.values[:, :width])
 

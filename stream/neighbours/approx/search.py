@@ -61,6 +61,7 @@ class ApproxJoin:
             LENGTHS.recent,
             self._tile,
             self._place.pool,
+            may_even=wanted.engine != "faiss",  # On a GPU, faiss places rows by their sketches.
         )
         self._fitted: _Fitted | None = None
         self._unfit = {0}

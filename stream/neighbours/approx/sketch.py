@@ -87,6 +87,14 @@ class Sketcher:
     def narrowed(self, width: int) -> "Sketcher":
         return self if self.basis is None else replace(self, basis=self.basis[:, :width].copy())
 
+    def evened(self, sample: NDArray[np.float32]) -> "Sketcher":
+        """With each column divided by the fourth root of its deviation among these rows."""
+        assert self.basis is not None
+        deviations = self(sample).values.std(axis=0, dtype=np.float64)
+        deviations = deviations.clip(max(deviations.max() / 64, 1 / _LARGEST))
+        factors = np.sqrt(np.sqrt(deviations.min() / deviations))
+        return replace(self, basis=np.rint(self.basis * factors).astype(np.float32))
+
     def __call__(self, values: NDArray[np.float32]) -> Sketches:
         weights = weights_of(values, self.frame.cosine)
         rows = _placed(values, weights, self.frame, round_up(values.shape[1], LANES))

@@ -7,7 +7,7 @@ so the choice is the same on every machine.
 
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +24,28 @@ from stream.neighbours.frame import frame_around
 from stream.neighbours.operands import weights_of
 from stream.view import View, read_only, spread_rows, taken
 
-_LEADING = 64  # Columns that place a row in a list.
+_LEADING, _EVENED = 64, 128  # Columns that place a row in a list, plainly or evened out.
+_WORTH_EVENING = 12  # Rows scanned for each list that there is.
 _WIDEST_FOR_PCA = 8192
 _SHORTLIST_SHARE = 0.25  # Of the misses.
 _CANDIDATE_COST = 45_000  # Of a place on the shortlist, in columns of one pair.
 _SAMPLED_VALUES = 2**27
 _ROWS_PER_TASK = 2048
+
+
+class _Placing(NamedTuple):
+    placer: Sketcher
+    centres: Centres
+    rows: NDArray[np.int64]  # Some distinct rows, ...
+    lists: NDArray[np.int32]  # ... and the lists that they join.
+    probes: int
+    reach: float
+    scanned: float  # Rows, by the mean query.
+
+    @property
+    def cost(self) -> float:
+        """In columns of one pair. A row meets the centres as a query, and in the next epoch."""
+        return 1.5 * _EVENED * self.scanned + 2 * self.placer.width * len(self.centres)
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,7 @@ class Tuner:
     burst: int
     tile: GapTile
     pool: Executor
+    may_even: bool
 
     def _sketched(self, sketcher: Sketcher, rows: NDArray[np.int64]) -> NDArray[np.float32]:
         out = np.empty((len(rows), sketcher.width), np.float32)
@@ -84,25 +101,35 @@ class Tuner:
         reach = enough(np.where(ranks < probes, needed, np.inf), misses)
         return probes, reach, np.where(beyond <= reach, order[:, :probes], -1)
 
-    def fit(self, rows: int) -> Partition | None:
-        """From the first `rows` rows. None where only an exact search reaches the recall."""
-        rng = np.random.default_rng([self.seed, rows, 2])
-        truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
-        widest, count = self._widest(rng, rows), max(2, int(rows**0.625 / 2.5))
-        leading = widest.narrowed(_LEADING)
-        size = min(max(24 * count, rows // 16), 128 * count, _SAMPLED_VALUES // leading.width)
+    def _placing(self, placer: Sketcher, rows: int, truth: Truth) -> _Placing:
+        rng, count = np.random.default_rng([self.seed, rows, 4]), max(2, int(rows**0.625 / 2.5))
+        size = min(max(24 * count, rows // 16), 128 * count, _SAMPLED_VALUES // placer.width)
         chosen = spread_rows(rng, 0, rows, size)
-        sample = self._sketched(leading, chosen)
-        hashes = sample.view(np.uint64) @ rng.integers(2**63, size=leading.width // 2, dtype="u8")
+        sample = self._sketched(placer, chosen)
+        hashes = sample.view(np.uint64) @ rng.integers(2**63, size=placer.width // 2, dtype="u8")
         distinct = np.sort(np.unique(hashes, return_index=True)[1])
         centres = k_means(sample := sample[distinct], count, self.tile, self.pool)
         lists = centres.assigned(sample, self.pool)
         del sample
-        probes, reach, probed = self._probing(leading, centres, truth)
+        probes, reach, probed = self._probing(placer, centres, truth)
         sizes = np.append(np.bincount(lists, minlength=len(centres)) * rows / len(chosen), 0)
         scanned = float(sizes[probed].sum(axis=1).mean())
+        return _Placing(placer, centres, chosen[distinct], lists, probes, reach, scanned)
+
+    def fit(self, rows: int) -> Partition | None:
+        """From the first `rows` rows. None where only an exact search reaches the recall."""
+        rng = np.random.default_rng([self.seed, rows, 2])
+        truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
+        widest = self._widest(rng, rows)
+        best = plain = self._placing(widest.narrowed(_LEADING), rows, truth)
+        hard = plain.scanned > _WORTH_EVENING * len(plain.centres)
+        if hard and self.may_even and widest.basis is not None:
+            # k-means follows the strongest directions, and may miss clusters that lie in the rest.
+            evened = self._placing(widest.narrowed(_EVENED).evened(truth.queries), rows, truth)
+            best = evened if evened.cost < plain.cost else plain
+        placer, centres, chosen, lists, probes, reach, scanned = best
         few = truth.some(256)
-        residuals = gaps_of(centres.nearest(leading(few.queries).values, 1)).clip(0)
+        residuals = gaps_of(plain.centres.nearest(plain.placer(few.queries).values, 1)).clip(0)
         misses = _SHORTLIST_SHARE * self.misses
         options = sufficient(self.memory, few, widest, residuals, self.k, misses, self.pool)
         if not options or scanned > 0.6 * rows:
@@ -110,10 +137,10 @@ class Tuner:
         sketcher, length = min(
             options, key=lambda o: 1.5 * scanned * o[0].width + _CANDIDATE_COST * o[1]
         )
-        step = -(-len(distinct) // (16 * len(centres)))
-        wide = self._sketched(sketcher, chosen[distinct][::step])
+        step = -(-len(chosen) // (16 * len(centres)))
+        wide = self._sketched(sketcher, chosen[::step])
         # A list that the sample missed takes any row's place: that costs only precision.
         means = list_means(
             wide, lists[::step].copy(), np.resize(wide, (len(centres), wide.shape[1]))
         )
-        return Partition(sketcher, leading, centres, means, probes, reach, length)
+        return Partition(sketcher, placer, centres, means, probes, reach, length, best is not plain)
