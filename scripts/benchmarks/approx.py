@@ -24,7 +24,9 @@ def _recall(found: Neighbours, exact: Neighbours) -> str:
     return f"recall {(found[:, :, None] == exact[:, None, :]).any(axis=2).mean():.4f}"
 
 
-def _compare(store: Store, cache: Path, parts: list[str]) -> None:
+def _compare(
+    store: Store, cache: Path, parts: list[str], factories: list[str], quick: bool
+) -> None:
     """Ours runs before and after each peer, so that a machine's changing speed affects both."""
     x = store["train"].features[:].astype(np.float32)
     x /= np.linalg.norm(x, axis=1, keepdims=True)
@@ -48,17 +50,24 @@ def _compare(store: Store, cache: Path, parts: list[str]) -> None:
             click.echo(f"  acm's a_T at delay {a.delay}: {a.a_T:.5f}, exactly {b.a_T:.5f}")
     if "faiss" in parts:
         paces = []
-        for factory in (f for family in approx_peers.FAMILIES.values() for f in family):
+        for factory in factories:
             pace = approx_peers.tuned(x, K, factory, USUAL_RECALL)
             paces += [pace] if pace else []
             text = f"{pace[0]}: {pace[1]:.0f} s" if pace else f"{factory}: short of the recall"
             click.echo(f"  at its pace halfway, {text}")
-        best, started = min(paces, key=lambda pace: pace[1])[0], time.perf_counter()
-        rows = approx_peers.whole_stream(x, K, best)
-        peers[f"faiss {best}"] = time.perf_counter() - started, _recall(rows[K:], exact)
-        times.append(seconds(ours))
+        best, taken = min(paces, key=lambda pace: pace[1])
+        if quick:
+            peers[f"faiss {best}"] = taken, "at its pace halfway"
+        else:
+            started = time.perf_counter()
+            rows = approx_peers.whole_stream(x, K, best)
+            peers[f"faiss {best}"] = time.perf_counter() - started, _recall(rows[K:], exact)
+            times.append(seconds(ours))
     if "hnswlib" in parts:
-        taken, timed, rows = approx_peers.hnswlib_in_stretches(x, K, len(x) // 400)
+        # A cost that grows as the logarithm has its mean at 1 / e of the stream.
+        starts = [int(len(x) / np.e)] if quick else range(len(x) // 20, len(x), len(x) // 10)
+        stretch = len(x) // (100 if quick else 400)
+        taken, timed, rows = approx_peers.hnswlib_in_stretches(x, K, starts, stretch)
         peers["hnswlib row by row"] = taken, _recall(rows, exact[timed - K])
         times.append(seconds(ours))
     click.echo(f"  ours: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
@@ -71,7 +80,18 @@ def _compare(store: Store, cache: Path, parts: list[str]) -> None:
 @click.option("--against", type=click.Choice(PARTS), multiple=True, default=PARTS)
 @click.option("--rows", type=click.IntRange(100_000, 1_080_000), default=1_000_000)
 @click.option("--fashion-mnist", type=click.Path(path_type=Path), default=datasets.FASHION_MNIST)
-def main(data: list[str], against: list[str], rows: int, fashion_mnist: Path) -> None:
+@click.option(
+    "--factory", multiple=True, default=approx_peers.FACTORIES, help="A faiss index to try."
+)
+@click.option("--quick", is_flag=True, help="Time each peer at one place in the stream only.")
+def main(
+    data: list[str],
+    against: list[str],
+    rows: int,
+    fashion_mnist: Path,
+    factory: list[str],
+    quick: bool,
+) -> None:
     click.echo(machine("faiss-cpu", "hnswlib"))
     for name in data or ("fashion", "synthetic"):
         with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +101,7 @@ def main(data: list[str], against: list[str], rows: int, fashion_mnist: Path) ->
             else:
                 store = datasets.synthetic(path, rows)
             click.echo(f"{name}, {rows:,} rows, k = {K}")
-            _compare(store, Path(folder, "cache"), against)
+            _compare(store, Path(folder, "cache"), against, factory, quick)
 
 
 if __name__ == "__main__":

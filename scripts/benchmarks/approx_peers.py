@@ -5,7 +5,7 @@ They are trained on rows from the whole stream, which our join may not do.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,11 @@ from scripts.benchmarks.join_peers import Neighbours, Rows, best_of, own_block
 from scripts.benchmarks.measuring import seconds
 
 BLOCK = 1024
-FAMILIES = {
-    "IVF flat": ["IVF1024,Flat", "IVF4096,Flat"],
-    "IVF fast-scan": [
-        "RR256,IVF1024,PQ64x4fs,RFlat",
-        "RR256,IVF1024,PQ128x4fs,RFlat",
-        "RR256,IVF2048,PQ128x4fs,RFlat",
-    ],
-    "HNSW": ["HNSW16", "HNSW32"],
-}
+FACTORIES = (
+    *("IVF1024,Flat", "IVF4096,Flat"),
+    *("RR256,IVF1024,PQ64x4fs,RFlat", "RR256,IVF1024,PQ128x4fs,RFlat"),
+    *("RR256,IVF2048,PQ128x4fs,RFlat", "HNSW16", "HNSW32"),
+)
 _EFFORTS = [round(4 * 1.19**step) for step in range(34)]
 
 
@@ -109,13 +105,16 @@ def tuned(x: Rows, k: int, factory: str, wanted: float) -> tuple[Setting, float]
     return Setting(factory, knobs), training + (taken + adding) * len(x) / BLOCK
 
 
-def hnswlib_in_stretches(x: Rows, k: int, stretch: int) -> tuple[float, Neighbours, Neighbours]:
-    """ACM's row-by-row loop in the middle of each tenth of the stream; the rows between are added
-    in bulk. Returns the whole stream's seconds at that pace, the rows, and their neighbours."""
+def hnswlib_in_stretches(
+    x: Rows, k: int, starts: Iterable[int], stretch: int
+) -> tuple[float, Neighbours, Neighbours]:
+    """ACM's row-by-row loop from each of `starts`; the rows between are added in bulk.
+
+    Returns the whole stream's seconds at that pace, the rows, and their neighbours."""
     index = hnswlib.Index("cosine", x.shape[1])
     index.init_index(len(x), M=25, ef_construction=200)
     timed, found, taken = list[int](), [], 0.0
-    for start in range(len(x) // 20, len(x), len(x) // 10):
+    for start in starts:
         index.add_items(x[index.element_count : start], np.arange(index.element_count, start))
         started = time.perf_counter()
         for row in range(start, start + stretch):

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import click
@@ -20,6 +21,7 @@ from stream import from_arrays
 from stream.neighbours.settings import USUAL_RECALL
 
 _CURVE = 100_000, 300_000, 1_000_000, 3_000_000
+MODES = "exact", "approx"
 ACM = "--head=acm", "--no-audit"
 
 
@@ -75,14 +77,15 @@ def curve(rows: list[int], recall: float, engine: str) -> None:
 
 
 @main.command()
-def cglm() -> None:
+@click.option("--search", type=click.Choice(MODES), multiple=True, default=MODES)
+@click.option("-k", "widths", type=click.IntRange(1), multiple=True, default=(16, 512))
+def cglm(search: list[str], widths: list[int]) -> None:
     """CGLM's shape under its protocol, at 16 neighbours and at the paper's 512."""
     with _stream(580_000, 10_788) as store:
-        for k in (16, 512):
+        for k, mode in product(widths, search):
             options = "--protocol=cglm", f"--head=acm:max_k={k}", f"--graph-k={k}", "--no-audit"
-            for search in ("exact", "approx"):
-                click.echo(f"k = {k}: {watched(store, *options, f'--search={search}')}")
-            click.echo(f"k = {k}, cached: {watched(store, *options, '--search=exact')}")
+            for how in ("searched", "cached"):
+                click.echo(f"k = {k}, {how}: {watched(store, *options, f'--search={mode}')}")
 
 
 @main.command()
@@ -92,7 +95,7 @@ def plan(rows: list[int], engine: str) -> None:
     """--plan beside the run that it describes."""
     for count in rows:
         with _stream(count) as store:
-            for search in ("exact", "approx"):
+            for search in MODES:
                 options = *ACM, f"--engine={engine}", f"--search={search}", "--memory=12G"
                 started = time.perf_counter()
                 text = subprocess.check_output([*COMMAND, store, "--plan", *options], text=True)
@@ -109,7 +112,7 @@ def delays(rows: int) -> None:
     """Eight delays in one run beside one."""
     many = [f"--delay={delay}" for delay in (0, 1, 10, 100, 256, 1000, 4096, 16_384)]
     with _stream(rows) as store:
-        for search in ("exact", "approx"):
+        for search in MODES:
             for own in (many[:1], many):
                 run = watched(store, *ACM, "--no-cache", f"--search={search}", *own)
                 click.echo(f"{len(own)} delays: {run}")
@@ -144,7 +147,7 @@ def hostile(rows: list[int], fashion_mnist: Path) -> None:
 
 
 @main.command()
-@click.option("--rows", type=click.IntRange(1), default=720_000)
+@click.option("--rows", type=click.IntRange(1), default=524_288)
 def cluster(rows: int) -> None:
     """Two one-thread Dask workers on this machine beside two local threads."""
     from distributed import LocalCluster
