@@ -24,7 +24,7 @@ class Search:
 
     def cost(self, horizons: NDArray[np.int64]) -> float:
         """In proportion to the time that queries with these horizons take."""
-        return float((horizons if self.mode == "exact" else np.sqrt(horizons + 2.0**18)).sum())
+        return float((horizons if self.mode == "exact" else np.cbrt(horizons + 2.0**18)).sum())
 
     @classmethod
     def checked(cls, mode: str, recall: float, seed: int, engine: str) -> "Search":
