@@ -11,7 +11,7 @@ import numpy as np
 
 from evaluators import replay
 from scripts.benchmarks import approx_peers, datasets
-from scripts.benchmarks.join_peers import Neighbours
+from scripts.benchmarks.join_peers import Neighbours, Rows
 from scripts.benchmarks.joining import K, neighbours
 from scripts.benchmarks.measuring import machine, seconds
 from stream import Store
@@ -20,28 +20,34 @@ from stream.neighbours.settings import USUAL_RECALL, Search
 PARTS = ("exact", "faiss", "hnswlib")
 
 
-def _recall(found: Neighbours, exact: Neighbours) -> str:
-    return f"recall {(found[:, :, None] == exact[:, None, :]).any(axis=2).mean():.4f}"
+def _recall(x: Rows, rows: Neighbours, found: Neighbours) -> str:
+    """Of `found`, the neighbours of these rows, on at most about 1,000 of them."""
+    step, shares = max(1, len(rows) // 1000), []
+    rows, found = rows[K::step], found[K::step]
+    for first in range(0, len(rows), 100):
+        own = rows[first : first + 100]
+        for row, scores, near in zip(own, x[own] @ x[: own[-1]].T, found[first:], strict=False):
+            shares.append(np.isin(scores[:row].argpartition(-K)[-K:], near).mean())
+    return f"recall {np.mean(shares):.4f}"
 
 
-def _compare(
-    store: Store, cache: Path, parts: list[str], factories: list[str], quick: bool
-) -> None:
+def _compare(store: Store, parts: list[str], factories: list[str], quick: bool) -> None:
     """Ours runs before and after each peer, so that a machine's changing speed affects both."""
     x = store["train"].features[:].astype(np.float32)
     x /= np.linalg.norm(x, axis=1, keepdims=True)
     ours = partial(neighbours, store, len(x), Search("approx"))
     neighbours(store, 40_000, Search("approx"))
-    run = partial(replay, store, "acm", delays=[0, 1000], engine="cpu", audit=False)
-    exact_run = run(search="exact", cache=cache)
-    exact = neighbours(store, len(x), cache=cache)[K:].astype(np.int64)
+    every = np.arange(len(x))
     started = time.perf_counter()
     found = ours()
     times = [time.perf_counter() - started]
-    click.echo(f"  ours: {times[0]:.1f} s, {_recall(found[K:].astype(np.int64), exact)}")
+    click.echo(f"  ours: {times[0]:.1f} s, {_recall(x, every, found.astype(np.int64))}")
     peers = {}
     if "exact" in parts:
-        near = run(search="approx", cache=False)
+        run = partial(
+            replay, store, "acm", delays=[0, 1000], engine="cpu", cache=False, audit=False
+        )
+        exact_run, near = run(search="exact"), run(search="approx")
         click.echo(
             f"  two delays: exact {exact_run.search['seconds']:.1f} s, approximate "
             f"{near.search['seconds']:.1f} s with its audit (recall {near.search['recall']:.4f})"
@@ -61,14 +67,14 @@ def _compare(
         else:
             started = time.perf_counter()
             rows = approx_peers.whole_stream(x, K, best)
-            peers[f"faiss {best}"] = time.perf_counter() - started, _recall(rows[K:], exact)
+            peers[f"faiss {best}"] = time.perf_counter() - started, _recall(x, every, rows)
             times.append(seconds(ours))
     if "hnswlib" in parts:
         # A cost that grows as the logarithm has its mean at 1 / e of the stream.
         starts = [int(len(x) / np.e)] if quick else range(len(x) // 20, len(x), len(x) // 10)
         stretch = len(x) // (100 if quick else 400)
         taken, timed, rows = approx_peers.hnswlib_in_stretches(x, K, starts, stretch)
-        peers["hnswlib row by row"] = taken, _recall(rows, exact[timed - K])
+        peers["hnswlib row by row"] = taken, _recall(x, timed, rows)
         times.append(seconds(ours))
     click.echo(f"  ours: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
     for name, (taken, recall) in peers.items():
@@ -101,7 +107,7 @@ def main(
             else:
                 store = datasets.synthetic(path, rows)
             click.echo(f"{name}, {rows:,} rows, k = {K}")
-            _compare(store, Path(folder, "cache"), against, factory, quick)
+            _compare(store, against, factory, quick)
 
 
 if __name__ == "__main__":

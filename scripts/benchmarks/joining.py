@@ -1,7 +1,6 @@
-"""Our join by itself, from a store."""
+"""Our join by itself, from a store and with no cache."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 from stream import Store
 from stream.inputs import Inputs
 from stream.machine import usable_threads
-from stream.neighbours.cache import GraphCache
 from stream.neighbours.graph import Wanted
 from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
@@ -19,9 +17,7 @@ from stream.progress import progress
 K = 16
 
 
-def neighbours(
-    store: Store, rows: int, search: Search | None = None, cache: Path | None = None
-) -> NDArray[np.int32]:
+def neighbours(store: Store, rows: int, search: Search | None = None) -> NDArray[np.int32]:
     """(rows, K), at batch 1 and delay 0."""
     with ThreadPoolExecutor(usable_threads()) as pool:
         place = Workplace(pool, usable_threads())
@@ -30,7 +26,7 @@ def neighbours(
             "cosine",
             K,
             search or Search(),
-            GraphCache([cache]) if cache else None,
+            None,
             place,
         )
         graphs = join.graphs(Wanted(rows, 1, (0,)))
