@@ -71,14 +71,14 @@ def reporting() -> Iterator[None]:
 
 
 def part_of(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
-    """The callback of a --part I/N option."""
+    """The callback of a --part I/N option. Part 0 is part N, for arrays that count from 0."""
     if text is None:
         return None
     if not (match := re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)):
         raise click.BadParameter(
             f"'{printable(text)}' is not a part. Write 2/8 for the second of eight."
         )
-    if not 1 <= int(match[1]) <= int(match[2]):
+    if int(match[1]) > int(match[2]) or not int(match[2]):
         raise click.BadParameter(
             f"There is no part {match[1]} of {match[2]}. Count from 1 to {match[2]}."
         )

@@ -172,7 +172,7 @@ def test_parts_share_out_the_graph(store, replay_stream, searched, search):
     options = store.path, f"--search={search}", "--delay=0", "--delay=30"
     fresh = replay(store, search=search, delays=[0, 30], cache=False)
     whole, shares = sorted(searched), []
-    for part in (3, 1, 2):
+    for part in (0, 1, 2):
         searched.clear()
         assert f"Part {part} of 3" in replay_stream(*options, f"--part={part}/3").stdout
         shares.append(searched.copy())
@@ -186,7 +186,7 @@ def test_parts_share_out_the_graph(store, replay_stream, searched, search):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--part=0/2"], "Count from 1"),
+        (["--part=3/2"], "Count from 1"),
         (["--part=two"], "Write 2/8"),
         (["--part=1/2", "--no-cache"], "cannot go with"),
         (["--plan", "--head=ncm"], "none of these heads needs one"),
