@@ -101,7 +101,9 @@ def test_the_stream_and_the_graph_are_read_once_for_all(monkeypatch):
     reads, gathers = [], []
     read, gather = view.Segment.read, neighbourhood._gathered
     monkeypatch.setattr(view.Segment, "read", lambda s, a, b: reads.append(b - a) or read(s, a, b))
-    monkeypatch.setattr(neighbourhood, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r))
+    monkeypatch.setattr(
+        neighbourhood, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r)
+    )
     store = from_arrays(*labelled(0, 20_000), test=(X, Y))
     replay(store, ["ncm", "ridge", "sgd", "er", e.Sums], batch=100, delays=[0, 5000])
     assert sum(reads) == 20_300
