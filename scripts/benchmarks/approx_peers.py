@@ -7,6 +7,8 @@ They are trained on rows from the whole stream, which our join may not do.
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from statistics import median
 from typing import Any
 
 import faiss
@@ -80,8 +82,10 @@ def tuned(x: Rows, k: int, factory: str, wanted: float) -> tuple[Setting, float]
     middle, started = len(x) // 2, time.perf_counter()
     index = _trained(x, factory)
     training = time.perf_counter() - started
-    index.add(x[: middle - BLOCK])
-    adding = seconds(lambda: index.add(x[middle - BLOCK : middle]))
+    index.add(x[: middle - 5 * BLOCK])
+    # The median, since one block may pay for moving the whole index to a larger array.
+    blocks = np.split(x[middle - 5 * BLOCK : middle], 5)
+    adding = median(seconds(partial(index.add, block)) for block in blocks)
     queries = x[middle : middle + BLOCK]
     earlier = faiss.knn(queries, x[:middle], k, faiss.METRIC_INNER_PRODUCT)
     exact = best_of([earlier, own_block(queries, middle)], k)[1]
