@@ -13,10 +13,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
+from stream import extras
 from stream.atomic import partial_name
 from stream.cluster_worker import Outcome, Shared, Sight, code_digest, do_unit, forget, looks
 from stream.cluster_worker import unit_threads as unit_threads
@@ -192,11 +192,7 @@ def _sight(path: Path, stack: ExitStack) -> Sight:
 
 
 def require_cluster() -> None:
-    if find_spec("distributed") is None:
-        raise InputError(
-            "--scheduler needs Dask. Install the 'cluster' extra: in the project's folder, run "
-            "pip install '.[cluster]'"
-        )
+    extras.require("cluster", "--scheduler")
 
 
 def _client(address: str) -> Any:

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.errors import InputError
+from stream import extras
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import Exact
 from stream.neighbours.gpu import engine as cuda
@@ -21,17 +20,14 @@ AFFORDABLE = 2**46  # Pairs times columns: about 740,000 rows of 256, a minute o
 
 
 def installed() -> list[str]:
-    return ["cpu"] + ["faiss"] * (find_spec("faiss") is not None) + ["cuda"] * cuda.available()
+    return ["cpu"] + ["faiss"] * (not extras.missing("faiss")) + ["cuda"] * cuda.available()
 
 
 def require(engine: str) -> None:
     if engine == "cuda":
         cuda.require()
-    if engine == "faiss" and find_spec("faiss") is None:
-        raise InputError(
-            "--engine faiss needs faiss. Install the 'faiss' extra, or 'gpu' for faiss on a GPU: "
-            "in the project's folder, run pip install '.[faiss]'"
-        )
+    if engine == "faiss":
+        extras.require("faiss", "--engine faiss")
 
 
 def resolved(search: Search, learned: int, held_out: int, dim: int) -> Search:

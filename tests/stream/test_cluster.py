@@ -138,6 +138,6 @@ def test_no_scheduler_and_no_dask(monkeypatch):
         for address in (f"tcp://{LOOPBACK}:{port}", f"tpc://{LOOPBACK}:{port}", ""):
             with pytest.raises(InputError, match="No Dask scheduler"), connected(address, []):
                 pass
-    monkeypatch.setattr("stream.cluster.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install '.\[cluster\]'"), connected("", []):
+    monkeypatch.setattr("stream.extras.find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"'replay-stream\[cluster\]'"), connected("", []):
         pass

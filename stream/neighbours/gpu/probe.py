@@ -5,7 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-_INSTALL = "Install the 'gpu' extra: in the project's folder, run pip install '.[gpu]'"
+from stream import extras
 
 
 def _torch_cuda() -> int | None:
@@ -35,8 +35,8 @@ def _driver() -> tuple[int, int] | None:
 
 def obstacle() -> str:
     """What is missing, with its remedy; empty if nothing is."""
-    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
-        return f"it needs {' and '.join(missing)}. {_INSTALL}"
+    if missing := extras.missing("gpu"):
+        return f"it needs {' and '.join(missing)}. {extras.remedy('gpu')}"
     if (driver := _driver()) is None:
         return "this machine has no NVIDIA driver. Run the command where there is a GPU"
     if not driver[0]:

@@ -88,10 +88,10 @@ def test_auto(monkeypatch, gpu, rows, expected):
 
 
 def test_an_absent_engine_is_named_with_its_remedy(monkeypatch):
-    monkeypatch.setattr(engines, "find_spec", lambda _: None)
+    monkeypatch.setattr("stream.extras.find_spec", lambda _: None)
     monkeypatch.setattr(engines.cuda, "obstacle", lambda: "this machine has no NVIDIA driver")
     assert engines.installed() == ["cpu"]
-    with pytest.raises(InputError, match=r"pip install '.\[faiss\]'"):
+    with pytest.raises(InputError, match=r"pip install 'replay-stream\[faiss\]'"):
         engines.require("faiss")
     with pytest.raises(InputError, match="no NVIDIA driver, or pass --engine cpu"):
         engines.require("cuda")

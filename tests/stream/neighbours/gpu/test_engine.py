@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stream import InputError
+from stream import InputError, extras
 from stream.neighbours.gpu import engine, fused, plain, probe
 from stream.neighbours.gpu.choosing import KERNEL_VARIABLE
 from tests.stream.neighbours.gpu.cases import chosen_by_the_engine
@@ -34,7 +34,7 @@ class Driver:
     [
         ("torch triton", "'12.6'", Driver(2, 12040), None),
         ("torch triton", "'12.6'", Driver(1, 13000), None),
-        ("torch", "'12.6'", Driver(1, 12040), r"needs triton.*pip install '.\[gpu\]'"),
+        ("torch", "'12.6'", Driver(1, 12040), r"needs triton.*'replay-stream\[gpu\]'"),
         ("torch triton", "'12.6'", None, "no NVIDIA driver"),
         ("torch triton", "'12.6'", Driver(0, 12040), "CUDA_VISIBLE_DEVICES"),
         ("torch triton", "None", Driver(1, 12040), "built without CUDA"),
@@ -49,7 +49,8 @@ def test_what_is_missing_is_named(packages, built_for, driver, cause, tmp_path, 
 
     (tmp_path / "version.py").write_text(f"debug = False\ncuda: Optional[str] = {built_for}\n")
     spec = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
-    monkeypatch.setattr(probe, "find_spec", lambda name: spec if name in packages else None)
+    for module in (probe, extras):
+        monkeypatch.setattr(module, "find_spec", lambda name: spec if name in packages else None)
     monkeypatch.setattr(ctypes, "CDLL", library)
     assert engine.available() == (cause is None)
     if cause:
