@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from evaluators.driver.running import Job, threads
+from evaluators.driver.running import Job
 from evaluators.setting_up import set_up
 from stream import InputError
 from stream.neighbours import engines
 from stream.neighbours.estimates import estimate
 from stream.neighbours.sharing import search_part
+from stream.neighbours.workplace import thread_pool
 from stream.progress import log
 from stream.scratch import gigabytes
 from stream.terminal import print_table
@@ -21,7 +22,7 @@ Timings = list[tuple[int, int]]
 
 
 def _part(job: Job, timings: Timings, part: int, parts: int) -> None:
-    with threads(job.resources.threads) as pool:
+    with thread_pool(job.resources.threads) as pool:
         join = job.join(pool)
         join.reserve(passes := join.passes(job.protocol.rows, timings))
         blocks = search_part(join, passes, part, parts)
@@ -37,7 +38,7 @@ def _duration(seconds: float) -> str:
 
 def _plan(job: Job, timings: Timings) -> None:
     asked, lines = job.search, []
-    with threads(job.resources.threads) as pool:
+    with thread_pool(job.resources.threads) as pool:
         taken = job.join(pool).search
         for engine in engines.installed() if asked.engine == "auto" else [asked.engine]:
             modes = ["exact"] + ["approx"] * (engine != "cuda")

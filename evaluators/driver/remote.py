@@ -4,15 +4,22 @@ import sys
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from evaluators.driver.labels import Labels
+from evaluators.driver.learner_pass import LearnerPass
+from evaluators.driver.resources import Resources
 from evaluators.driver.trial import Trial
 from evaluators.heads.plans import Plan
+from evaluators.protocol import Protocol
 from stream.cluster import Cluster
+from stream.inputs import StoredInputs
+from stream.neighbours.digests import Digests
+from stream.neighbours.workplace import on_worker
 from stream.progress import log, progress
 
 
@@ -30,7 +37,21 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class _OnWorker:
-    run: Callable[[Plan, int, int], Trial]
+    inputs: StoredInputs
+    rules: Protocol
+    resources: Resources
+
+    def _run(self, plan: Plan, delay: int, seed: int) -> Trial:
+        place = on_worker(self.resources.memory, self.resources.scratch.folder)
+        own = replace(self.resources, threads=place.threads, scratch=place.scratch)
+        inputs = self.inputs.opened(place.scratch)
+        labels = Labels.read(inputs.store, self.rules, place.scratch)
+        learners = LearnerPass(inputs, self.rules, labels, own)
+        trial = Trial(plan, delay, seed, self.rules, labels)
+        with place.pool:
+            if checkpoints := learners.run([trial], learners.keys(Digests(None, place.pool))):
+                checkpoints.remove()
+        return trial
 
     def __call__(self, unit: Unit) -> dict[str, Any] | None:
         """None if the head cannot be rebuilt here."""
@@ -42,7 +63,7 @@ class _OnWorker:
             plan = cloudpickle.loads(unit.plan)  # The command's own, as the unit itself is.
         except Exception:
             return None
-        trial = self.run(plan, unit.delay, unit.seed)
+        trial = self._run(plan, unit.delay, unit.seed)
         with unit.file.open("wb") as file:
             for predictions in (
                 trial.online,
@@ -80,12 +101,14 @@ def _take_over(trial: Trial, file: Path, facts: dict[str, Any]) -> None:
 
 def learn_on(
     cluster: Cluster,
+    learners: LearnerPass,
     trials: list[Trial],
     folder: Path,
-    run: Callable[[Plan, int, int], Trial],
     finished: Callable[[Trial], None],
 ) -> list[Trial]:
-    """`run` runs a trial on a worker. Returns those whose heads cannot travel."""
+    """Returns the trials whose heads cannot travel."""
+    there = replace(learners.resources, cache=None, scheduler=None).absolute()
+    worker = _OnWorker(learners.inputs.stored(), learners.protocol, there)
     units, left = {}, list(trials)
     for trial in trials:
         if plan := _packed(trial.plan):
@@ -95,7 +118,7 @@ def learn_on(
             )
     try:
         with progress("Learners, on the cluster", len(units)) as task:
-            for unit, facts in cluster.run(_OnWorker(run), units):
+            for unit, facts in cluster.run(worker, units):
                 if facts is not None:
                     _take_over(units[unit], unit.file, facts)
                     unit.file.unlink()

@@ -10,6 +10,7 @@ from stream import InputError, Store
 from stream.errors import real_number, whole_number
 from stream.machine import usable_memory, usable_threads
 from stream.neighbours.cache import GraphCache
+from stream.neighbours.workplace import row_scratch
 from stream.scratch import Scratch, gigabytes
 
 Location = str | os.PathLike[str]
@@ -91,6 +92,6 @@ def checked_resources(
         checkpoint=None if checkpoint is None else Path(checkpoint),
         checkpoint_seconds=real_number("checkpoint_every", checkpoint_every, 0),
         memory=size,
-        scratch=Scratch(_scratch_folder(scratch, graphs), allowance=size // 8),
+        scratch=row_scratch(_scratch_folder(scratch, graphs), size),
         scheduler=scheduler,
     )

@@ -1,39 +1,31 @@
 """Runs a set of trials over one store: one pass for the learners, and one for each graph."""
 
-import time
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from evaluators.driver.labels import Labels
-from evaluators.driver.learners import PREDICTED_AT_ONCE, Learning
+from evaluators.driver.learner_pass import LearnerPass
 from evaluators.driver.remote import learn_on
 from evaluators.driver.resources import Resources
 from evaluators.driver.rules import run_label_rule, run_neighbour_rules
-from evaluators.driver.saving import Checkpoints, Keys, Results
+from evaluators.driver.saving import Checkpoints, Results
 from evaluators.driver.trial import Trial
-from evaluators.heads.plans import Plan
 from evaluators.protocol import Protocol
 from stream import Store
-from stream.cluster import Cluster, connected, unit_threads
-from stream.inputs import Inputs, StoredInputs
+from stream.cluster import Cluster, connected
+from stream.inputs import Inputs
 from stream.neighbours import engines
 from stream.neighbours.digests import Digests
-from stream.neighbours.graph import BLOCK_ROWS, Graphs
+from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
 from stream.neighbours.sharing import search_on
-from stream.neighbours.workplace import Workplace
-from stream.progress import log, progress
-from stream.reader import Reader, seen_by_heads
-from stream.scratch import Scratch
-
-STEP_ROWS = 2048
+from stream.neighbours.workplace import Workplace, thread_pool
+from stream.progress import log
 
 
 @dataclass(frozen=True)
@@ -60,76 +52,18 @@ class Job:
         metric = self.protocol.metric
         return Join(inputs, metric, self.graph_k, search, resources.cache, place, digests)
 
-    def _keys(self, digests: Digests) -> Keys:
-        inputs = self.inputs
-
-        def features() -> list[str]:
-            segments = [
-                *inputs.learned_segments,
-                *[inputs.segment(n) for n in ("test",) if n in self.store],
-            ]
-            return [digests.chain(segment, len(segment), BLOCK_ROWS)[-1] for segment in segments]
-
-        return Keys(self.protocol, self.labels, features)
-
-    def _learn_stream(
-        self, learnings: list[Learning], reader: Reader, checkpoints: Checkpoints | None
-    ) -> None:
-        total, saved = len(self.labels.learned), time.monotonic()
-        done = min(learning.position for learning in learnings)
-        with progress("Learners", total - done) as task:
-            while active := [one for one in learnings if not one.trial.error]:
-                stop = min(done + STEP_ROWS, total)
-                for learning in active:
-                    learning.advance(stop)
-                reader.forget_before(min(learning.learned for learning in active))
-                if checkpoints and time.monotonic() - saved >= self.resources.checkpoint_seconds:
-                    checkpoints.save()
-                    saved = time.monotonic()
-                task.status = active[0].trial.status
-                task.advance(stop - done)
-                if (done := stop) == total:
-                    break
-
-    def _learn_test(self, learnings: list[Learning]) -> None:
-        for learning in learnings:
-            if not learning.trial.error:
-                learning.learn_the_rest()
-        view = self.inputs.test(self.protocol.rows)
-        for start in range(0, len(view), PREDICTED_AT_ONCE):
-            rows = view.read(start, min(start + PREDICTED_AT_ONCE, len(view)))
-            x = seen_by_heads(rows, self.protocol.metric == "cosine")
-            for learning in learnings:
-                if not learning.trial.error:
-                    learning.predict_test(start, x)
-
-    def _learn_here(self, trials: list[Trial], keys: Keys) -> Checkpoints | None:
-        dim, folder = self.store["train"].features.shape[1], self.resources.checkpoint
-        checkpoints = Checkpoints(folder, keys, dim) if folder else None
-        reader = Reader(self.inputs.learned, dim, self.protocol.metric == "cosine")
-        with closing(reader), threadpool_limits(self.resources.threads):
-            learnings = [Learning(trial, self.labels, reader) for trial in trials]
-            for learning in learnings:
-                if checkpoints and not learning.trial.error:
-                    checkpoints.resume(learning)
-            self._learn_stream(learnings, reader, checkpoints)
-            if self.labels.test is not None:
-                self._learn_test(learnings)
-        return checkpoints
-
     def _run_learners(
-        self, trials: list[Trial], keys: Keys, cluster: Cluster | None
+        self, trials: list[Trial], digests: Digests, cluster: Cluster | None
     ) -> Checkpoints | None:
-        resources, cache = self.resources, self.resources.cache
+        learners = LearnerPass(self.inputs, self.protocol, self.labels, self.resources)
+        keys, cache = learners.keys(digests), self.resources.cache
         results = Results(cache, keys) if cache else None
         trials = [trial for trial in trials if not (results and results.restore(trial))]
         if trials and cluster and cache and results:
-            there = replace(resources, cache=None, scheduler=None).absolute()
-            run = partial(_learn_alone, self.inputs.stored(), self.protocol, there)
-            trials = learn_on(cluster, trials, cache.reserve(0), run, results.keep)
+            trials = learn_on(cluster, learners, trials, cache.reserve(0), results.keep)
         if not trials:
             return None
-        checkpoints = self._learn_here(trials, keys)
+        checkpoints = learners.run(trials, keys)
         if results:
             for trial in trials:
                 results.keep(trial)
@@ -173,13 +107,13 @@ class Job:
         """Fills in the trials, and returns what `summary.json` says of the search."""
         search: dict[str, Any] = {"mode": "exact", "recall": 1.0, "cached": False, "seconds": 0.0}
         voters = [trial for trial in trials if trial.plan.k]
-        with threads(self.resources.threads) as pool, self._cluster() as cluster:
+        with thread_pool(self.resources.threads) as pool, self._cluster() as cluster:
             digests = Digests(self.resources.cache, pool)
             if join := self.join(pool, digests) if voters else None:
                 timings = [(trial.plan.batch, trial.delay) for trial in voters]
                 join.reserve(passes := join.passes(self.protocol.rows, timings))
             learners = [trial for trial in trials if trial.plan.kind == "learner"]
-            checkpoints = self._run_learners(learners, self._keys(digests), cluster)
+            checkpoints = self._run_learners(learners, digests, cluster)
             for trial in trials:
                 if trial.plan.kind == "labels":
                     run_label_rule(trial, self.labels)
@@ -195,28 +129,3 @@ class Job:
                     trial.unlearned,
                 )
         return search
-
-
-def _learn_alone(
-    stored: StoredInputs, rules: Protocol, resources: Resources, plan: Plan, delay: int, seed: int
-) -> Trial:
-    """On a worker."""
-    resources.scratch.folder.mkdir(parents=True, exist_ok=True)
-    scratch = Scratch(resources.scratch.folder, resources.memory // 8)
-    store = stored.opened(scratch).store
-    own = replace(resources, threads=unit_threads(), scratch=scratch)
-    job = Job(store, rules, Labels.read(store, rules, scratch), 0, own)
-    trial = Trial(plan, delay, seed, rules, job.labels)
-    with threads(own.threads) as pool:
-        if checkpoints := job._learn_here([trial], job._keys(Digests(None, pool))):
-            checkpoints.remove()
-    return trial
-
-
-@contextmanager
-def threads(count: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(count)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)

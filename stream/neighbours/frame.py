@@ -44,12 +44,16 @@ def frame_around(values: NDArray[np.float32], weights: NDArray[np.float64], cosi
     return Frame(centre, zoom, slack, grain * zoom**2 + SHORTEST**2, cosine)
 
 
+def unrounded_gaps(distances: NDArray[np.float32], frame: Frame) -> NDArray[np.float64]:
+    with np.errstate(over="ignore"):
+        zoomed = distances.astype(np.float64) * frame.zoom
+        return zoomed * frame.zoom if frame.cosine else zoomed**2 / 2
+
+
 def gaps_at(distances: NDArray[np.float32], frame: Frame) -> NDArray[np.float64]:
     """At least the gap of any two rows that the canonical routine puts this far apart."""
     with np.errstate(over="ignore"):
-        zoomed = distances.astype(np.float64) * frame.zoom
-        gaps = zoomed * frame.zoom if frame.cosine else zoomed**2 / 2
-        return gaps * (1 + frame.slack) + frame.grain
+        return unrounded_gaps(distances, frame) * (1 + frame.slack) + frame.grain
 
 
 @compiled_loosely

@@ -3,7 +3,6 @@
 Either way the blocks meet in the cache, and a replay then reads them as any others.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.cluster import Cluster, unit_threads
+from stream.cluster import Cluster
 from stream.inputs import StoredInputs
-from stream.machine import usable_memory
 from stream.neighbours.cache import GraphCache
 from stream.neighbours.graph import Graphs, Wanted
 from stream.neighbours.join import Gap, Join, runs
 from stream.neighbours.sampling import exact_sample
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import Workplace
+from stream.neighbours.workplace import on_worker
 from stream.progress import Task, progress
-from stream.scratch import Scratch
 
 _UNITS_PER_WORKER = 2  # Of an approximate join, each of which reads all earlier rows again.
 
@@ -98,11 +95,8 @@ class _OnWorker:
 
     @cached_property
     def _join(self) -> Join:
-        memory, threads = min(self.memory, usable_memory()), unit_threads()
-        self.scratch.mkdir(parents=True, exist_ok=True)
-        scratch = Scratch(self.scratch, memory // 8)
-        place = Workplace(ThreadPoolExecutor(threads), threads, memory, scratch)
-        inputs = self.inputs.opened(scratch)
+        place = on_worker(self.memory, self.scratch)
+        inputs = self.inputs.opened(place.scratch)
         return Join(inputs, self.metric, self.k, self.search, GraphCache(self.folders), place)
 
     def __call__(self, unit: Unit) -> list[str]:

@@ -1,8 +1,12 @@
 """The threads, memory and disk that a join may use. None of it changes a result."""
 
-from concurrent.futures import Executor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from stream.cluster_worker import unit_threads
 from stream.machine import usable_memory
 from stream.scratch import Scratch
 
@@ -11,7 +15,7 @@ INTERPRETER = 400 * 10**6  # Python, numpy and the compiler.
 
 @dataclass(frozen=True)
 class Workplace:
-    """Of the memory, an eighth is left for labels and predictions."""
+    """The shares of the memory leave room for that of `row_scratch`."""
 
     pool: Executor
     threads: int
@@ -39,3 +43,25 @@ class Workplace:
     def task_bytes(self) -> int:
         """For what one thread is working on."""
         return self._share(0.075) // self.threads
+
+
+def row_scratch(folder: Path | None, memory: int) -> Scratch:
+    """Labels and predictions may take an eighth of the memory, and then go to `folder`."""
+    return Scratch(folder, memory // 8)
+
+
+def on_worker(memory: int, scratch: Path) -> Workplace:
+    """What the calling unit of a cluster's work may use, given the command's options."""
+    memory, threads = min(memory, usable_memory()), unit_threads()
+    scratch.mkdir(parents=True, exist_ok=True)
+    return Workplace(ThreadPoolExecutor(threads), threads, memory, row_scratch(scratch, memory))
+
+
+@contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Unlike a plain one, it drops the waiting tasks when the block is left early."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evaluators import Head, TorchHead, replay
-from evaluators.driver import learners, running, saving
+from evaluators.driver import learner_pass, learners, saving
 from stream import from_arrays
 from tests.evaluators.heads import examples as e
 from tests.streams import labelled
@@ -62,7 +62,7 @@ def test_new_code_a_damaged_file_and_a_users_head_all_run_afresh(tmp_path, monke
 @pytest.fixture
 def interrupted(monkeypatch, tmp_path):
     """Runs up to row 400, then to the end. Returns the results and where each learner resumed."""
-    monkeypatch.setattr(running, "STEP_ROWS", 100)
+    monkeypatch.setattr(learner_pass, "STEP_ROWS", 100)
     advance = learners.Learning.advance
 
     def run(heads, second=None, **settings):

@@ -12,6 +12,7 @@ from stream.compiled import compiled
 from stream.neighbours.approx.residuals import LANES
 from stream.neighbours.approx.sketch import Sketcher
 from stream.neighbours.approx.truth import Truth
+from stream.neighbours.frame import unrounded_gaps
 from stream.view import View, taken
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
@@ -41,10 +42,7 @@ def _estimates(
 ) -> Iterator[tuple[Sketcher, NDArray[Any]]]:
     """Each sketcher worth trying, with the gaps (n, pool) that it estimates. The last is whole."""
     frame, (count, size) = widest.frame, truth.rows.shape
-    with np.errstate(over="ignore"):
-        apart = truth.distances.astype(np.float64) * frame.zoom
-        whole = apart * frame.zoom if frame.cosine else apart**2 / 2
-    whole = np.minimum(whole, 1e30).astype(np.float32)
+    whole = np.minimum(unrounded_gaps(truth.distances, frame), 1e30).astype(np.float32)
 
     def shortened(values: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The widest sketches, and what the rows lose at each width."""
