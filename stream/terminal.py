@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import click
 
 from stream.errors import InputError
 from stream.progress import log
+from stream.stopping import Stoppable
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose a folder on another disk.",
@@ -28,31 +28,27 @@ def printable(text: str) -> str:
 
 
 class _ToStderr(logging.Handler):
+    def __init__(self, stop: Stoppable) -> None:
+        super().__init__()
+        self._stop = stop
+
     def emit(self, record: logging.LogRecord) -> None:
+        if self._stop.asked:  # What fails from now on fails because of that.
+            return
         prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-
-
-class _Terminated(BaseException):
-    """Not SystemExit, which counts as a head's own failure when it comes from within one."""
-
-
-def _terminate(_number: int, _frame: object) -> None:
-    raise _Terminated
 
 
 @contextmanager
 def reporting() -> Iterator[None]:
     """Wraps a command's body."""
-    handler, level = _ToStderr(), log.level
+    stop = Stoppable()
+    handler, level = _ToStderr(stop), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    # Schedulers stop a job with SIGTERM: unwind, so that partial files are removed.
-    earlier = signal.signal(signal.SIGTERM, _terminate)
     try:
-        yield
-    except _Terminated:
-        sys.exit(128 + signal.SIGTERM)
+        with stop:
+            yield
     except InputError as error:
         raise click.ClickException(printable(str(error))) from None
     except BrokenPipeError:
@@ -65,7 +61,6 @@ def reporting() -> Iterator[None]:
     except MemoryError:
         raise click.ClickException("Out of memory. Try fewer rows, heads or neighbours.") from None
     finally:
-        signal.signal(signal.SIGTERM, earlier)
         log.removeHandler(handler)
         log.setLevel(level)
 

@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,14 @@ def real_data():
 def _own_cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("user-cache")
     monkeypatch.setattr("stream.neighbours.cache.user_cache_folder", lambda: folder)
+
+
+@pytest.fixture
+def interruptible():
+    """A background shell ignores Ctrl-C, and its children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -8,9 +8,8 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
-from signal import SIGINT, SIGKILL, SIGTERM, default_int_handler, signal
+from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
 import timm
@@ -96,30 +95,37 @@ def test_a_job_resumes_from_every_state_that_its_folder_passes_through(
     assert {60, 39, 30, 0} <= set(redone)
 
 
-@pytest.fixture
-def interruptible():
-    """A background shell ignores Ctrl-C, and its children would inherit that."""
-    before = signal(SIGINT, default_int_handler)
-    yield
-    signal(SIGINT, before)
+SIGNALLED = """
+import os, sys, time
+from extract.cli import main
+
+class Finalised:
+    def __del__(self):
+        os.kill(os.getpid(), number)
+        time.sleep(600)
+
+def watch(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("records/train-00002.json"):
+        Finalised()
+        time.sleep(600)
+
+number = int(sys.argv.pop(1))
+sys.addaudithook(watch)
+main()
+"""
 
 
 @pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize(("number", "status"), [(SIGKILL, -9), (SIGTERM, 143), (SIGINT, 1)])
-def test_a_real_signal(extract, tmp_path, arguments, number, status):
-    rows = write_pictures(tmp_path, 50) * 16
-    Path("list.csv").write_text("".join(f"{path},{label}\n" for path, label in rows))
-    command = [COMMANDS / "extract-features", "list.csv", "s", *arguments, "--threads=1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while not list(Path("s").glob("*/records/train-00001.json")):
-            assert process.poll() is None
-            time.sleep(0.005)
-        process.send_signal(number)
-        assert "Traceback" not in process.communicate()[1]
-    assert process.returncode == status
-    assert "are already done" in extract("list.csv", "s", SHARDED).stderr
-    extract("list.csv", "clean", SHARDED)
+@pytest.mark.parametrize(("number", "status"), [(SIGKILL, -9), (SIGTERM, 143), (SIGINT, 130)])
+def test_a_real_signal_in_a_finaliser(extract, clean, arguments, number, status):
+    command = [sys.executable, "-c", SIGNALLED, str(int(number)), "list.csv", "s", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == status
+    assert "Traceback" not in result.stderr
+    assert bool(list(Path("s").rglob("*.partial"))) == (number == SIGKILL)
+    assert "2 of 7 shards are already done" in extract("list.csv", "s", SHARDED).stderr
     assert_same("s", "clean", 2e-3)
+    assert files_of("s") == files_of("clean")
 
 
 def test_three_parts_at_once_share_one_projector(extract, clean, arguments):
