@@ -131,6 +131,7 @@ def _fit(job: Job, request: Request, workers: _Workers) -> None:
     parts, settings = job.backbone_parts(), job.settings
     units = units_of(parts.counts)
     if job.plan.earlier is None:
+        parts.announce(_TO_COMPLETE)
         work = Work(job, parts, Output(None, True, settings.dtype), units)
         where = workers.cluster or workers.devices
         run(work, request.resources, where, request.max_failures, "Extracting 'pretrain'")

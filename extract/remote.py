@@ -1,6 +1,7 @@
 """Units of extraction on a cluster's workers. Each writes its own shard and returns a report."""
 
 import os
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -77,10 +78,13 @@ def on_cluster(work: Work, resources: Resources, cluster: Cluster) -> Generator[
     job = replace(work.job, store=work.job.store.absolute(), root=work.job.root.absolute())
     parts = replace(work.parts, folder=work.parts.folder.absolute())
     remote = _Remote(Work(job, parts, work.output, []), resources)
-    said = {""}
+    # In the units' order, so that a job stops on the same failures whichever worker is quickest.
+    said, due, early = {""}, deque(work.units), {}
     with closing(cluster.run(remote, work.units)) as results:
-        for _, (report, how) in results:
+        for unit, (report, how) in results:
             if how not in said:
                 said.add(how)
                 log.info("A worker is running %s.", how)
-            yield report
+            early[unit] = report
+            while due and due[0] in early:
+                yield early.pop(due.popleft())

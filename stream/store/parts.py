@@ -71,7 +71,8 @@ class Parts:
     def announce(self, remedy: str) -> None:
         """Tell readers what to expect, and with `remedy` how to complete it."""
         content = {"format": FORMAT, "job": self.job, "counts": self.counts, "remedy": remedy}
-        (self.folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
+        for folder in (self.folder / SHARDS, self.folder / UNFINISHED / _RECORDS):
+            folder.mkdir(parents=True, exist_ok=True)
         with replacing(self.folder / UNFINISHED / _EXPECTED) as temporary:
             temporary.write_text(json.dumps(content))
 
@@ -80,8 +81,8 @@ class Parts:
 
     def write(self, unit: Unit, batch: Batch, notes: dict[str, Any]) -> None:
         shards, shard = self.folder / SHARDS, None
-        for folder in (shards, self._record_path(unit).parent):
-            folder.mkdir(parents=True, exist_ok=True)
+        if not self._record_path(unit).parent.is_dir():  # A worker can outlive its command.
+            raise InputError(f"The job in {self.folder} has been finished or removed meanwhile.")
         if len(batch["features"]):
             temporary = partial_name(shards / str(unit))
             try:

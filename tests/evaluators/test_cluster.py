@@ -1,7 +1,6 @@
 """Replays on a real Dask scheduler with two workers, against local ones."""
 
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 from evaluators import replay
 from stream import InputError, from_arrays
+from stream.cluster import Cluster
 from stream.neighbours.searching import ExactJoin
 from tests.cluster import cluster  # noqa: F401
 from tests.evaluators.test_search import assert_same_predictions
@@ -44,20 +44,18 @@ def test_workers_search_and_one_may_die(cluster, tmp_path, monkeypatch, search):
     store = long_store(tmp_path / "s", 200_000)
     options = {"delays": [0, 50], "search": search, "recall": 0.9, "audit": False}
     local = replay(store, "acm", cache=False, **options)
-    held = []
+    share = Cluster.run
 
-    def kill_one_midway():
-        deadline = time.monotonic() + 200
-        while not held and time.monotonic() < deadline:
-            held.extend((store.path / "graphs").glob("train*.graph"))
-            time.sleep(0.005)
-        cluster.kill_worker()
+    def killing_one_midway(*arguments):
+        for result in share(*arguments):
+            if len(cluster.workers) == 2:
+                cluster.kill_worker()
+            yield result
 
-    (killer := threading.Thread(target=kill_one_midway)).start()
+    monkeypatch.setattr(Cluster, "run", killing_one_midway)
     monkeypatch.delattr(ExactJoin, "__init__")  # Nothing is searched here.
     run = replay(store, "acm", scheduler=cluster.address, **options)
-    killer.join()
-    assert 0 < len(held) < 8
+    assert len(cluster.workers) == 1
     assert_same_predictions(run, local)
     assert not run.search["cached"]
     assert run.search.get("audit") == local.search.get("audit")

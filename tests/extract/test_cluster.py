@@ -1,12 +1,16 @@
 """`extract-features --scheduler`, on a real scheduler and workers."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from extract import tally
-from stream import open_store
+from stream import InputError, open_store
+from stream.cluster import Cluster
+from stream.store.parts import Parts, Unit
 from tests.cluster import cluster  # noqa: F401
 from tests.extract.pictures import assert_same
 
@@ -25,16 +29,45 @@ def contents(store):
 
 
 def test_a_store_is_projected_again_and_faults_are_the_usual_ones(extract, listing, scheduler):
-    for path, _ in listing[20:40]:
+    job = "list.csv", "raw", "--projector=none", "--test-share=0", scheduler
+    for path, _ in listing[20:40]:  # All in the last shard, so none is under way at the stop.
         Path(path).rename(f"{path}.away")
-    assert "20 of" in extract.error("list.csv", "raw", "--projector=none", scheduler)
+    assert "20 of 60" in extract.error(*job)
     for path, _ in listing[21:40]:
         Path(f"{path}.away").rename(path)
-    assert "Left out 1 of" in extract("list.csv", "raw", "--projector=none", scheduler).stderr
+    assert "Left out 1 of" in extract(*job).stderr
     extract("raw", "here")
     extract("raw", "there", scheduler)
     assert_same("here", "there")
-    assert len(open_store("there").splits) == 3
+    assert len(open_store("there").splits) == 2
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_job_stops_on_the_same_failures_whichever_shard_is_first(
+    extract, listing, monkeypatch, order
+):
+    class Ordered(Cluster):
+        workers = 1
+
+        def __init__(self):
+            self.must_see = lambda files: None
+
+        def run(self, function, units):
+            return ((unit, function(unit)) for unit in order(units))
+
+    monkeypatch.setattr("extract.job.connected", lambda *_: nullcontext(Ordered()))
+    for path, _ in listing[20:]:
+        Path(path).unlink()
+    options = "--projector=none", "--test-share=0", "--shard-rows=12", "--scheduler=any"
+    assert "as 4 of 24 images" in extract.error("list.csv", "s", *options)
+
+
+def test_a_worker_that_outlives_its_job_leaves_the_store_alone(extract, listing):
+    extract("list.csv", "s", "--projector=none")
+    before, batch = contents("s"), {"features": np.ones((1, 2), "f4"), "labels": np.ones(1, int)}
+    with pytest.raises(InputError, match="finished or removed"):
+        Parts(Path("s"), "job", {"train": 1}).write(Unit("train", 0), batch, {})
+    assert contents("s") == before
 
 
 def test_workers_that_cannot_see_the_store_or_the_images_are_named(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stream import InputError
-from stream.cluster import connected, unit_threads
+from stream.cluster import Cluster, connected, unit_threads
 from stream.progress import log
 from tests.cluster import LOOPBACK, ROOT, Processes, cluster, until  # noqa: F401
 
@@ -55,11 +55,25 @@ def test_a_killed_worker_loses_nothing_and_a_new_one_is_used(cluster):
     assert {threads for _, threads in found} == {1, 3}
 
 
-def test_a_worker_that_dask_pauses_is_named_once(cluster, caplog):
+def test_a_worker_that_dask_pauses_is_named_once(cluster, tmp_path, caplog, monkeypatch):
+    def look_twice(self):
+        look(self)
+        look(self)
+        (tmp_path / "looked").touch()
+
+    def wait(path):
+        until(path.exists, "a look at the workers")
+
+    look = Cluster._warn_of_pauses
+    monkeypatch.setattr(Cluster, "_warn_of_pauses", look_twice)
     (cramped,) = cluster.add_workers(memory="10MB")
-    until(lambda: "Pausing" in (cluster.folder / f"{cramped}.log").read_text(), "the pause")
     with connected(cluster.address, []) as workers:
-        assert len(list(workers.run(time.sleep, [1.2, 0]))) == 2
+
+        def states():
+            return {w["status"] for w in workers._client.scheduler_info(-1)["workers"].values()}
+
+        until(lambda: "paused" in states(), "the scheduler to hear of the pause")
+        assert len(list(workers.run(wait, [tmp_path / "looked", tmp_path]))) == 2
     (message,) = caplog.messages
     assert f"paused worker {cramped}" in message
     assert "--memory-limit 0" in message
@@ -114,15 +128,16 @@ def test_a_worker_with_other_code_is_named_even_if_it_joins_late(cluster, tmp_pa
 
 def test_no_workers_and_a_lost_scheduler(tmp_path, monkeypatch):
     monkeypatch.setattr("stream.cluster.WORKER_SECONDS", 0.1)
-    monkeypatch.setattr("stream.cluster.CONNECT_SECONDS", 2)
+    monkeypatch.setattr("stream.cluster.CONNECT_SECONDS", 120)
     own = Processes(tmp_path)
     try:
         with pytest.raises(InputError, match="no workers"), connected(own.address, []):
             pass
         own.add_workers()
         with connected(own.address, []) as workers:
-            results = workers.run(time.sleep, [0, 60])
+            results = workers.run(time.sleep, [0, 600])
             next(results)
+            workers._client._timeout = 0.5  # For reconnecting only: the first time can be slow.
             own.scheduler.kill()
             with pytest.raises(InputError, match="was lost"):
                 next(results)
