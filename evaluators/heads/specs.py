@@ -1,14 +1,10 @@
 """How users name a head: as text, as an object, or as a `Head` that adds options to either."""
 
-import ast
-import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stream.errors import InputError
-
-_FILE_SPEC = re.compile(r"(.+?\.py(?::\w+)?)(?:[:,](.*))?", re.DOTALL)
+from stream.specs import split_spec, value_of, written_options
 
 
 class Head:
@@ -32,8 +28,8 @@ class Head:
         shown = [f"{key}={value}" for key, value in options.items()]
         shown += [f"{key}={'|'.join(map(str, values))}" for key, values in self._tune.items()]
         if isinstance(head, str):
-            self._target, written = _split(head.strip())
-            self._read(head, written)
+            self._target, written = split_spec(head)
+            self._read(head)
             base, joiner = head, "," if written else ":"
         else:
             base, joiner = getattr(head, "__name__", type(head).__name__), ":"
@@ -44,42 +40,14 @@ class Head:
     def __repr__(self) -> str:
         return f"Head({self._name!r})"
 
-    def _read(self, spec: str, written: str) -> None:
-        for item in filter(str.strip, written.split(",")):
-            key, equals, text = (part.strip() for part in item.partition("="))
-            key = key.replace("-", "_")
-            if not equals:
-                raise InputError(
-                    f"In the head '{spec}', '{item}' is not key=value. Write options as in "
-                    f"'knn:k=5,ties=smallest', and give each head its own --head."
-                )
+    def _read(self, spec: str) -> None:
+        for key, text in written_options(spec, "head", "knn:k=5,ties=smallest").items():
             if key in self._options or key in self._tune:
                 raise InputError(f"The head '{spec}' sets {key} twice. Keep one.")
             if "|" in text:
-                self._tune[key] = [_value(part.strip()) for part in text.split("|")]
+                self._tune[key] = [value_of(part.strip()) for part in text.split("|")]
             else:
-                self._options[key] = _value(text)
-
-
-def _split(spec: str) -> tuple[str, str]:
-    """The head's name, or FILE:NAME; and its options."""
-    if match := _FILE_SPEC.fullmatch(spec):
-        return match[1], match[2] or ""
-    name, _, written = spec.partition(":")
-    return name.strip(), written
-
-
-def _value(text: str) -> object:
-    """A number, True, False, None or quoted text; anything else stays as it was typed."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return (
-                {"true": True, "false": False}.get(text)
-                if text in ("true", "false")
-                else ast.literal_eval(text)
-            )
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text
+                self._options[key] = value_of(text)
 
 
 def parts_of(head: Head) -> tuple[str, object, dict[str, Any], dict[str, list[Any]]]:

@@ -1,6 +1,5 @@
 """From a method's spec, such as fkd:top=50 or mine.py:Loss, to its name and its loss."""
 
-import ast
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 from extract.continual.losses import Finetune, Fkd, Lfl, Lwf
 from extract.continual.own_code import blamed, loaded
 from stream.errors import InputError, one_of
+from stream.specs import split_spec, value_of, written_options
 
 LOSSES: dict[str, Any] = {
     "first-step": Finetune,
@@ -37,29 +37,17 @@ class Method:
         return self.file is None and self.name != "joint"
 
 
-def _options(spec: str, text: str) -> dict[str, Any]:
-    options = {}
-    for option in filter(None, text.split(",")):
-        key, equals, value = option.partition("=")
-        if not equals:
-            raise InputError(f"'{spec}' is not a method. Write options as in fkd:top=50,weight=2.")
-        try:
-            options[key.strip()] = ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError):
-            options[key.strip()] = value
-    return options
-
-
 def _method(spec: str) -> Method:
-    file, digest = None, None
-    if own := re.fullmatch(r"(.*\.py(?::(\w*))?)(?::(.*))?", spec):
-        (file, kind, digest), base, text = loaded(own[1]), own[2], own[3] or ""
-        if base.lower() in LOSSES and base.islower():
+    (base, text), file, digest = split_spec(spec), None, None
+    if ".py" in base:
+        (file, kind, digest), base = loaded(base), base.rpartition(":")[2]
+        if base in LOSSES:
             raise InputError(f"'{base}' is the name of a built-in method. Rename it in {file}.")
     else:
-        base, _, text = spec.partition(":")
         kind = LOSSES[one_of("method", base, LOSSES)]
-    options, signature = _options(spec, text), inspect.signature(kind)
+    written = written_options(spec, "method", "fkd:top=50,weight=2")
+    options = {key: value_of(value) for key, value in written.items()}
+    signature = inspect.signature(kind)
     try:
         signature.bind(**options)
     except TypeError as error:

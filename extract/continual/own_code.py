@@ -1,7 +1,5 @@
 """Users' own losses and networks, given as FILE.py:NAME."""
 
-import runpy
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from extract.sources.source import digest_of_file
-from stream.errors import InputError, suggest
+from stream.errors import InputError
+from stream.own_files import defined_in, file_and_name, run_file
 
 
 @contextmanager
@@ -29,15 +28,9 @@ def blamed(file: Path | None) -> Iterator[None]:
 
 def loaded(address: str) -> tuple[Path, Any, str]:
     """The file, what NAME is in it, and the file's digest."""
-    text, _, name = address.partition(".py")
-    file, name = Path(f"{text}.py").expanduser().resolve(), name.removeprefix(":")
-    if not file.is_file():
-        raise InputError(f"{text}.py does not exist. Write your own code as FILE.py:NAME.")
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))
+    file, name = file_and_name(address)
     with blamed(file):
-        defined = runpy.run_path(str(file), run_name="own_code")
-    if not callable(defined.get(name)):
-        own = [k for k, v in defined.items() if getattr(v, "__module__", "") == "own_code"]
-        raise InputError(f"{text}.py defines no class or function '{name}'. {suggest(name, own)}")
-    return file, defined[name], digest_of_file(file)
+        module = run_file(file)
+    if not callable(found := defined_in(module, name)):
+        raise InputError(f"'{name}' in {file} is not a class or function. Name one.")
+    return file, found, digest_of_file(file)
