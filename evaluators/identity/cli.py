@@ -8,6 +8,7 @@ import click
 
 from evaluators.identity.embeddings import AP_RULES, METRICS, comparison
 from evaluators.identity.inputs import opened
+from evaluators.identity.layout import open_experiment
 from evaluators.identity.loading import column_from
 from evaluators.identity.output import hand_over
 from evaluators.identity.pairing import pairs_of
@@ -46,7 +47,9 @@ _ending = _together(
 )
 _comparing = _together(
     click.option("--metric", type=click.Choice(METRICS), default=METRICS[0]),
-    click.option("--threads", type=int, help="[default: all that the process may use]"),
+    click.option(
+        "--threads", metavar="N", type=int, help="[default: all that the process may use]"
+    ),
 )
 _two_sets = _together(
     click.argument("file"),
@@ -55,7 +58,7 @@ _two_sets = _together(
     _file("--gallery-labels", "Those of GALLERY."),
 )
 _retrieving = _together(
-    click.option("--ap", type=click.Choice(AP_RULES), default=AP_RULES[0]),
+    click.option("--ap", type=click.Choice(AP_RULES), default=AP_RULES[0], help="The rule for AP."),
     click.option("--no-cameras", is_flag=True, help="Keep matches from the query's own camera."),
 )
 
@@ -93,10 +96,8 @@ def retrieval(file: str, gallery: str | None, **options: Any) -> None:
     FILE holds both, or only the queries of GALLERY. One set alone is scored against itself.
     """
     with reporting():
-        how, sides = (
-            comparison(options["metric"], options["threads"]),
-            opened(file, gallery, options),
-        )
+        how = comparison(options["metric"], options["threads"])
+        sides = opened(file, gallery, options)
         from evaluators.identity.retrieval import retrieval
 
         scores = retrieval(
@@ -115,10 +116,8 @@ def centres(file: str, gallery: str | None, **options: Any) -> None:
     The gallery makes the centres, or with one set its own rows do. No probe is part of its centre.
     """
     with reporting():
-        how, sides = (
-            comparison(options["metric"], options["threads"]),
-            opened(file, gallery, options),
-        )
+        how = comparison(options["metric"], options["threads"])
+        sides = opened(file, gallery, options)
         from evaluators.identity.centres import centres
 
         hand_over("centres", centres(*sides, how), options["as_json"], options["out"])
@@ -129,7 +128,14 @@ def centres(file: str, gallery: str | None, **options: Any) -> None:
 @click.option("--pairs", "listing", type=_PATH, metavar="FILE", help="LFW's pairs.txt.")
 @_file("--ids", "Each row's image name. With none, rows 2k and 2k + 1 are pair k.")
 @_file("--same", "In place of --pairs: 1 or 0 for each pair.")
-@click.option("--far", type=float, multiple=True, default=USUAL_FARS, help="A share, for TAR.")
+@click.option(
+    "--far",
+    metavar="SHARE",
+    type=float,
+    multiple=True,
+    default=USUAL_FARS,
+    help="Give TAR at this FAR; repeatable.",
+)
 @_ending
 def pairs(file: str, listing: Path | None, far: tuple[float, ...], **options: Any) -> None:
     """Accuracy over LFW's folds, and TAR at a FAR.
@@ -153,7 +159,7 @@ def pairs(file: str, listing: Path | None, far: tuple[float, ...], **options: An
 @click.argument("probes")
 @click.argument("others", metavar="[DISTRACTORS]", required=False)
 @_file("--labels", "The labels of PROBES, if it holds none.")
-@click.option("--rank", type=int, multiple=True, default=(1, 10))
+@click.option("--rank", metavar="K", type=int, multiple=True, default=(1, 10), help="Repeatable.")
 @_comparing
 @_ending
 def distractors(probes: str, others: str | None, rank: tuple[int, ...], **options: Any) -> None:
@@ -200,7 +206,7 @@ def steps(experiment: Path, trained: str | None, **options: Any) -> None:
     EXPERIMENT is what train-continual wrote, or any folder of METHOD/seed-0/step-01/NAME.npz.
     """
     with reporting():
-        from evaluators.identity.experiment import Rules, open_experiment, score_experiment
+        from evaluators.identity.experiment import Rules, score_experiment
 
         record, how = open_experiment(experiment), comparison(options["metric"], options["threads"])
         known = column_from(trained, "labels").tolist() if trained else record.get("trained")

@@ -35,7 +35,7 @@ class Entry:
         """The mean of its seeds'."""
         return Counts.mean([seed.counts for seed in self.seeds])
 
-    @property
+    @cached_property
     def a_T(self) -> float:
         return accuracy(self.counts.scores["a_T"])
 
@@ -111,12 +111,13 @@ def _add(entries: list[Entry], run: SavedRun, result: SavedResult) -> None:
         if named and _settings(entry.seeds[0]) == _settings(result):
             twins = [s for s in entry.seeds if s.fields["seed"] == result.fields["seed"]]
             if not twins:
-                return entry.seeds.append(result)
+                entry.seeds.append(result)
+                return
             if _same((twin := twins[0]).counts, result.counts):  # It may add other keys of IR.
                 counts = Counts.of_arrays(result.counts.arrays() | twin.counts.arrays())
                 entry.seeds[entry.seeds.index(twin)] = replace(twin, counts=counts)
-                return None
-    return entries.append(Entry(head, run, [result]))
+                return
+    entries.append(Entry(head, run, [result]))
 
 
 def _entries(runs: list[SavedRun]) -> list[Entry]:
