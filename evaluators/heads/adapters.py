@@ -70,21 +70,21 @@ class TorchHead:
     """A torch module from rows (n, d) to logits (n, C), trained by one step a batch.
 
     `module` may be a function of d that makes one, so that `seed` covers its first weights.
-    `optimizer` is a function of the parameters (plain SGD at rate 0.1 by default), and `loss` of
+    `optimiser` is a function of the parameters (plain SGD at rate 0.1 by default), and `loss` of
     logits and classes (cross-entropy). Both `loss` and predictions see only the classes met so far.
     """
 
     def __init__(
         self,
         module: Any,
-        optimizer: Callable[[Any], Any] | None = None,
+        optimiser: Callable[[Any], Any] | None = None,
         loss: Callable[[Any, Any], Any] | None = None,
         *,
         seed: int = 0,
     ) -> None:
         self.module, self.seed, self.updates = module, seed, 0
-        self._make_optimizer, self._loss = optimizer, loss
-        self._optimizer: Any = None
+        self._make_optimiser, self._loss = optimiser, loss
+        self._optimiser: Any = None
         self._dim = self._met = 0
 
     @contextmanager
@@ -110,8 +110,8 @@ class TorchHead:
         with self._seeded(0):
             if not isinstance(self.module, torch.nn.Module):
                 self.module = self.module(dim)
-        make = self._make_optimizer or (lambda parameters: torch.optim.SGD(parameters, lr=0.1))
-        self._dim, self._optimizer = dim, make(self.module.parameters())
+        make = self._make_optimiser or (lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+        self._dim, self._optimiser = dim, make(self.module.parameters())
 
     def _logits(self, x: Rows) -> Any:
         import torch
@@ -122,7 +122,7 @@ class TorchHead:
     def learn(self, x: Rows, y: Codes) -> None:
         import torch
 
-        if self._optimizer is None:
+        if self._optimiser is None:
             self._begin(x.shape[1])
         self.updates += 1
         with self._seeded(self.updates), torch.enable_grad():
@@ -130,9 +130,9 @@ class TorchHead:
             logits = self._logits(x)
             self._met = _classes_met(self._met, y, logits.shape[1], "Give the module more outputs.")
             loss = self._loss or torch.nn.functional.cross_entropy
-            self._optimizer.zero_grad()
+            self._optimiser.zero_grad()
             loss(logits[:, : self._met], torch.from_numpy(y).to(logits.device)).backward()
-            self._optimizer.step()
+            self._optimiser.step()
 
     def predict(self, x: Rows) -> Codes:
         import torch
@@ -145,9 +145,9 @@ class TorchHead:
         """Tensors go through torch's own format, and come back as weights only."""
         import torch
 
-        if self._optimizer is None:
+        if self._optimiser is None:
             return {}
-        torch.save([self.module.state_dict(), self._optimizer.state_dict()], saved := io.BytesIO())
+        torch.save([self.module.state_dict(), self._optimiser.state_dict()], saved := io.BytesIO())
         counts = np.array([self._dim, self._met, self.updates])
         return {"counts": counts, "tensors": np.frombuffer(saved.getvalue(), np.uint8)}
 
@@ -157,6 +157,6 @@ class TorchHead:
         if "counts" in state:
             dim, self._met, self.updates = state["counts"].tolist()
             self._begin(dim)
-            module, optimizer = torch.load(io.BytesIO(state["tensors"].data), weights_only=True)
+            module, optimiser = torch.load(io.BytesIO(state["tensors"].data), weights_only=True)
             self.module.load_state_dict(module)
-            self._optimizer.load_state_dict(optimizer)
+            self._optimiser.load_state_dict(optimiser)

@@ -10,9 +10,9 @@ from evaluators.heads.state import ArrayState
 
 @dataclass
 class Sgd(ArrayState):
-    """One gradient step a batch, on the softmax or the multi-class hinge loss."""
+    """One gradient step a batch, on the cross-entropy or the multi-class hinge loss."""
 
-    loss: Literal["logistic", "hinge"] = "logistic"
+    loss: Literal["ce", "hinge"] = "ce"
     lr: float = 1.0
     weight_decay: float = 0.0
 
@@ -20,7 +20,7 @@ class Sgd(ArrayState):
         self._model, self.updates = Linear(self.lr, self.weight_decay), 0
 
     def learn(self, x: Rows, y: Codes) -> None:
-        gradient = softmax_gradient if self.loss == "logistic" else hinge_gradient
+        gradient = softmax_gradient if self.loss == "ce" else hinge_gradient
         self._model.meet(x, y)
         self._model.step((x, gradient(self._model.incoming_scores(x), y)))
         self.updates += 1

@@ -70,13 +70,15 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
 @click.option("--size", metavar="PX|HxW", callback=_size, help="Images are stretched to this.")
 @click.option("--dim", type=int, help="The embedding's width.")
 @click.option("--epochs", type=int, help="In each step.")
-@click.option("--batch", type=int)
+@click.option("--batch", type=int, help="Images an update.")
 @click.option("--optimiser", type=click.Choice(OPTIMISERS))
-@click.option("--rate", type=float, help="The learning rate in the first step.")
-@click.option("--later-rate", type=float, help="In later steps. It follows --rate unless given.")
+@click.option("--lr", type=float, help="The learning rate in the first step.")
+@click.option("--later-lr", type=float, help="In later steps. It follows --lr unless given.")
 @click.option("--momentum", type=float, help="Or Adam's first beta.")
 @click.option("--weight-decay", type=float)
-@click.option("--schedule", type=click.Choice(SCHEDULES), help="Of the rate within each step.")
+@click.option(
+    "--schedule", type=click.Choice(SCHEDULES), help="Of the learning rate within each step."
+)
 @click.option("--warmup", type=float, help="The share of a step over which the rate rises.")
 @click.option("--flip/--no-flip", default=None, help="Mirror half of the training images.")
 @click.option("--shift", type=int, help="Move training images by up to this many pixels.")
@@ -88,7 +90,7 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
     "--part", metavar="I/N", callback=part_of, help="Do the I-th of N shares of the runs."
 )
 @click.option("--device", metavar="auto|cpu|cuda|cuda:N", default="auto")
-@click.option("--threads", type=int, help="[default: all that the process may use]")
+@click.option("--threads", metavar="N", type=int, help="[default: all that the process may use]")
 def main(source: Path, out: Path, **options: Any) -> None:
     """Learn the identities of SOURCE in steps, and save weights and embeddings after each to OUT.
     Run it again to resume, or to add methods, seeds or sets.

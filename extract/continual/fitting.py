@@ -1,6 +1,7 @@
 """One step of training, and embedding a set. An epoch's randomness depends on its number alone."""
 
 import copy
+import io
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from extract.continual.augmenting import augmented
 from extract.continual.inputs import Inputs, Numbers, read_ahead
 from extract.continual.losses import Batch
-from extract.continual.model import Backbone, Model
+from extract.continual.model import FORMAT, Backbone, Model, other_format
 from extract.continual.recipe import Recipe
 from stream.atomic import replacing
 from stream.errors import InputError
@@ -89,7 +90,7 @@ class Trainer:
         optimiser = self._optimiser(list(trained.to(self.device).train().parameters()))
         first = _restored(saved, trained, optimiser, self.device) if saved.exists() else 0
         count = min(-(-len(rows) // recipe.batch), len(rows) // 2)  # Batch norm needs two rows.
-        rate, latest = recipe.rate if lesson.step == 1 else recipe.later_rate, time.monotonic()
+        rate, latest = recipe.lr if lesson.step == 1 else recipe.later_lr, time.monotonic()
         with progress(lesson.title, (recipe.epochs - first) * len(rows)) as task:
             for epoch in range(first, recipe.epochs):
                 reseed(lesson.seed, lesson.step, epoch + 1)
@@ -111,13 +112,12 @@ class Trainer:
                 if not total.isfinite():
                     raise InputError(
                         f"{lesson.title}: the loss is not finite in epoch {epoch + 1}. Lower "
-                        "--rate or the method's weight, and train into another folder."
+                        "--lr or the method's weight, and train into another folder."
                     )
                 task.status = f"loss {float(total) / count:.3f}"
                 task.advance(0)
                 if time.monotonic() - latest >= CHECKPOINT_SECONDS:
-                    with replacing(saved) as temporary, temporary.open("wb") as file:
-                        torch.save([epoch + 1, trained.state_dict(), optimiser.state_dict()], file)
+                    _save(saved, epoch + 1, trained, optimiser)
                     latest = time.monotonic()
 
     def embeddings(self, model: Model, inputs: Inputs, rows: Numbers) -> Iterator[NDArray[Any]]:
@@ -140,11 +140,20 @@ def _checked(loss: object, lesson: Lesson) -> Tensor:
     return loss
 
 
+def _save(path: Path, epochs: int, trained: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+    state = {"weights": trained.state_dict(), "optimiser": optimiser.state_dict()}
+    torch.save({"format": FORMAT, "epochs": epochs} | state, content := io.BytesIO())
+    with replacing(path) as temporary:  # torch would hide a full disk's OSError in its own error.
+        temporary.write_bytes(content.getbuffer())
+
+
 def _restored(path: Path, trained: nn.Module, optimiser: torch.optim.Optimizer, device: str) -> int:
     try:
-        epochs, weights, state = torch.load(path, device, weights_only=True)
-        trained.load_state_dict(weights)
-        optimiser.load_state_dict(state)
+        state = torch.load(path, device, weights_only=True)
+        if state["format"] == FORMAT:
+            trained.load_state_dict(state["weights"])
+            optimiser.load_state_dict(state["optimiser"])
+            return int(state["epochs"])
     except Exception:  # torch raises many kinds.
         raise InputError(f"{path} is damaged. Remove it to begin its step again.") from None
-    return int(epochs)
+    raise other_format(path, state["format"])

@@ -33,6 +33,10 @@ class Backbone:
     file: Path | None = None
 
 
+def other_format(path: Path, found: object) -> InputError:
+    return InputError(f"{path} has format {found!r}, not {FORMAT}. Update replay-stream.")
+
+
 def _measured(make: Callable[[], Any], recipe: Recipe) -> int:
     try:
         with torch.no_grad():
@@ -112,11 +116,15 @@ class Model(nn.Module):
 
     def load(self, path: Path) -> None:
         try:
+            with safetensors.safe_open(path, "pt") as file:
+                found = json.loads((file.metadata() or {})[_KEY])["format"]
+            if found != FORMAT:
+                raise other_format(path, found)
             tensors = safetensors.torch.load_file(path)
             for name in ("earlier", "current"):
                 setattr(self, name, nn.Parameter(tensors[name].to(self.earlier.device, copy=True)))
             self.load_state_dict(tensors)
-        except (safetensors.SafetensorError, KeyError, RuntimeError):
+        except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, RuntimeError):
             raise InputError(
                 f"{path} is damaged. Remove its step's folder and the later ones to train again."
             ) from None

@@ -23,8 +23,8 @@ class Recipe:
     epochs: int  # In each step.
     batch: int
     optimiser: str
-    rate: float  # In the first step.
-    later_rate: float
+    lr: float  # In the first step.
+    later_lr: float
     momentum: float
     weight_decay: float
     schedule: str
@@ -43,7 +43,7 @@ class Recipe:
         one_of("precision", self.precision, PRECISIONS)
         for name, least in (("epochs", 1), ("batch", 2), ("shift", 0)):
             whole_number(name, getattr(self, name), least)
-        for name in ("rate", "later_rate", "weight_decay"):
+        for name in ("lr", "later_lr", "weight_decay"):
             real_number(name, getattr(self, name), 0)
         for name, most in (("momentum", 0.999), ("warmup", 1), ("erase", 1)):
             if real_number(name, getattr(self, name), 0) > most:
@@ -58,8 +58,8 @@ _FACE = Recipe(
     epochs=20,
     batch=256,
     optimiser="sgd",
-    rate=0.1,
-    later_rate=0.01,
+    lr=0.1,
+    later_lr=0.01,
     momentum=0.9,
     weight_decay=5e-4,
     schedule="cosine",
@@ -82,14 +82,14 @@ PRESETS = {
         epochs=50,
         batch=64,
         optimiser="adam",
-        rate=3.5e-4,
-        later_rate=3.5e-4,
+        lr=3.5e-4,
+        later_lr=3.5e-4,
         shift=10,
         erase=0.5,
         mirror=False,
         aligned=True,
     ),
-    "projector": replace(_FACE, later_rate=0.1, flip=False, mirror=False),
+    "projector": replace(_FACE, later_lr=0.1, flip=False, mirror=False),
 }
 
 
@@ -99,17 +99,13 @@ def recipe_for(preset: str, overrides: dict[str, Any]) -> Recipe:
     given = {name: value for name, value in overrides.items() if value is not None}
     for name in given:
         one_of("hyperparameter", name, [field.name for field in fields(Recipe)])
-    if "rate" in given:
-        rate = real_number("rate", given["rate"], 0)
-        given.setdefault("later_rate", float(f"{rate * usual.later_rate / usual.rate:.12g}"))
+    if "lr" in given:
+        lr = real_number("lr", given["lr"], 0)
+        given.setdefault("later_lr", float(f"{lr * usual.later_lr / usual.lr:.12g}"))
     if "size" in given:
         given["size"] = Settings(size=given["size"]).size
     if "weights" in given:
         given["weights"] = str(given["weights"])
-    if ".py:" in given.get("backbone", ""):
-        given.setdefault("weights", "none")
-    elif "." in given.get(
-        "backbone", ""
-    ):  # A tag, as in resnet18.a1_in1k, names the hub's weights.
-        given.setdefault("weights", "hub")
+    if "." in (backbone := given.get("backbone", "")):  # A tag, as in resnet18.a1_in1k, or a file.
+        given.setdefault("weights", "none" if ".py:" in backbone else "hub")
     return replace(usual, **given)

@@ -13,6 +13,7 @@ from stream.machine import usable_threads
 
 Place = str | os.PathLike[str]
 USUAL_STEPS, USUAL_SEEDS = 5, 5
+_EXTRA = ("torch", "torchvision", "timm", "safetensors", "PIL")
 TRAIN = "train"  # Names SOURCE where the other sets go by their names.
 
 
@@ -97,7 +98,7 @@ def train_continual(
         device,
         usable_threads() if threads is None else whole_number("threads", threads, 1),
     )
-    if missing := [name for name in ("torch", "timm", "safetensors", "PIL") if not find_spec(name)]:
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise InputError(
             f"Training needs {', '.join(missing)}. Install the 'extract' extra: in the project's "
             "folder, run pip install '.[extract]'"

@@ -23,7 +23,7 @@ RECIPE: dict[str, Any] = {
     "dim": 64,
     "epochs": 6,
     "batch": 128,
-    "later_rate": 0.1,
+    "later_lr": 0.1,
     "shift": 1,
     "flip": False,  # A mirrored character is another character.
     "mirror": False,

@@ -84,7 +84,7 @@ def RanDumb(width, gamma, seed=0, **slda):
 
 
 class Sgd:
-    def __init__(self, loss="logistic", lr=1.0, weight_decay=0.0):
+    def __init__(self, loss="ce", lr=1.0, weight_decay=0.0):
         self.loss, self.lr, self.decay, self.w, self.b = loss, lr, weight_decay, [], []
 
     def meet(self, x, y):

@@ -107,8 +107,8 @@ def test_a_turned_face_comes_to_the_template(tmp_path):
 
 
 def test_overrides():
-    assert recipe_for("face", {"rate": 0.5, "size": 64, "dim": None}) == replace(
-        PRESETS["face"], rate=0.5, later_rate=0.05, size=(64, 64)
+    assert recipe_for("face", {"lr": 0.5, "size": 64, "dim": None}) == replace(
+        PRESETS["face"], lr=0.5, later_lr=0.05, size=(64, 64)
     )
     with pytest.raises(InputError, match="Did you mean 'epochs'"):
         recipe_for("face", {"epoch": 3})

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ import torch
 from PIL import Image
 
 from evaluators.identity.cli import main as score_main
-from extract.continual import fitting
+from extract.continual import fitting, model
 from extract.continual.alignment import TEMPLATE
 from extract.continual.cli import main
+from extract.continual.methods import methods_named
 from extract.continual.runs import WEIGHTS
 from stream import import_split, open_store
 from tests.conftest import Command
@@ -44,7 +46,7 @@ class Unsummed:
     def __call__(self, batch):
         return batch.logits
 """
-QUICK = "--size=16", "--dim=8", "--epochs=2", "--batch=8", "--shift=1", "--rate=0.01", "--steps=2"
+QUICK = "--size=16", "--dim=8", "--epochs=2", "--batch=8", "--shift=1", "--lr=0.01", "--steps=2"
 USUAL = "--backbone=own.py:network", *QUICK, "--seeds=1", "--eval=unseen=unseen"
 
 
@@ -145,6 +147,29 @@ def test_ones_own_loss(train):
     assert "one number" in train.error("seen", "x", *USUAL, "--method=own.py:Unsummed")
 
 
+def test_a_method_is_written_as_a_head_is(train):
+    Path("v.py3").mkdir()
+    Path("v.py3/own.py").write_text(OWN)
+    (method,) = methods_named(["v.py3/own.py:Mine:weight=false"])
+    assert method.loss().weight is False
+
+
+def test_weights_and_checkpoints_of_another_format_are_refused(train, monkeypatch):
+    options = "seen", "x", *USUAL, "--method=lwf"
+    monkeypatch.setattr(fitting, "CHECKPOINT_SECONDS", 0)
+    with monkeypatch.context() as later:
+        later.setattr(fitting, "FORMAT", 2)
+        later.setattr(model.Model, "save", Mock(side_effect=KeyboardInterrupt))
+        assert train.run(*options).exit_code
+    assert "checkpoint.pt has format 2, not 1" in train.error(*options)
+    shutil.rmtree("x")
+    with monkeypatch.context() as later:
+        later.setattr(model, "FORMAT", 2)
+        train(*options)
+    shutil.rmtree("x/lwf/seed-0/step-02")
+    assert f"{WEIGHTS} has format 2, not 1" in train.error(*options)
+
+
 def test_the_loss_in_the_docs(train):
     page = (Path(__file__).parents[3] / "docs/train-continual.md").read_text()
     Path("mine.py").write_text(page.split("```python")[1].split("```")[0])
@@ -162,7 +187,8 @@ def test_the_loss_in_the_docs(train):
         (["--method=lfw"], "Did you mean"),
         (["--method=fkd:k=3"], "Its options are: weight, temperature, top, margin"),
         (["--method=lwf:weight=much"], "weight must be a number"),
-        (["--method=own.py:Absent"], "defines no class"),
+        (["--method=own.py:Absent"], "defines no 'Absent'"),
+        (["--method=lwf:weight=1,weight=2"], "sets weight twice"),
         (["--steps=5"], "cannot fill 5 steps"),
         (["--eval=../x=unseen"], "cannot name a set"),
         (["--distractors=other=seen"], "Unknown set 'other'"),
@@ -181,7 +207,7 @@ def test_an_experiment_keeps_its_settings(train):
     assert "another --epochs" in train.error("seen", "x", *USUAL, "--epochs=3")
     assert "another --steps" in train.error("seen", "x", *USUAL, "--steps=3")
     assert "holds other files" in train.error("seen", "unseen", *USUAL)
-    assert "not finite" in train.error("seen", "y", *USUAL, "--rate=1e30")
+    assert "not finite" in train.error("seen", "y", *USUAL, "--lr=1e30")
     write_folders(Path("unseen"), [20])
     assert "another set as 'unseen'" in train.error("seen", "x", *USUAL)
 
@@ -265,6 +291,6 @@ def test_the_person_preset_on_crl_persons_layout(train, small_weights):
 @pytest.mark.parametrize("optimiser", ["sgd", "adam"])
 def test_a_gpu_trains_as_the_cpu_does(train, optimiser):
     for device in ("cpu", "cuda"):
-        train("seen", device, *USUAL, "--device", device, "--optimiser", optimiser, "--rate=0.001")
+        train("seen", device, *USUAL, "--device", device, "--optimiser", optimiser, "--lr=0.001")
     ours, theirs = (np.array(list(embedded(out).values())) for out in ("cpu", "cuda"))
     assert np.linalg.norm(ours - theirs) < 0.1 * np.linalg.norm(ours)
