@@ -18,12 +18,19 @@ class _Announcer(event.Listener):  # type: ignore[misc]
     """Explains the wait, once, when one of our functions is not in numba's cache."""
 
     said = False
+    kept = True
 
     def on_start(self, happening: Any) -> None:
         package = str(happening.data["dispatcher"].py_func.__module__).partition(".")[0]
         if not self.said and package in ("stream", "evaluators"):
             self.said = True
-            log.info("Compiling for this CPU. Later runs skip this.")
+            if self.kept:
+                log.info("Compiling for this CPU. Later runs skip this.")
+            else:
+                log.warning(
+                    "Compiling for this CPU, as every run will, since neither the installation nor "
+                    "the home folder can be written. Set NUMBA_CACHE_DIR to a folder that can."
+                )
 
     def on_end(self, happening: Any) -> None:
         """numba requires it."""
@@ -49,6 +56,7 @@ def _compile(function: F, **options: Any) -> F:
     try:
         return cast(F, numba.njit(function, cache=True, **options))
     except RuntimeError:  # No writable folder for the cache: compile in every process.
+        _Announcer.kept = False
         return cast(F, numba.njit(function, **options))
 
 
