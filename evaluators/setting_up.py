@@ -21,6 +21,7 @@ from evaluators.run_folder import prepare_folder
 from evaluators.scoring import Scoring
 from stream import Store, open_store
 from stream.errors import InputError, whole_number
+from stream.limits import MAX_K
 from stream.neighbours import engines
 from stream.neighbours.settings import Search
 
@@ -38,7 +39,6 @@ _OF_RESOURCES = (
     *("threads", "memory", "cache", "scratch", "scheduler"),
     *("checkpoint", "checkpoint_every"),
 )
-MAX_K = 4096
 AUTO = "auto"
 
 

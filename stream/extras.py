@@ -1,5 +1,7 @@
 """The optional dependencies, and what to tell a user who lacks one. None is imported here."""
 
+import shlex
+import sys
 from importlib.util import find_spec
 
 from stream.errors import InputError
@@ -18,8 +20,9 @@ def missing(extra: str) -> list[str]:
 
 
 def remedy(extra: str) -> str:
-    """pip takes the extra's packages from the installed project, wherever that came from."""
-    return f"Install the '{extra}' extra: pip install 'replay-stream[{extra}]'"
+    """Only this environment's pip sees the installed project: another would look up its name."""
+    pip = f"{shlex.quote(sys.executable)} -m pip"
+    return f"Install the '{extra}' extra: {pip} install 'replay-stream[{extra}]'"
 
 
 def require(extra: str, purpose: str) -> None:

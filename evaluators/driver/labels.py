@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from evaluators.protocol import Protocol
 from stream import Store
+from stream.limits import MAX_CLASSES, check_limit
 from stream.scratch import Scratch
 from stream.store.model import coded_into
 
@@ -28,6 +29,8 @@ class Labels:
         splits = [store[name] for name in names]
         codes = scratch.empty((sum(map(len, splits)),), np.int32)
         values = coded_into(codes, splits, "labels")
+        where, remedy = str(store.path or "The stream"), "Check that the labels are not ids."
+        check_limit(where, len(values), "classes", MAX_CLASSES, remedy)
         warm = len(store["pretrain"]) if protocol.warm_start else 0
         learned = codes[: warm + protocol.rows]
         test = codes[warm + len(store["train"]) :] if "test" in store else None

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from evaluators import replay
-from stream import from_arrays
+from stream import InputError, from_arrays
 from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels
 from tests import reference
 from tests.streams import labelled, named, stored
@@ -188,3 +188,9 @@ def test_a_protocol_scales_the_restored_rows(tmp_path, name, window):
     assert replay(from_arrays(x, y), protocol=name).protocol["departures"] == []
     (departure,) = replay(from_arrays(unit, y), protocol=name).protocol["departures"]
     assert "norms are not restored" in departure
+
+
+def test_labels_that_look_like_ids_are_refused_past_the_limit():
+    count = 1_000_001
+    with pytest.raises(InputError, match="1,000,001 classes, and the limit is 1,000,000"):
+        replay(from_arrays(np.ones((count, 1), np.float16), np.arange(count)), "knn")
