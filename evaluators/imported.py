@@ -1,6 +1,6 @@
-"""Predictions that other code made, read from .npy files and scored like a head's."""
+"""Predictions that other code made, read from array files or tables and scored like a head's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,15 @@ from evaluators.heads.plans import Plan
 from evaluators.protocol import PAPER_UNSCORED
 from evaluators.scoring import Scoring
 from stream import InputError
-from stream.importers.arrays import open_npy
-from stream.importers.source import Source
+from stream.importers.formats import open_input
+from stream.importers.matching import Ids, column_by_ids, id_names
+from stream.importers.source import INDEX_NAME, NO_HINTS, InputFile, Source
 from stream.progress import log
 from stream.store.columns import coded
+from stream.store.model import Split, where
 
 _ONLINE, _TEST = "_online_preds", "_test_preds"  # In the names of ACM's files.
+_NAMES = ("predictions", "prediction", "predicted", "preds", "pred", "y_pred")
 Meanings = dict[str, int]  # A value in a file, as text -> its index in the run's classes.
 
 
@@ -52,8 +55,28 @@ def _files(given: str, tested: bool) -> _Files:
     )
 
 
-def _column(path: Path) -> Source:
-    return open_npy(path).column("labels", None)
+def _column(path: Path, names: Sequence[str] = ()) -> Source:
+    file = open_input(path, NO_HINTS, True, names)
+    return file.column("labels", _part(file, names))
+
+
+def _part(file: InputFile, names: Sequence[str]) -> str | None:
+    """True labels may lie beside the predictions, so among several parts only a name will do."""
+    parts = [n for n in file.names if not INDEX_NAME.fullmatch(n) and n not in id_names(file, [])]
+    name = next((name for name in parts if name.lower() in names), None)
+    if names and not name and len(parts) > 1:
+        raise InputError(f"Which part of {file.path} holds the predictions? Name it 'prediction'.")
+    return name or (parts[0] if len(parts) == 1 else None)
+
+
+def _predictions(path: Path, split: Split, first: int) -> Source:
+    """Of the rows of `split` from `first`. Where both have ids, those decide the order."""
+    file = open_input(path, NO_HINTS, True, _NAMES)
+    source = file.column("labels", name := _part(file, _NAMES))
+    if "ids" not in split.columns or not id_names(file, []):
+        return source
+    ids = Ids("", where(split), split.column("ids")[first : first + source.shape[0]])
+    return column_by_ids([file], "labels", name, ids)[0]
 
 
 def _pieces(source: Source, first: int, stop: int) -> Iterator[tuple[slice, list[str], Any]]:
@@ -90,20 +113,23 @@ def _first_row(path: Path, rows: int, job: Job) -> int:
     raise InputError(f"{path} has {rows:,} predictions, and the stream {total:,} rows. {remedy}")
 
 
-def _fill(predictions: NDArray[np.int32], path: Path, first: int, meanings: Meanings) -> None:
+def _fill(predictions: NDArray[np.int32], source: Source, first: int, meanings: Meanings) -> None:
     total = unknown = 0
-    for rows, values, codes in _pieces(_column(path), first, len(predictions)):
+    for rows, values, codes in _pieces(source, first, len(predictions)):
         predictions[rows] = np.array([meanings.get(value, NONE) for value in values])[codes]
         unknown += int(np.count_nonzero(predictions[rows] == NONE))
         total += rows.stop - rows.start
     if unknown == total:
         raise InputError(
-            f"No value in {path} is a label of this store. Save labels such as "
+            f"No value in {source.name} is a label of this store. Save labels such as "
             f"{next(iter(meanings), 0)!r}, not their numbers or scores."
         )
     if unknown:
         log.warning(
-            "%s: %d of %d values are no label here, and count as wrong.", path, unknown, total
+            "%s: %d of %d values are no label here, and count as wrong.",
+            source.name,
+            unknown,
+            total,
         )
 
 
@@ -123,10 +149,10 @@ def imported_trial(given: str, job: Job, scoring: Scoring, delay: int) -> Trial:
     )
     trial = Trial(plan, delay, 0, job.protocol, labels, scoring)
     trial.imported = True
-    first = _first_row(files.online, _column(files.online).shape[0], job)
+    first = _first_row(files.online, _column(files.online, _NAMES).shape[0], job)
     splits = [(trial.online, files.online, first, labels.stream)]
     if files.test:
-        if (rows := _column(files.test).shape[0]) != (held := len(job.store["test"])):
+        if (rows := _column(files.test, _NAMES).shape[0]) != (held := len(job.store["test"])):
             raise InputError(
                 f"{files.test} has {rows:,} predictions, and the test split {held:,} rows. "
                 "Give one for each row."
@@ -139,12 +165,12 @@ def imported_trial(given: str, job: Job, scoring: Scoring, delay: int) -> Trial:
     meanings: Meanings = {}
     for _, path, start, truth in splits:
         if theirs := _beside(path, "_preds", "_labels"):
-            if _column(theirs).shape != _column(path).shape:
+            if _column(theirs).shape != _column(path, _NAMES).shape:
                 raise InputError(f"{theirs} and {path} differ in length. Take both from one run.")
             _learn_meanings(theirs, start, truth, meanings)
     usual = {str(label): index for index, label in enumerate(labels.classes)}
     meanings = usual if meanings.items() <= usual.items() else meanings
-    for predictions, path, start, _ in splits:
-        _fill(predictions, path, start, meanings)
+    for name, (predictions, path, start, _) in zip(("train", "test"), splits, strict=False):
+        _fill(predictions, _predictions(path, job.store[name], start), start, meanings)
     trial.score(len(trial.online))
     return trial

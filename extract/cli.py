@@ -13,12 +13,14 @@ from extract import Settings, extract_features
 from extract.extracting import MAX_FAILURES, STEPS
 from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PRECISIONS
 from stream import open_store
+from stream.importers.options import time_format_option
 from stream.terminal import part_of, printable, reporting
 
 _USUAL = Settings()
 
 
-def _size(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
+def size_of(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
+    """The callback of a --size PX|HxW option."""
     if text is None:
         return None
     if not (match := re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", text)):
@@ -54,6 +56,7 @@ def _show(store: Path) -> None:
     callback=_columns,
     help="The column or JSON key with the path, label, time, group or split.",
 )
+@time_format_option
 @click.option("--shuffle", is_flag=True, help="Shuffle the rows even if the source has an order.")
 @click.option(
     "--pretrain-share",
@@ -71,7 +74,7 @@ def _show(store: Path) -> None:
 @click.option(
     "--size",
     metavar="PX|HxW",
-    callback=_size,
+    callback=size_of,
     help="The backbone's input.  [default: 224, or its fixed size]",
 )
 @click.option("--crop", default=_USUAL.crop, help="The central share of the short side to keep.")

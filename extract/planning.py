@@ -14,8 +14,8 @@ from extract.sources.catalogue import catalogued
 from extract.sources.source import Row, Source
 from stream.atomic import replacing
 from stream.errors import InputError
+from stream.limits import MAX_ROWS
 from stream.progress import log, progress
-from stream.store.checks import MAX_ROWS
 from stream.store.manifest import read_manifest
 from stream.store.model import SPLITS
 from stream.store.parts import UNFINISHED, Unit

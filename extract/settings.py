@@ -10,6 +10,7 @@ from typing import Any
 from extract.sources.columns import ROLE_NAMES
 from extract.sources.source import digest_of_file
 from stream.errors import InputError, one_of, whole_number
+from stream.store.times import TIME_FORMATS
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 DECODERS = ("exact", "draft", "gpu")
@@ -42,6 +43,7 @@ class Settings:
     normalise: bool = True
     dtype: str = "float16"
     columns: Mapping[str, str] = field(default_factory=dict)
+    time_format: str | None = None
     shuffle: bool = False
     pretrain_share: float | None = None
     test_share: float | None = None
@@ -53,6 +55,8 @@ class Settings:
         one_of("decoder", self.decode, DECODERS)
         one_of("precision", self.precision, PRECISIONS)
         one_of("dtype", self.dtype, DTYPES)
+        if self.time_format is not None:
+            one_of("time format", self.time_format, TIME_FORMATS)
         for role in self.columns:
             one_of("column role", role, ROLE_NAMES)
         for name, least in (("dim", 1), ("epochs", 1), ("seed", 0), ("shard_rows", 1)):

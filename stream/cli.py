@@ -7,6 +7,8 @@ from typing import Any
 import click
 
 from stream import import_split, open_store, synthesise
+from stream.importers.decimals import DECIMALS
+from stream.importers.options import time_format_option
 from stream.neighbours.cache import GRAPHS
 from stream.neighbours.holdings import holdings, remove
 from stream.scratch import gigabytes
@@ -57,7 +59,7 @@ def _show(store: Path, description: dict[str, Any]) -> None:
 @click.option("--features", metavar="FILE", required=True, help="A row of numbers for each sample.")
 @click.option("--labels", metavar="FILE", help="Integers or text.  [default: a part named 'label']")
 @click.option("--ids", metavar="FILE", help="A name for each row.")
-@click.option("--times", metavar="FILE", help="Numbers or ISO dates, for --ir stream:H.")
+@click.option("--times", metavar="FILE", help="Numbers or dates, for --ir stream:H.")
 @click.option("--groups", metavar="FILE", help="Each row's user, album or camera.")
 @click.option("--norms", metavar="FILE", help="Each row's length before it was normalised.")
 @click.option("--replace", is_flag=True, help="Replace the split if it exists.")
@@ -67,9 +69,15 @@ def _show(store: Path, description: dict[str, Any]) -> None:
     default=None,
     help="Whether text files start with column names.  [default: detected]",
 )
+@click.option(
+    "--decimal",
+    type=click.Choice(DECIMALS),
+    help="The decimal mark in text files; the other parts thousands.  [default: detected]",
+)
+@time_format_option
 @click.option("--shard-rows", type=click.IntRange(1), help="Rows a shard.  [default: up to 128 MB]")
 def import_(store: Path, replace: bool, append: bool, **options: Any) -> None:
-    """Import .npy, .npz, HDF5 or delimited text as a split of STORE.
+    """Import .npy, .npz, HDF5, .mat, .pt, Parquet or delimited text as a split of STORE.
 
     \b
     Each FILE may be written as:

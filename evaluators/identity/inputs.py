@@ -13,6 +13,7 @@ from evaluators.identity.loading import (
 )
 from stream.errors import InputError
 from stream.importers.identities import check_unseen
+from stream.store.checks import warn_of_spellings
 
 _ROLES = {"labels": "labels", "cameras": "groups", "ids": "ids", "same": "same"}
 
@@ -35,6 +36,10 @@ def opened(
     else:
         others = open_sets(second, _given(options, "gallery_"), "gallery")
         query, gallery = sets[main_split(sets, "query")], others[main_split(others, "gallery")]
+    named = [side.labels for side in (query, gallery) if side and side.labels is not None]
+    warn_of_spellings(
+        sorted({text for labels in named if labels.dtype == object for text in labels})
+    )
     trained = [sets[name].identities for name in TRAINED if sets.get(name, query) is not query]
     trained += [column_from(options["trained"], "labels")] if options["trained"] else []
     known = set().union(*(labels.tolist() for labels in trained))

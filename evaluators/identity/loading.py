@@ -10,12 +10,13 @@ import numpy as np
 from evaluators.identity.embeddings import Column, Embeddings
 from stream.errors import InputError
 from stream.importers.arrays import ArrayFile
-from stream.importers.locate import address, locate, open_input
+from stream.importers.formats import open_input
+from stream.importers.locate import address, locate
+from stream.importers.matching import Ids, column_by_ids
 from stream.importers.megaface import read_features, read_listing
-from stream.importers.source import Source
+from stream.importers.source import NO_HINTS, Source, whole_column
 from stream.progress import log
 from stream.store.checks import check_feature_shape, check_widths, checked_features, rows_of
-from stream.store.columns import coded, joined
 from stream.store.features import Features
 from stream.store.model import Split, where
 from stream.store.opening import open_store
@@ -48,16 +49,12 @@ def _matrix(sources: Sequence[Source]) -> Features:
     return Features([values])
 
 
-def _column(sources: Sequence[Source]) -> Column:
-    chunks = [coded(chunk) for source in sources for chunk in source.chunks() if len(chunk)]
-    return joined(chunks).decoded() if chunks else np.empty(0, np.int64)
-
-
-def column_from(text: str, role: str, home: Sequence[Path] = ()) -> Column:
-    """FILE or FILE:NAME; or a NAME in the files `home`."""
+def column_from(text: str, role: str, home: Sequence[Path] = (), ids: Ids | None = None) -> Column:
+    """FILE or FILE:NAME; or a NAME in the files `home`. In the order of `ids`, if it has them."""
     paths, name = address(role, text, list(home))
     wanted = {name.lower()} if name else {"same", "issame", "identity"}
-    return _column([open_input(p, None, not name, wanted).column(role, name) for p in paths])
+    files = [open_input(path, NO_HINTS, not name, wanted) for path in paths]
+    return whole_column(column_by_ids(files, role, name, ids))
 
 
 def _stored(split: Split) -> Embeddings:
@@ -77,7 +74,7 @@ def _side(file: ArrayFile, side: str) -> Embeddings | None:
     if 0 in array.shape:
         missing = "no queries" if side == "query" else "no gallery rows"
         raise InputError(f"{label} is empty, so there are {missing}. Check how it was saved.")
-    columns = {role: _column([file.column(role, own)]) for role, own in names.items() if own}
+    columns = {role: whole_column([file.column(role, own)]) for role, own in names.items() if own}
     opened = ArrayFile(file.path, {name: lambda: array})  # A .mat variable is read only once.
     if array.shape[:1] != (len(columns.get("labels", ())),) == array.shape[1:]:
         check_feature_shape(label, array.shape[::-1], array.dtype)
@@ -96,25 +93,28 @@ def _megaface(listing: Path, folder: str | None, ending: str | None) -> Embeddin
 
 def _from_files(text: str, given: Mapping[str, str], main: str) -> dict[str, Embeddings]:
     paths, name = address("embeddings", text, [])
-    file = open_input(paths[0], None, False, set())
+    file = open_input(paths[0])
     if isinstance(file, ArrayFile) and name is None and len(paths) == 1:
         sides = {side: held for side in _SIDES if (held := _side(file, side))}
         if sides and (trained := _named(file.names, f"train_?({_NAMES['labels']})")):
-            labels = _column([file.column("labels", trained)])
+            labels = whole_column([file.column("labels", trained)])
             sides["train"] = Embeddings(trained, Features([np.empty((len(labels), 0))]), labels)
         if sides:
             return {side: _with(own, given if side == main else {}) for side, own in sides.items()}
     found = {role: _named(file.names, _NAMES[role]) for role in ("labels", "groups", "ids", "same")}
     roles = {role: f":{own}" for role, own in found.items() if own} | dict(given)
     same = roles.pop("same", None)
-    sources = locate({"features": text} | roles, None, labelled=False)
-    columns = {r: _column(sources[r]) for r in ("labels", "groups", "ids") if r in sources}
+    sources = locate({"features": text} | roles, labelled=False)
+    columns = {r: whole_column(sources[r]) for r in ("labels", "groups", "ids") if r in sources}
     flags = column_from(same, "flags", paths) if same else None
     return {ONLY: Embeddings(text, _matrix(sources["features"]), same=flags, **columns)}
 
 
 def _with(embeddings: Embeddings, given: Mapping[str, str]) -> Embeddings:
-    columns: dict[str, Column] = {role: column_from(text, role) for role, text in given.items()}
+    ids = None if embeddings.ids is None else Ids("", embeddings.name, embeddings.ids)
+    columns = {
+        r: column_from(text, r, ids=None if r == "same" else ids) for r, text in given.items()
+    }
     return replace(embeddings, **columns)  # type: ignore[arg-type]
 
 

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 from extract.sources.source import is_image_name
 from stream.errors import InputError
+from stream.importers.source import whole_column
 from stream.importers.table import Table
 
 # ArcFace's places for them in an image of 112 x 112, as x + iy, each pair from the image's left.
@@ -21,7 +23,7 @@ Points = NDArray[np.complex128]
 
 
 def _key(path: str) -> str:
-    return posixpath.normpath(path.strip().replace("\\", "/"))
+    return posixpath.normpath(unicodedata.normalize("NFC", path).strip().replace("\\", "/"))
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Landmarks:
 
 def read_landmarks(file: Path) -> Landmarks:
     """A table with each image's path and x1, y1, ... x5, y5, by these names or in this order."""
-    table = Table(file, None, False, {"path", "x1"}, is_data=is_image_name)
+    table = Table(file, wanted={"path", "x1"}, is_data=is_image_name)
     first = table.first_rows()[:1]
     paths = [c for row in first for c, text in enumerate(row) if is_image_name(text)]
     numbers = [c for c in table.free_columns if c not in paths]
@@ -54,7 +56,9 @@ def read_landmarks(file: Path) -> Landmarks:
         )
     values = np.concatenate(list(table.numbers(numbers).chunks())).astype(np.float64)
     points = values[:, 0::2] + 1j * values[:, 1::2]
-    keys = [_key(str(path)) for chunk in table.values("paths", paths[0]) for path in chunk]
+    keys = [
+        _key(str(path)) for path in whole_column([table.column_at("paths", paths[0], str(file))])
+    ]
     found: dict[str, Points] = {}
     for key, own in zip(keys, points, strict=True):
         if (own == own[0]).all() or (found.setdefault(key, own) != own).any():

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from extract.cli import _size
+from extract.cli import size_of
 from extract.continual.recipe import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES
 from extract.continual.request import TRAIN, USUAL_SEEDS, train_continual
 from stream.terminal import part_of, printable, reporting
@@ -67,7 +67,7 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
 )
 @click.option("--backbone", metavar="NAME", help="A timm model, or FILE.py:NAME.")
 @click.option("--weights", metavar="hub|none|FILE", help="The backbone's starting weights.")
-@click.option("--size", metavar="PX|HxW", callback=_size, help="Images are stretched to this.")
+@click.option("--size", metavar="PX|HxW", callback=size_of, help="Images are stretched to this.")
 @click.option("--dim", type=int, help="The embedding's width.")
 @click.option("--epochs", type=int, help="In each step.")
 @click.option("--batch", type=int, help="Images an update.")

@@ -92,7 +92,7 @@ def open_set(
     if is_stored(path):
         return _stored(path)
     unlisted = not labelled and (path.is_dir() or (path.is_file() and path.suffix == ".zip"))
-    source = _unlabelled(path) if unlisted else open_source(path, images, {})
+    source = _unlabelled(path) if unlisted else open_source(path, images, {"time": ""})
     log.info("%s: %s.", path, source.kind)
     members = {unicodedata.normalize("NFC", name): place for name, place in source.members()}
     splits: dict[str, list[Row]] = {}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.importers.identities import JUNK, identity_key
-from stream.importers.table import text_lines
+from stream.importers.text import text_lines
 from stream.progress import log
 
 Steps = list[NDArray[np.int64]]  # Each step's identities, as ascending indices into all of them.
@@ -29,11 +29,14 @@ def seeded_steps(identities: NDArray[Any], steps: int, seed: int) -> Steps:
 def listed_steps(identities: NDArray[Any], path: Path) -> Steps:
     """From lines `label: [id, id, ...]`, in their order, as in CRL-person's split files."""
     index = {identity_key(label): n for n, label in enumerate(identities)}
-    steps, taken = [], set()
+    steps: Steps = []
+    taken = set()
     for number, line in text_lines(path):
         place = f"{path}, line {number}"
-        match = re.fullmatch(r"[^:\[]*:\s*\[(.*)\][\s,\"]*", line)
-        names = [name.strip().strip("'\"") for name in match[1].split(",")] if match else []
+        match = re.fullmatch(r"[^:\[]*:\s*\[(.*)\][\s,;\"]*", line)
+        if not (match or steps or re.search(r"[\[\]]|^\W*[0-9]", line)):  # A title.
+            continue
+        names = [name.strip().strip("'\"") for name in re.split("[,;]", match[1])] if match else []
         keys = [identity_key(name) for name in names if name]
         if len(keys) < 2:
             raise InputError(f"{place} lists no step. Write two or more ids, as in '0: [12, 57]'.")

@@ -4,7 +4,9 @@ Opening a zip parses its whole directory, and a stream visits the archives in no
 is opened as an archive after the job is planned.
 """
 
+import bz2
 import errno
+import io
 import lzma
 import posixpath
 import struct
@@ -21,6 +23,7 @@ from extract.sources.source import Location
 from stream.errors import InputError
 
 MAX_BYTES = 2**28
+_LONGEST_HEADER = 2**16
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Signature, then the lengths of the name and the extras.
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -37,7 +40,10 @@ def zip_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
             members = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again.") from None
+    length = path.stat().st_size
     for member in members:
+        if not 0 <= member.header_offset < length:
+            raise InputError(f"{path} is damaged or cut short. Fetch it again.")
         if member.flag_bits & _ENCRYPTED:
             raise InputError(f"{path} needs a password. Unpack it, and name the folder.")
         name = member.filename
@@ -50,22 +56,37 @@ def zip_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
             yield name, Location(file, "zip", *place, member.compress_type)
 
 
+class _Guarded(io.BufferedReader):
+    """tarfile reads as many bytes as a header claims, and seeks wherever it points."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or not 0 <= size <= _LONGEST_HEADER:
+            raise tarfile.ReadError("a header is too long")
+        return super().read(size)
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        if not self.tell() - 1 <= offset < 2**48:  # Going back would list members for ever.
+            raise tarfile.ReadError("a member has an impossible size")
+        return super().seek(offset, whence)
+
+
 def tar_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
     """Regular files only: links are never followed."""
-    with path.open("rb") as stream:
-        try:
-            with tarfile.open(fileobj=stream, mode="r:") as archive:
-                members = archive.getmembers()
-                stream.seek(archive.offset)
+    try:
+        with _Guarded(io.FileIO(path)) as tar, tarfile.open(fileobj=tar, mode="r:") as archive:
+            members, end = archive.getmembers(), archive.offset
+        with path.open("rb") as stream:
+            stream.seek(end)
             if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("no end mark")
-        except tarfile.TarError as error:
-            raise InputError(
-                f"{path} is compressed, damaged or cut short ({error}). Decompress it to a plain "
-                ".tar, or fetch it again."
-            ) from None
+    except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
+        raise InputError(
+            f"{path} is compressed, damaged or cut short ({error}). Decompress it to a plain "
+            ".tar, or fetch it again."
+        ) from None
+    with path.open("rb") as stream:
         for member in members:
-            if member.isreg():
+            if member.isreg() and not member.issparse():
                 start = member.offset_data - tarfile.BLOCKSIZE
                 stream.seek(start)
                 checksum = zlib.crc32(stream.read(tarfile.BLOCKSIZE))
@@ -74,8 +95,23 @@ def tar_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
 
 
 def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
+    if not 0 <= size <= MAX_BYTES:
         raise Unreadable(f"too large: {size:,} bytes, and the limit is {MAX_BYTES:,}")
+
+
+def _unpacked(packed: bytes, location: Location) -> bytes:
+    """zipfile would unpack these two methods whole, whatever size the member claims."""
+    if location.method == zipfile.ZIP_LZMA:  # Its five bytes of settings, then "size unknown".
+        alone = lzma.LZMADecompressor(lzma.FORMAT_ALONE, 2 * MAX_BYTES)
+        content = alone.decompress(packed[4:9] + b"\xff" * 8 + packed[9:], location.size)
+    else:
+        try:
+            content = bz2.BZ2Decompressor().decompress(packed, location.size)
+        except OSError as error:
+            raise zipfile.BadZipFile(error) from None
+    if zlib.crc32(content) != location.checksum:
+        raise zipfile.BadZipFile("bad CRC-32")
+    return content
 
 
 def _from_zip(stream: BinaryIO, location: Location) -> bytes:
@@ -87,6 +123,8 @@ def _from_zip(stream: BinaryIO, location: Location) -> bytes:
         if signature != b"PK\x03\x04":
             raise zipfile.BadZipFile("no member at its offset")
         stream.seek(sum(lengths), 1)
+        if location.method in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            return _unpacked(stream.read(location.packed_size), location)
         return zipfile.ZipExtFile(stream, "r", member).read(location.size)
     except (zipfile.BadZipFile, struct.error, zlib.error, lzma.LZMAError, EOFError) as error:
         raise Unreadable(f"damaged: in its zip ({error})") from None
@@ -113,7 +151,7 @@ def _from_file(path: Path) -> bytes:
 def read_bytes(root: Path, location: Location) -> bytes:
     if not location.archive:
         return _from_file(root / location.file)
-    _check_size(location.size)
+    _check_size(max(location.size, location.packed_size))
     with (root / location.file).open("rb") as stream:
         stream.seek(location.offset)
         if location.archive == "zip":

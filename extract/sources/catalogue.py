@@ -17,6 +17,7 @@ from itertools import islice
 from extract.sources.source import VALIDATION, Location, Row, Source
 from stream.errors import InputError
 from stream.progress import log
+from stream.store.checks import warn_of_spellings
 from stream.store.columns import as_integer
 from stream.store.model import SPLITS
 
@@ -61,6 +62,9 @@ class Catalogue:
         database.executemany("INSERT OR IGNORE INTO members VALUES (?, ?)", members)
         if self._first is None:
             raise InputError(f"{source.root} lists no images. Check that it was fetched whole.")
+        if "labels" in self.text_columns:
+            distinct = database.execute("SELECT DISTINCT label FROM listed LIMIT ?", [4 * _CHUNK])
+            warn_of_spellings(label for (label,) in distinct.fetchall())
         self.order: str = "source" if self._first.time is None else "time"
         self.order = "shuffled" if self._shuffled else self.order
         most = min(_CHUNK, len(self) / 4)

@@ -1,5 +1,6 @@
 """Face benchmarks that list their images: LFW's pairs.txt, and MegaFace's JSON lists."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from stream.store.checks import rows_of
 
 def _root(listing: Path, first: str) -> Path:
     """The one folder, at or beside the list, that holds its first image."""
+    # Path.exists would raise for a name that is too long.
     homes = [listing.parent, *sorted(listing.parent.glob("[!.]*"))]
-    found = [home for home in homes if (home / first).exists()]
+    found = [home for home in homes if os.path.exists(home / first)]  # noqa: PTH110
     if len(found) != 1:
         cause = f"is in both {found[0]} and {found[1]}" if found else "is not near it"
         raise InputError(
@@ -32,7 +34,8 @@ def open_lfw(listing: Path, images: Path | None) -> Source | None:
     pairs = read_pairs(listing)
     first = pairs[0].first
     root = images or _root(listing, first.name)
-    suffix = ".png" if (root / first.name / f"{first.stem}.png").is_file() else ".jpg"
+    is_png = os.path.isfile(root / first.name / f"{first.stem}.png")  # noqa: PTH113
+    suffix = ".png" if is_png else ".jpg"
 
     def rows() -> Iterator[Row]:
         for n, pair in enumerate(pairs):

@@ -6,8 +6,10 @@ arrays get inert stand-ins, and any other name is refused, so nothing that the f
 
 import io
 import pickle
+import pickletools
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +29,23 @@ class _Array:
         self.raw = next((bytes(p) for p in parts if isinstance(p, bytes | bytearray)), self.raw)
 
 
-def _latin1(text: str, _encoding: object) -> bytes:
-    """How Python 3 writes bytes under protocol 2."""
-    return text.encode("latin-1")
+def _check_opcodes(content: bytes) -> None:
+    """The unpickler allocates whatever sizes a file claims, and hashes whatever keys it builds."""
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(io.BytesIO(content))):
+        is_key = any(word in opcode.name for word in ("DICT", "SET"))
+        if is_key or (opcode.name.endswith("PUT") and int(argument or 0) > count + 1):
+            raise ValueError("it holds more than lists, numbers and bytes")
 
 
 class _DataOnly(pickle.Unpickler):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(io.BytesIO(content), encoding="bytes")
+        # How Python 3 writes bytes under protocol 2. A text that is used again is not copied.
+        self._latin1 = cache(lambda text: text.encode("latin-1"))
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):
-            return lambda *arguments: _latin1(*arguments)
+            return lambda text, _encoding: self._latin1(str.__str__(text))
         arrays = "_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar"
         if module.partition(".")[0] == "numpy" and name in arrays:
             return lambda *parts: _Array(*parts)
@@ -43,7 +53,8 @@ class _DataOnly(pickle.Unpickler):
 
 
 def _contents(content: bytes) -> tuple[list[bytes], list[bool]]:
-    images, flags = _DataOnly(io.BytesIO(content), encoding="bytes").load()
+    _check_opcodes(content)
+    images, flags = _DataOnly(content).load()
     images = [image.raw if isinstance(image, _Array) else image for image in images]
     if not images or len(images) % 2 or not all(isinstance(image, bytes) for image in images):
         raise ValueError("it does not hold two encoded images for each pair")

@@ -9,8 +9,9 @@ from extract.sources.folders import Files, walk, zip_files
 from extract.sources.listed import below, listed_source
 from extract.sources.source import Location, Row, Source, digest_of_texts, is_image_name, readable
 from stream.errors import InputError
-from stream.importers.pairs import fields_of
-from stream.importers.table import text_lines
+from stream.importers.source import whole_column
+from stream.importers.table import Table
+from stream.store.checks import rows_of
 
 _FOLDERS = {
     **dict.fromkeys(("bounding_box_train", "train"), "train"),
@@ -71,20 +72,21 @@ def open_named_zip(archive: Path, inside: str) -> Source | None:
 
 
 def _msmt_rows(root: Path, listing: Path, folder: str, split: str) -> Iterator[Row]:
-    for number, line in text_lines(listing, verbatim=True):
-        if not (fields := fields_of(line)):
-            continue
-        camera = posixpath.basename(fields[0].replace("\\", "/")).split("_")[2:3]
-        if len(fields) != 2 or not re.fullmatch(
-            "[0-9]{1,9} [0-9]{1,9}", " ".join(fields[1:] + camera)
-        ):
-            raise InputError(
-                f"{listing}, line {number}: '{line.strip()[:80]}' gives no identity and camera. "
-                "Write it as in '0000/0000_000_01_0303morning_0015_0.jpg 0'."
-            )
-        path = below(root / folder, fields[0], lambda n: f"{listing}, line {n}", number)
+    table, place = Table(listing, is_data=is_image_name), rows_of(str(listing))
+    advice = "Write each line as in '0000/0000_000_01_0303morning_0015_0.jpg 0'."
+    if len(columns := table.free_columns) != 2:
+        raise InputError(f"{listing} does not give a path and an identity. {advice}")
+    paths, labels = (
+        whole_column([table.column_at(role, column, str(listing))]).astype(str).tolist()
+        for role, column in zip(("paths", "labels"), columns, strict=True)
+    )
+    for row, (listed, identity) in enumerate(zip(paths, labels, strict=True)):
+        camera = posixpath.basename(listed.replace("\\", "/")).split("_")[2:3]
+        if not re.fullmatch("[0-9]{1,9} [0-9]{1,9}", " ".join([identity, *camera])):
+            raise InputError(f"{place(row)}: '{listed[:80]}' has no identity and camera. {advice}")
+        path = below(root / folder, listed, place, row)
         # The training and the test identities both count from 0, and are different people.
-        label = f"train-{int(fields[1])}" if split == "train" else str(int(fields[1]))
+        label = f"train-{int(identity)}" if split == "train" else str(int(identity))
         yield Row(f"{folder}/{path}", label, None, split, group=str(int(camera[0])))
 
 

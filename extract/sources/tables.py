@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from extract.sources.columns import ROLE_NAMES, column_for
 from extract.sources.listed import below, listed_source, zips_at
 from extract.sources.source import Row, Source, is_image_name, split_in, split_named
 from stream.errors import InputError, suggest
-from stream.importers.table import Table
+from stream.importers.source import Hints, check_comparable_times
+from stream.importers.source import Source as Column
+from stream.importers.table import TOTALS, Table
 from stream.store.checks import rows_of
 from stream.store.model import SPLITS
 
@@ -30,9 +33,14 @@ class _List:
         )
         return f"{self.table.path.name}: {', '.join(places)}"
 
+    @cached_property
+    def sources(self) -> dict[str, Column]:
+        name = str(self.table.path)
+        return {role: self.table.column_at(f"{role}s", c, name) for role, c in self.columns.items()}
+
     def rows(self, root: Path, split: str | None) -> Iterator[Row]:
         place = rows_of(str(self.table.path))
-        chunked = (self.table.values(f"{role}s", c) for role, c in self.columns.items())
+        chunked = (source.chunks() for source in self.sources.values())
         columns = [chain.from_iterable(chunk.tolist() for chunk in chunks) for chunks in chunked]
         for row, values in enumerate(zip(*columns, strict=True)):
             cells = dict(zip(self.columns, values, strict=True))
@@ -40,7 +48,7 @@ class _List:
                 name = str(cells["split"])
                 raise InputError(f"{place(row)}: '{name}' is not a split. {suggest(name, SPLITS)}")
             path = below(root, str(cells["path"]), place, row)
-            if path.lower() in ("total", "totals", "grand total", "sum"):
+            if path.lower() in TOTALS:
                 raise InputError(f"{place(row)} is a row of totals, not an image. Remove it.")
             group = str(cells["group"]) if "group" in cells else None
             yield Row(path, str(cells["label"]), None, split, cells.get("time"), group)
@@ -54,10 +62,10 @@ def _by_position(path: int, width: int) -> dict[str, int]:
     return {}
 
 
-def _open_list(path: Path, chosen: Mapping[str, str]) -> _List:
+def _open_list(path: Path, chosen: Mapping[str, str], hints: Hints) -> _List:
     wanted = {name.lower() for name in chosen.values() if name and not name.lstrip("-").isdigit()}
     usual = set(chain.from_iterable(ROLE_NAMES.values()))
-    table = Table(path, None, False, wanted | usual, is_data=is_image_name)
+    table = Table(path, hints, False, wanted | usual, is_data=is_image_name)
     names = {role: column_for(role, table.names, chosen) for role in ROLE_NAMES}
     columns = {role: table.position(name) for role, name in names.items() if name}
     cells = list(zip(*table.first_rows(), strict=False))
@@ -66,7 +74,8 @@ def _open_list(path: Path, chosen: Mapping[str, str]) -> _List:
     ]
     if "path" not in columns and len(pictures) == 1:
         columns["path"] = pictures[0]
-    if "path" in columns and "label" not in columns:
+    # With no header, a column that counts the rows could be an index or the labels.
+    if "path" in columns and "label" not in columns and (table.names or not table.index):
         others = [c for c in table.free_columns if c not in columns.values()]
         guess = {} if table.names else _by_position(columns["path"], len(others) + len(columns))
         guess = guess or ({"label": others[0]} if len(others) == len(columns) == 1 else {})
@@ -91,10 +100,12 @@ def _root(first: _List) -> Path:
     return home
 
 
-def _source(lists: Sequence[tuple[_List, str | None]], images: Path | None) -> Source:
+def _source(lists: Sequence[tuple[_List, str | None]], images: Path | None, hints: Hints) -> Source:
     root = images or _root(lists[0][0])
 
     def rows() -> Iterator[Row]:
+        times = [one.sources["time"] for one, _ in lists if "time" in one.columns]
+        check_comparable_times({column.name: column.dated for column in times}, hints)
         for one, split in lists:
             yield from one.rows(root, split)
 
@@ -104,18 +115,20 @@ def _source(lists: Sequence[tuple[_List, str | None]], images: Path | None) -> S
     return replace(source, has_columns=True)
 
 
-def open_table(path: Path, images: Path | None, chosen: Mapping[str, str]) -> Source:
-    return _source([(_open_list(path, chosen), None)], images)
+def open_table(path: Path, images: Path | None, chosen: Mapping[str, str], hints: Hints) -> Source:
+    return _source([(_open_list(path, chosen, hints), None)], images, hints)
 
 
-def open_tables(folder: Path, images: Path | None, chosen: Mapping[str, str]) -> Source | None:
+def open_tables(
+    folder: Path, images: Path | None, chosen: Mapping[str, str], hints: Hints
+) -> Source | None:
     """A folder with one list, or with a list for each split. Other text files are passed over."""
     files = sorted([*folder.glob("[!.]*"), *folder.glob("order_files/[!.]*")])
     lists, faults = [], []
     for path in files:
         if path.suffix.lower() in _SUFFIXES and path.is_file():
             try:
-                lists.append((_open_list(path, chosen), split_in(path.stem)))
+                lists.append((_open_list(path, chosen, hints), split_in(path.stem)))
             except InputError as fault:
                 faults += [fault] if split_in(path.stem) else []
     if not lists:
@@ -129,4 +142,4 @@ def open_tables(folder: Path, images: Path | None, chosen: Mapping[str, str]) ->
             f"{folder} holds several lists of images ({names}). Name the one to use, or keep one "
             "for each split, with pretrain, train or test in its name."
         )
-    return _source(lists if len(lists) > 1 else [(lists[0][0], None)], images)
+    return _source(lists if len(lists) > 1 else [(lists[0][0], None)], images, hints)

@@ -1,11 +1,14 @@
 """WebDataset tars: the members that share a name up to its first dot are one sample."""
 
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from extract.sources.archives import Unreadable, read_bytes, tar_members
 from extract.sources.columns import ROLE_NAMES, column_for
@@ -22,8 +25,10 @@ from extract.sources.source import (
 )
 from stream.errors import InputError, suggest
 from stream.importers.locate import in_number_order
+from stream.importers.source import Hints
 from stream.store.checks import checked_column
 from stream.store.model import SPLITS
+from stream.store.times import Place, settled_clock
 
 _TEXT_MEMBERS = ("txt", *ROLE_NAMES["label"])
 
@@ -50,7 +55,10 @@ def _value(role: str, fields: dict[str, Any], chosen: Mapping[str, str], place: 
             f"{place} has no {role}. Give each sample a .cls member or a .json with one, and pass "
             f"--column {role}=KEY for a key of another name. It has: {', '.join(fields) or 'none'}."
         )
-    return checked_column(np.array([value]), f"{role}s", lambda _: place).tolist()[0]
+    if role == "time":
+        return value  # It is read together with the others.
+    value = unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else value
+    return checked_column(np.array([value], object), f"{role}s", lambda _: place).tolist()[0]
 
 
 def _rows(root: Path, file: str, tar_split: str | None, chosen: Mapping[str, str]) -> list[Row]:
@@ -81,7 +89,12 @@ def _rows(root: Path, file: str, tar_split: str | None, chosen: Mapping[str, str
     return sorted(rows, key=lambda row: row.id) if downloaded else rows
 
 
-def open_webdataset(path: Path, chosen: Mapping[str, str]) -> Source | None:
+def _times(root: Path, rows: list[Row]) -> tuple[NDArray[Any], Place]:
+    timed = [row for row in rows if row.time is not None]
+    return np.array([row.time for row in timed], object), lambda n: f"{root / timed[n].id}"
+
+
+def open_webdataset(path: Path, chosen: Mapping[str, str], hints: Hints) -> Source | None:
     """One tar, a folder of them, or a folder of such folders."""
     root = path.parent if path.is_file() else path
     tars = [path] if path.is_file() else [*root.glob("*.tar"), *root.glob("*/*.tar")]
@@ -91,9 +104,20 @@ def open_webdataset(path: Path, chosen: Mapping[str, str]) -> Source | None:
         return None
     divided = len(set(map(split_in, files))) > 1  # Tars that all say "train" divide nothing.
 
+    def listed(file: str) -> list[Row]:
+        return _rows(root, file, split_in(file) if divided else None, chosen)
+
     def rows() -> Iterator[Row]:
-        for file in files:
-            yield from _rows(root, file, split_in(file) if divided else None, chosen)
+        clock = None
+        for at, file in enumerate(files):
+            values, place = _times(root, found := listed(file))
+            if not len(values):
+                yield from found
+                continue
+            later = (_times(root, listed(file)) for file in files[at + 1 :])
+            clock = clock or settled_clock(chain([(values, place)], later), hints.time_format)
+            times = iter(checked_column(clock.read(values, place), "times", place).tolist())
+            yield from (r if r.time is None else r._replace(time=next(times)) for r in found)
 
     fingerprint = digest_of_texts(f"{file} {(root / file).stat().st_size}" for file in files)
     return Source(f"WebDataset, in {len(files):,} tars", root, fingerprint, rows, has_columns=True)

@@ -4,11 +4,11 @@ experiment.json
 METHOD/seed-0/step-01/NAME     embeddings of the set NAME: a store, NAME.npz or NAME.mat
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 from stream.errors import InputError
+from stream.importers.text import read_json
 
 FORMAT = 1
 RECORD = "experiment.json"
@@ -25,10 +25,7 @@ def read_record(experiment: Path) -> dict[str, Any]:
     path = experiment / RECORD
     if not path.is_file():
         return {}
-    try:
-        record = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}). Correct or restore it.") from None
+    record = read_json(path, "Correct or restore it.")
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise InputError(f'{path} names no format. Make it an object with "format": {FORMAT}.')
     if record["format"] > FORMAT:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError, whole_number
 from stream.importers.locate import locate
-from stream.importers.source import Source
+from stream.importers.source import Hints, Source, check_comparable_times, joined_chunks
 from stream.progress import log, progress
-from stream.store.checks import check_row_counts, check_widths
-from stream.store.columns import coded, joined
+from stream.store.checks import check_row_counts, check_widths, warn_of_spellings
+from stream.store.columns import coded
 from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows
@@ -46,15 +46,15 @@ def _check_sizes(sources: dict[str, list[Source]]) -> None:
                 ) from None
 
 
-def _check_column_order(features: list[Source], store: Path, replaced: str | None) -> None:
-    """Columns are matched by position, so tables that name the same ones must agree on order."""
+def _origins(store: Path, replaced: str | None) -> list[tuple[str, dict[str, Any]]]:
+    """How the rows that the store keeps were made, each after a name for messages."""
     splits = read_manifest(store).splits if (store / MANIFEST).exists() else {}
-    headers = {
-        f"'{name}' in {store}": origin.get("header", [])
-        for name, split in splits.items()
-        for origin in split.origins
-        if name != replaced
-    }
+    kept = {name: split for name, split in splits.items() if name != replaced}
+    return [(f"'{n}' in {store}", origin) for n, split in kept.items() for origin in split.origins]
+
+
+def _check_column_order(features: list[Source], headers: dict[str, list[str]]) -> None:
+    """Columns are matched by position, so tables that name the same ones must agree on order."""
     for source in features:
         for other, header in headers.items():
             if list(source.header) != header and sorted(source.header) == sorted(header):
@@ -65,12 +65,6 @@ def _check_column_order(features: list[Source], store: Path, replaced: str | Non
         headers.setdefault(features[0].name, list(features[0].header))
 
 
-def _joined(chunks: list[NDArray[Any]]) -> NDArray[Any]:
-    if len({chunk.dtype == object for chunk in chunks}) > 1:
-        return joined(coded(chunk) for chunk in chunks if len(chunk)).decoded()
-    return np.concatenate(chunks)
-
-
 def _recut(sources: list[Source], rows: int) -> Iterator[NDArray[Any]]:
     held: list[NDArray[Any]] = []
     missing = rows
@@ -79,10 +73,10 @@ def _recut(sources: list[Source], rows: int) -> Iterator[NDArray[Any]]:
             held.append(chunk[:missing])
             chunk, missing = chunk[missing:], missing - len(held[-1])
             if not missing:
-                yield _joined(held)
+                yield joined_chunks(held)
                 held, missing = [], rows
     if held:
-        yield _joined(held)
+        yield joined_chunks(held)
 
 
 def _warn_of_doubts(batch: Batch, first: int, latest: float) -> bool:
@@ -101,7 +95,7 @@ def _warn_of_doubts(batch: Batch, first: int, latest: float) -> bool:
             "Every label is different, starting with '%s'. Is it the right column?", labels[0]
         )
         return True
-    return False
+    return labels.dtype == object and warn_of_spellings(coded(labels).values)
 
 
 def _shards(sources: dict[str, list[Source]], rows: int, label: str) -> Iterator[Batch]:
@@ -128,6 +122,8 @@ def import_split(
     norms: Location | None = None,
     mode: str = "create",
     header: bool | None = None,
+    decimal: str | None = None,
+    time_format: str | None = None,
     shard_rows: int | None = None,
 ) -> None:
     """Import files as a split of `store`, as `feature-store import` does.
@@ -140,14 +136,22 @@ def import_split(
     given = {role: os.fspath(text) for role, text in typed.items() if text is not None}
     if shard_rows is not None:
         whole_number("shard_rows", shard_rows, 1)
+    hints = Hints(header, decimal, time_format)
     with editing(Path(store)) as edit:
         edit.check_free(split, mode)
-        sources = locate(given, header)
+        sources = locate(given, hints)
         _check_sizes(sources)
-        _check_column_order(sources["features"], Path(store), split if mode == "replace" else None)
+        earlier = _origins(Path(store), split if mode == "replace" else None)
+        _check_column_order(sources["features"], {n: o.get("header", []) for n, o in earlier})
         rows = shard_rows or usual_shard_rows(sources["features"][0].shape[1], itemsize=4)
-        origin = {"by": "import"} | {r: [s.name for s in found] for r, found in sources.items()}
+        origin: dict[str, Any] = {"by": "import"}
+        origin |= {role: [source.name for source in found] for role, found in sources.items()}
         if names := sources["features"][0].header:
             origin["header"] = list(names)
+        if clocks := {source.name: source.dated for source in sources.get("times", ())}:
+            check_comparable_times(
+                {n: o["dated"] for n, o in earlier if "dated" in o} | clocks, hints
+            )
+            origin["dated"] = all(clocks.values())
         shards = _shards(sources, rows, f"Importing {split}")
         edit.write(split, shards, origin, mode, _name(sources["features"]))

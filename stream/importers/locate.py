@@ -6,13 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
-import numpy as np
-
 from stream.errors import InputError
-from stream.importers.arrays import open_hdf5, open_npy, open_npz
-from stream.importers.matlab import open_matlab
-from stream.importers.source import InputFile, Source, usual_name
+from stream.importers.formats import open_input
+from stream.importers.matching import (
+    Ids,
+    check_same_index,
+    id_names,
+    ids_in,
+    in_order,
+    matched_rows,
+)
+from stream.importers.source import NO_HINTS, Hints, InputFile, Source, usual_name, whole_column
 from stream.importers.table import Table
 from stream.progress import log
 from stream.store.columns import COLUMNS
@@ -53,41 +57,34 @@ def address(role: str, text: str, home: list[Path]) -> _Address:
     return _Address(home, name)
 
 
-def open_input(path: Path, header: bool | None, one_column: bool, wanted: set[str]) -> InputFile:
-    with path.open("rb") as file:
-        magic = file.read(10)
-    if magic.startswith((b"MATLAB 5.0", b"MATLAB 7.3")) or path.suffix.lower() == ".mat":
-        return open_matlab(path)
-    if magic.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
-        return open_npy(path)
-    if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return open_npz(path)
-    if h5py.is_hdf5(path):
-        return open_hdf5(path)
-    return Table(path, header, one_column, wanted)
+def _columns(
+    home: list[InputFile],
+    files: list[InputFile],
+    parts: Mapping[str, str | None],
+    ids: list[Source],
+    id_part: str | None,
+) -> dict[str, list[Source]]:
+    """The `parts` of `files` by role, in the order of the features in `home`.
 
-
-def _check_same_ids(features: InputFile, labels: InputFile) -> None:
-    """Rows are paired by position, so where both files have ids, those must agree."""
-    names = [usual_name("ids", file.names) for file in (features, labels)]
-    if features is labels or None in names:
-        return
-    ours, theirs = (
-        np.concatenate(list(file.column("ids", name).chunks()))
-        for file, name in zip((features, labels), names, strict=True)
-    )
-    if ours.dtype != theirs.dtype:
-        ours, theirs = ours.astype(str), theirs.astype(str)
-    if len(ours) == len(theirs) and len(different := np.flatnonzero(ours != theirs)):
-        row = different[0]
-        raise InputError(
-            f"Row {row} has id {ours[row]} in {features.path}, but {theirs[row]} in {labels.path}. "
-            "Put both files in the same order."
-        )
+    `ids` are the features' own, if they are in a third file, and `id_part` is the name given them.
+    """
+    taken = {name.lower() for role, name in parts.items() if name and role != "ids"}
+    names = [] if files == home else id_names(files[0], home[0].names, id_part)
+    theirs = ids_in(files, [name for name in names if name.lower() not in taken])
+    ours = ids_in(home, id_names(home[0], files[0].names, id_part)) if theirs else []
+    if theirs and ids:
+        ours.append(Ids("", ids[0].name, whole_column(ids)))
+    rows = matched_rows(ours, theirs)
+    if rows is None and files != home:
+        check_same_index(home, files)
+    return {
+        role: in_order([file.column(role, name) for file in files], rows, theirs)
+        for role, name in parts.items()
+    }
 
 
 def locate(
-    given: Mapping[str, str], header: bool | None, labelled: bool = True
+    given: Mapping[str, str], hints: Hints = NO_HINTS, labelled: bool = True
 ) -> dict[str, list[Source]]:
     """For "features" and each column, its sources in order."""
     home = address("features", given["features"], [])
@@ -98,7 +95,7 @@ def locate(
         if (key := path.resolve()) not in files:
             names = [a.name for a in (*addresses.values(),) if path in a.paths and a.name]
             wanted = {name.lower() for name in names if not name.lstrip("-").isdigit()}
-            files[key] = open_input(path, header, path not in home.paths and not names, wanted)
+            files[key] = open_input(path, hints, path not in home.paths and not names, wanted)
         return files[key]
 
     feature_files = [opened(path) for path in home.paths]
@@ -113,12 +110,15 @@ def locate(
                 "Pass --labels FILE, or --labels COLUMN for a column of that file."
             )
         addresses["labels"] = _Address(home.paths, None)
-    columns = {
-        role: [opened(path).column(role, addresses[role].name) for path in addresses[role].paths]
-        for role in COLUMNS
-        if role in addresses
-    }
-    if "labels" in addresses and len(addresses["labels"].paths) == len(home.paths):
-        for file, path in zip(feature_files, addresses["labels"].paths, strict=True):
-            _check_same_ids(file, opened(path))
-    return {"features": [file.features(home.name) for file in feature_files]} | columns
+    by_files: dict[tuple[Path, ...], dict[str, str | None]] = {}
+    for role in sorted(addresses, key=lambda role: role != "ids"):  # The others may need them.
+        by_files.setdefault(tuple(addresses[role].paths), {})[role] = addresses[role].name
+    columns: dict[str, list[Source]] = {}
+    id_part = addresses["ids"].name if "ids" in addresses else None
+    for paths, parts in by_files.items():
+        apart = (
+            [] if "ids" not in columns or addresses["ids"].paths == home.paths else columns["ids"]
+        )
+        columns |= _columns(feature_files, list(map(opened, paths)), parts, apart, id_part)
+    features = [file.features(home.name) for file in feature_files]
+    return {"features": features} | {role: columns[role] for role in COLUMNS if role in columns}

@@ -1,9 +1,10 @@
 """MegaFace's JSON lists, and its feature files: four int32 (dim, 1, 4, 5), then dim float32."""
 
-import json
 import os
 import posixpath
+import re
 import struct
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
+from stream.importers.text import read_json
+from stream.limits import MAX_DIM
 from stream.progress import progress
-from stream.store.checks import MAX_DIM, check_widths, checked_features
+from stream.store.checks import check_widths, checked_column, checked_features, rows_of
 
 _HEADER = struct.Struct("<4i")
 _FLOAT32 = 4, 5  # The stride, and OpenCV's code for the type.
@@ -23,22 +26,30 @@ class Listing(NamedTuple):
     identities: list[str] | None  # Only probes have them.
 
 
+def _is_text(path: object) -> bool:
+    return isinstance(path, str) and not re.search(r"^$|[\x00\ud800-\udfff]", path)
+
+
+def _identity(value: object) -> str | None:
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip())
+    return str(value).removesuffix(".0") if isinstance(value, int | float) else None
+
+
 def read_listing(path: Path) -> Listing:
     remedy = 'A MegaFace list is {"path": [...]}, and for probes also has "id": [...].'
-    try:
-        listing = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}). {remedy}") from None
+    listing = read_json(path, remedy)
     paths, identities = (
         listing.get(k) if isinstance(listing, dict) else None for k in ("path", "id")
     )
-    if not paths or not isinstance(paths, list) or not all(isinstance(p, str) for p in paths):
+    if not paths or not isinstance(paths, list) or not all(map(_is_text, paths)):
         raise InputError(f"{path} lists no paths. {remedy}")
     if identities is None:
         return Listing(paths, None)
     if not isinstance(identities, list) or len(identities) != len(paths):
         raise InputError(f"{path} does not give an id for each of its paths. {remedy}")
-    return Listing(paths, [str(identity) for identity in identities])
+    values = np.fromiter((_identity(value) for value in identities), object)
+    return Listing(paths, checked_column(values, "ids", rows_of(str(path))).tolist())
 
 
 def _ending(folder: Path, first: str) -> str:
@@ -72,7 +83,7 @@ def _feature(path: str) -> NDArray[np.float32]:
 def read_features(paths: list[str], folder: Path, ending: str | None) -> NDArray[Any]:
     """-> (len(paths), dim). With no `ending`, the first path must have just one feature file."""
     paths = [posixpath.normpath(path.replace("\\", "/")) for path in paths]
-    if outside := next((p for p in paths if p.startswith(("/", "../"))), None):
+    if outside := next((p for p in paths if f"{p}/".startswith(("/", "../", "./"))), None):
         raise InputError(f"'{outside}' leads outside {folder}. Write paths relative to it.")
     ending = _ending(folder, paths[0]) if ending is None else ending
     files = [f"{os.fspath(folder)}/{path}{ending}" for path in paths]

@@ -1,14 +1,15 @@
 """LFW's pairs.txt, and the groups by which a store's rows say which pair they belong to."""
 
-import csv
 import re
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from stream.errors import InputError
-from stream.importers.table import text_lines
+from stream.importers.text import ragged_rows
 
 USUAL_FOLDS = 10
+_TITLE_LINES = 8
 PAIR_GROUP = re.compile(r"fold([0-9]{1,9})-pair([0-9]{1,9})")
 _NUMBER = re.compile(r"([0-9]{1,9})(\.0*)?")
 
@@ -38,16 +39,6 @@ def unshuffled_folds(pairs: int, folds: int) -> list[int]:
     return [fold for fold in range(folds) for _ in range(size + (fold < more))]
 
 
-def fields_of(line: str) -> list[str]:
-    """A ragged list's fields, whichever usual separator it was saved with."""
-    separator = next((mark for mark in "\t;,|" if mark in line.strip()), " ")
-    try:
-        fields = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return [line.strip()]
-    return [field.strip() for field in fields if field.strip()]
-
-
 def _numbers(fields: list[str]) -> list[int] | None:
     matches = [match for field in fields if (match := _NUMBER.fullmatch(field))]
     return [int(match[1]) for match in matches] if len(matches) == len(fields) else None
@@ -61,20 +52,30 @@ def _photos(fields: list[str]) -> tuple[Photo, Photo] | None:
     return Photo(fields[0], numbers[0]), Photo(fields[2], numbers[1])
 
 
+def _opening(rows: list[tuple[int, list[str]]]) -> tuple[list[int] | None, int]:
+    """The counts, if a line gives them; and where the pairs start, below any title."""
+    counts = None
+    for at, (_, fields) in enumerate(rows[:_TITLE_LINES]):
+        if len(fields) in (3, 4) and _numbers(fields[1:2]):  # A pair, if only a damaged one.
+            return counts, at
+        counts = counts or (_numbers(fields) if len(fields) <= 2 else None)
+    return None, 0
+
+
 def looks_like_pairs(path: Path) -> bool:
     """Whether it opens as pairs.txt does: with its counts, and then a pair."""
-    lines = text_lines(path, verbatim=True)
-    header, first = (fields_of(next(lines, (0, ""))[1]) for _ in range(2))
-    counted = len(header) <= 2 and bool(_numbers(header))
-    return bool(_photos(first)) and (counted or "pairs" in path.name.lower())
+    rows = list(islice(ragged_rows(path), _TITLE_LINES + 1))
+    counts, start = _opening(rows)
+    is_named = bool(counts) or "pairs" in path.name.lower()
+    return is_named and any(_photos(fields) for _, fields in rows[start : start + 2])
 
 
 def read_pairs(path: Path) -> list[Pair]:
     """The header is 'folds n' or 'n', for n pairs of each kind a fold. With none: ten folds."""
-    rows = [(n, f) for n, line in text_lines(path, verbatim=True) if (f := fields_of(line))]
-    header = _numbers(rows[0][1]) if rows and len(rows[0][1]) <= 2 else None
+    rows = list(ragged_rows(path))
+    header, start = _opening(rows)
     found = []
-    for number, fields in rows[1 if header else 0 :]:
+    for number, fields in rows[start:]:
         if not (photos := _photos(fields)):
             raise InputError(
                 f"{path}, line {number}: '{' '.join(fields)[:80]}' is not a pair. Write "

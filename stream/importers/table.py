@@ -1,8 +1,9 @@
 """Delimited text, read a chunk of lines at a time."""
 
-import codecs
 import csv
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,54 +13,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
-from stream.importers.layout import IsData, Line, find_layout, records
-from stream.importers.source import CHUNK_VALUES, USUAL_NAMES, Source, usual_name
-from stream.store.checks import Place, check_feature_shape, checked_column, checked_features
+from stream.importers.decimals import is_ambiguous, is_number, plain
+from stream.importers.layout import IsData, find_layout
+from stream.importers.source import (
+    CHUNK_VALUES,
+    NO_HINTS,
+    Hints,
+    Source,
+    column_source,
+    spare_names,
+    usual_name,
+)
+from stream.importers.text import records, text_lines
+from stream.progress import log
+from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import as_integer
+from stream.store.times import Place
 
 _SAMPLED_LINES = 60
-# No-break spaces, the minus sign and full-width digits: they look the same, so they mean the same.
-_LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"} | {0xFF10 + n: str(n) for n in range(10)}
-_INDEX_NAMES = ("", "unnamed: 0", "index")
-
-
-def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
-    """The lines that are not blank, each after its number."""
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if wide else "utf-8-sig"
-    with path.open(encoding=encoding, errors="replace") as text:
-        for number, line in enumerate(text, 1):
-            if "\ufffd" in line or "\0" in line:
-                raise InputError(
-                    f"{path}, line {number}: this is not UTF-8 text. "
-                    "Save the file as UTF-8 text, .npy, .npz or HDF5."
-                )
-            if not line.isspace():
-                yield (number, line if verbatim or line.isascii() else line.translate(_LOOK_ALIKES))
+_GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
+_SHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
+TOTALS = ("total", "totals", "grand total", "sum")
+_SETTLE_MARKS = (
+    "Save the numbers with a decimal point and no other marks, or import the file with "
+    "feature-store and --decimal point or --decimal comma."
+)
 
 
 class Table:
     def __init__(
         self,
         path: Path,
-        header: bool | None,
-        one_column: bool,
-        wanted: set[str],
+        hints: Hints = NO_HINTS,
+        one_column: bool = False,
+        wanted: Collection[str] = (),
         is_data: IsData = lambda field: False,
     ) -> None:
-        self.path = path
+        self.path, self._hints = path, hints
         try:
-            layout = find_layout(
-                list(islice(text_lines(path), _SAMPLED_LINES)), header, one_column, wanted, is_data
-            )
+            lines = list(islice(text_lines(path), _SAMPLED_LINES))
+            layout = find_layout(lines, hints, one_column, set(wanted), is_data)
         except csv.Error:
             raise self._unclosed_quote(1) from None
         if layout is None:
             raise InputError(f"{path} is empty: it has no rows. Check that it was saved whole.")
         self._layout, self.names = layout, layout.names
-        has_index = layout.width > 1 and self.names and self.names[0].lower() in _INDEX_NAMES
-        self.free_columns = list(range(1 if has_index else 0, layout.width))
+        self.index = str(-layout.width) if layout.indexes else None  # "0" may be a name.
+        self.free_columns = list(range(layout.indexes, layout.width))
 
     def _unclosed_quote(self, line: int) -> InputError:
         return InputError(f"{self.path}: a quote opens at or after line {line} and never closes.")
@@ -70,7 +70,7 @@ class Table:
             line for line in text_lines(self.path, verbatim) if line[0] >= self._layout.first_line
         )
         try:
-            for row, (number, fields) in enumerate(records(lines, self._layout.separator)):
+            for row, (number, fields) in enumerate(records(lines, self._layout.separator, True)):
                 if len(fields) < width or any(map(str.strip, fields[width:])):
                     raise InputError(
                         f"{self.path}, row {row} (line {number}) has {len(fields)} fields, but the "
@@ -86,7 +86,16 @@ class Table:
 
     @cached_property
     def _rows(self) -> int:
-        return sum(1 for _ in self._records())
+        totals: list[tuple[int, int]] = []
+        rows = 0
+        for rows, (number, fields) in enumerate(self._records(), 1):
+            if fields[0].strip(" :").lower() in TOTALS and len(totals) < 2:
+                totals.append((rows, number))
+        if totals and totals[0][0] == rows > 2:  # Elsewhere too, it is the name of a class.
+            raise InputError(
+                f"{self.path}, row {rows - 1} (line {totals[0][1]}) is a row of totals. Remove it."
+            )
+        return rows
 
     def _chunks(self, verbatim: bool = False) -> Iterator[tuple[list[list[str]], Place]]:
         remaining, first = self._records(verbatim), 0
@@ -98,23 +107,50 @@ class Table:
             yield [fields for _, fields in chunk], place
             first += len(chunk)
 
-    def _pointed(self, field: str) -> str:
-        return field.replace(",", ".") if self._layout.decimal_comma else field
+    def _plain(self, field: str) -> str:
+        return plain(field, self._layout.decimal)
 
-    def _not_a_number(
+    def _check_marks(self, fields: list[str], width: int, place: Place) -> None:
+        """Refuses a number that the first lines have not told how to read."""
+        # Only where semicolons hint at decimal commas is 1.234 in doubt too.
+        marks = re.compile("[,.]" if self._layout.separator == ";" else ",")
+        if self._layout.decimal or not marks.search("".join(fields)):
+            return
+        for at, field in enumerate(fields):
+            if marks.search(field) and is_ambiguous(field):
+                raise InputError(
+                    f"{place(at // width)}: '{field.strip()}' may be a fraction or thousands. "
+                    + _SETTLE_MARKS
+                )
+
+    def _floats(
         self, rows: list[list[str]], columns: list[int], place: Place, remedy: str
-    ) -> InputError:
-        for row, fields in enumerate(rows):
-            for column in columns:
-                try:
-                    float(self._pointed(fields[column]))
-                except ValueError:
-                    name = self.names[column] if self.names else column
-                    return InputError(
-                        f"{place(row)}: '{fields[column].strip()}' in column {name} is not a plain "
-                        f"number. {remedy.format(name)}"
-                    )
-        raise AssertionError("numpy refused what float() accepts")
+    ) -> NDArray[np.float64]:
+        fields = [fields[column] for fields in rows for column in columns]
+        self._check_marks(fields, len(columns), place)
+        with suppress(ValueError):  # The quick way, for a file with no marks between thousands.
+            if self._layout.decimal != "comma":
+                return np.fromiter(map(float, fields), np.float64)
+            if not any("." in field for field in fields):
+                return np.fromiter((float(f.replace(",", ".")) for f in fields), np.float64)
+        values = np.empty(len(fields))
+        for at, field in enumerate(fields):
+            try:
+                values[at] = float(self._plain(field))
+            except ValueError:
+                row, column = at // len(columns), columns[at % len(columns)]
+                name = self.names[column] if self.names else column
+                advice = _SETTLE_MARKS if is_number(field) else remedy.format(name)
+                raise InputError(
+                    f"{place(row)}: '{field.strip()[:80]}' in column {name} is not a plain "
+                    f"number. {advice}"
+                ) from None
+        return values
+
+    def _unnamed(self) -> list[int]:
+        """The free columns, less those whose names give them a role."""
+        spare = spare_names(self.names) if self._layout.width > 1 else set()
+        return [c for c in self.free_columns if not self.names or self.names[c] not in spare]
 
     def features(self, name: str | None) -> Source:
         if name is not None:
@@ -122,9 +158,9 @@ class Table:
                 f"{self.path} is a text table, whose features are all the columns not used for "
                 f"something else. Leave out ':{name}'."
             )
-        # A column of labels that is not used as such must still never become a feature.
-        spare = {usual_name(role, self.names) for role in USUAL_NAMES if role != "features"}
-        columns = [c for c in self.free_columns if not self.names or self.names[c] not in spare]
+        if self.index and not self.names:
+            log.info("Column 0 of %s counts the rows, so it is no feature.", self.path)
+        columns = self._unnamed()
         shape = (self._rows, len(columns))
         if self._layout.width == 1 and not self.names:
             raise InputError(
@@ -142,12 +178,7 @@ class Table:
 
         def chunks() -> Iterator[NDArray[Any]]:
             for rows, place in self._chunks():
-                fields = (fields[column] for fields in rows for column in columns)
-                texts = map(self._pointed, fields) if self._layout.decimal_comma else fields
-                try:
-                    values = np.fromiter(map(float, texts), np.float64, len(rows) * len(columns))
-                except ValueError:
-                    raise self._not_a_number(rows, columns, place, remedy) from None
+                values = self._floats(rows, columns, place, remedy)
                 yield checked_features(values.reshape(len(rows), -1), place)
 
         names = [self.names[column] for column in columns] if self.names else []
@@ -157,8 +188,8 @@ class Table:
         name = name if name is not None else usual_name(role, self.names)
         width = self._layout.width
         if name is None:
-            if len(self.free_columns) == 1:
-                return self.free_columns[0]
+            if len(unnamed := self._unnamed()) == 1:
+                return unnamed[0]
             raise InputError(
                 f"Which of the {width} columns of {self.path} holds the {role}? Write "
                 f"--{role} {self.path}:COLUMN, with a name or a position (0 is first, -1 last)."
@@ -182,19 +213,18 @@ class Table:
     def column(self, role: str, name: str | None) -> Source:
         index = self._index(role, name)
         self.free_columns = [column for column in self.free_columns if column != index]
-        label = f"{self.path}:{name}" if name else str(self.path)
-        return Source(label, (self._rows,), lambda: self.values(role, index))
+        return self.column_at(role, index, f"{self.path}:{name}" if name else str(self.path))
 
-    def values(self, role: str, index: int) -> Iterator[NDArray[Any]]:
-        """A column in chunks. The role "paths" takes every character as it is written."""
+    def column_at(self, role: str, index: int, label: str) -> Source:
+        """The role "paths" takes every character as it is written."""
 
         def texts() -> Iterator[tuple[list[str], Place]]:
             for rows, place in self._chunks(verbatim=role == "paths"):
                 yield [fields[index].strip() for fields in rows], place
 
         def integers(chunk: list[str], place: Place) -> dict[str, int | None]:
-            found = {text: as_integer(self._pointed(text)) for text in set(chunk)}
-            gaps = [t for t in found if t.lower() in ("nan", "na", "n/a", "null", "inf", "-inf")]
+            found = {text: as_integer(self._plain(text)) for text in set(chunk)}
+            gaps = [text for text in found if text.lower() in _GAPS or text in _SHEET_ERRORS]
             if gaps and any(number is not None for number in found.values()):
                 row = min(map(chunk.index, gaps))
                 raise InputError(
@@ -203,11 +233,17 @@ class Table:
                 )
             return found
 
-        numeric = role in ("times", "norms")
-        whole = not numeric and all(None not in integers(*chunk).values() for chunk in texts())
-        for chunk, place in texts():
-            if whole:
-                values = np.array(list(map(integers(chunk, place).get, chunk)), np.int64)
-            else:
-                values = np.array(list(map(self._pointed, chunk)) if numeric else chunk, object)
-            yield checked_column(values, role, place)
+        def raw() -> Iterator[tuple[NDArray[Any], Place]]:
+            numeric = role in ("times", "norms")
+            whole = not numeric and all(None not in integers(*chunk).values() for chunk in texts())
+            for chunk, place in texts():
+                if whole:
+                    yield np.array(list(map(integers(chunk, place).get, chunk)), np.int64), place
+                elif numeric:
+                    self._check_marks(chunk, 1, place)
+                    yield np.array(list(map(self._plain, chunk)), object), place
+                else:
+                    yield np.array(chunk, object), place
+
+        name = self.names[index] if self.names else ""
+        return column_source(label, self._rows, role, raw, name, self._hints)

@@ -1,19 +1,22 @@
 """Checks on arrays where they enter, which also give each its one stored type."""
 
-from collections.abc import Callable
-from datetime import UTC, datetime
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
+from stream.limits import MAX_DIM, MAX_MAGNITUDE, MAX_ROWS  # noqa: F401
+from stream.progress import log
 from stream.store.features import stored_type
+from stream.store.times import Place, settled_clock
 
-MAX_DIM = 65_536
-MAX_ROWS = 2**31 - 1
-MAX_MAGNITUDE = 1e30  # Keeps every distance finite in float32.
-Place = Callable[[int], str]  # Says where a row is, for a message.
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff\ufffd]")
 
 
 def rows_of(name: str, first: int = 0) -> Place:
@@ -85,14 +88,17 @@ def checked_features(values: NDArray[Any], place: Place) -> NDArray[Any]:
 def _refuse_any(bad: NDArray[np.bool_], values: NDArray[Any], place: Place, rule: str) -> None:
     if bad.any():
         row = int(bad.argmax())
-        value = values[row : row + 1].tolist()[0]
-        raise InputError(f"{place(row)}: {value!r} cannot be used. {rule}: correct that row.")
+        value = repr(values[row : row + 1].tolist()[0])[:80]
+        raise InputError(f"{place(row)}: {value} cannot be used. {rule}: correct that row.")
 
 
 def _names(values: NDArray[Any], role: str, place: Place) -> NDArray[Any]:
+    if not len(values):
+        return np.empty(0, np.int64)
     rule = f"{role.capitalize()} must be 64-bit integers, or UTF-8 text that is not empty"
-    if values.dtype == object and not any(isinstance(v, str | bytes) for v in values):
-        values = np.array([np.nan if v is None else v for v in values])
+    if values.dtype == object and all(isinstance(v, Real | np.bool_) for v in values):
+        values = np.array(values.tolist())
+    _refuse_any(np.full(len(values), values.dtype.kind not in "fiubSUOT"), values, place, rule)
     if values.dtype.kind in "fiub":
         if values.dtype.kind == "f":
             whole = (values == np.rint(values)) & (np.abs(values.astype(np.float64)) <= 2**53)
@@ -100,12 +106,27 @@ def _names(values: NDArray[Any], role: str, place: Place) -> NDArray[Any]:
         elif values.dtype.kind == "u":
             _refuse_any(values >= 2**63, values, place, rule)
         return values.astype(np.int64)
-    texts = np.array(
-        [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist()], object
-    )
-    bad = [not isinstance(t, str) or not t or "\0" in t or "\ufffd" in t for t in texts]
+    if values.dtype.kind == "U":  # numpy trusts the code points in a damaged file.
+        points = np.ascontiguousarray(values).view(f"{values.dtype.byteorder}u4")
+        values = np.where((points.reshape(len(values), -1) > 0x10FFFF).any(1), "\ufffd", values)
+    decoded = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist())
+    texts = np.fromiter(decoded, object, len(values))
+    bad = [not isinstance(t, str) or not t or bool(_NOT_TEXT.search(t)) for t in texts]
     _refuse_any(np.array(bad), values, place, rule)
     return texts
+
+
+def warn_of_spellings(labels: Iterable[str]) -> bool:
+    """Of two classes such as 'Cat' and 'cat.', which are more often one. Returns whether it did."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        key = unicodedata.normalize("NFKC", label).casefold().strip(" .")
+        if len(key) > 1 and (other := spellings.setdefault(key, label)) != label:
+            log.warning(
+                "'%s' and '%s' are two classes. If they are one, spell it so.", other, label
+            )
+            return True
+    return False
 
 
 def checked_column(values: NDArray[Any], role: str, place: Place) -> NDArray[Any]:
@@ -113,31 +134,13 @@ def checked_column(values: NDArray[Any], role: str, place: Place) -> NDArray[Any
     if role not in ("times", "norms"):
         return _names(values, role, place)
     if role == "times" and values.dtype.kind not in "fiu":
-        values = _seconds(values, place)
+        values = settled_clock([(values, place)]).read(values, place)
+    elif values.dtype == object:
+        with suppress(ValueError, TypeError, OverflowError):
+            values = values.astype(np.float64)
     rule = "Times must be finite" if role == "times" else "Norms must be finite and not negative"
     _refuse_any(np.full(len(values), values.dtype.kind not in "fiu"), values, place, rule)
     _refuse_any(~np.isfinite(values), values, place, rule)
     if role == "norms":
         _refuse_any((values < 0) | (values.astype(np.float64) > MAX_MAGNITUDE), values, place, rule)
     return values.astype(np.float64 if role == "times" else np.float32)
-
-
-def _seconds(values: NDArray[Any], place: Place) -> NDArray[np.float64]:
-    """Dates as seconds since 1970, taken as UTC where they name no zone."""
-    if values.dtype.kind == "M":
-        return np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-    seconds = np.empty(len(values))
-    for row, value in enumerate(values.tolist()):
-        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        try:
-            seconds[row] = float(text)
-        except ValueError:
-            try:
-                moment = datetime.fromisoformat(text.removesuffix(" UTC").replace("/", "-"))
-            except ValueError:
-                raise InputError(
-                    f"{place(row)}: '{text}' is not a time. Give numbers, or dates with the year "
-                    "first, as in 2012-03-31 14:05:00."
-                ) from None
-            seconds[row] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return seconds

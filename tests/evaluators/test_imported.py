@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from evaluators import replay
+from stream import import_split
 from tests.streams import labelled, stored
 
 X, CODES = labelled(0, 450)
@@ -47,6 +48,19 @@ def test_a_heads_own_predictions_score_as_it_did(kind, replay_stream):
     output = replay_stream("s", "--predictions=a=b,c.npy")
     assert "imported" in output.stdout
     assert "1 of 400 values are no label" in output.stderr
+
+
+def test_a_table_of_predictions_is_matched_by_id(replay_stream):
+    np.savez("d.npz", features=X, labels=Y, ids=[f"i{n}" for n in range(450)])
+    import_split("named", "d.npz")
+    guesses = np.array([3, 10, 11, 40, 700])[GUESSES]
+    rows = "".join(f"i{n};{Y[n]};{guesses[n]}\n" for n in reversed(range(450)))
+    Path("p.csv").write_text("ID;label;Prediction\n" + rows, "utf-16")
+    np.savetxt("p.txt", guesses)
+    for result in replay("named", [], predictions=["p.csv", "a=p.txt"]).results:
+        assert result.a_T == (guesses == Y).mean()
+    Path("p.csv").write_text("id;label;mine\n" + rows)
+    assert "Name it 'prediction'" in replay_stream.error("named", "--predictions=p.csv")
 
 
 def test_files_that_do_not_fit_are_refused(replay_stream, tmp_path):

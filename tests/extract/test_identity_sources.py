@@ -67,7 +67,7 @@ def test_msmt17_numbers_its_splits_separately(tmp_path):
     ids = [row.id[:10] for row in open_source(tmp_path, None, {}).rows()]
     assert ids == ["train/0000"] * 2 + ["test/0000/"] * 2
     (tmp_path / "list_query.txt").write_text("\n0000/photo.jpg 0\n")
-    with pytest.raises(InputError, match=r"list_query\.txt, line 2"):
+    with pytest.raises(InputError, match=r"list_query\.txt, row 0"):
         rows_of(tmp_path)
 
 
@@ -76,6 +76,11 @@ def test_lfw(tmp_path):
     rows = rows_of(tmp_path / "pairs.txt")
     assert rows == rows_of(tmp_path)
     assert rows[-2:] == [("test", name, "fold9-pair19") for name in ("P_109", "P_100")]
+    counts, pairs = (tmp_path / "pairs.txt").read_text().split("\n", 1)
+    for start in (f"Our pairs\n\n{counts}\nname\ti\tj\n", f"{counts}\n"):
+        text = (start + pairs).replace("\t", ";").replace("\n", ";\r\n")
+        (tmp_path / "pairs.txt").write_text(text, "utf-16")
+        assert rows_of(tmp_path) == rows
     shutil.copytree(tmp_path / "lfw", tmp_path / "lfw_funneled")
     with pytest.raises(InputError, match="is in both"):
         rows_of(tmp_path)
@@ -120,6 +125,7 @@ def test_a_pickle_never_runs_code(tmp_path):
     for content, message in (
         (pickle.dumps(([Maker()], [])), "asks for posix.mkdir"),
         (pickle.dumps(([b"a", b"b"], [1, 0])), "one flag for each pair"),
+        (b"\x80\x02]r\xff\xff\xff\x7f.", "more than lists"),  # Asks for a 32 GB memo.
         (pickle.dumps(([b"a", b"b"], [1]))[:-9], "not an insightface pair file"),
     ):
         (tmp_path / "x.bin").write_bytes(content)

@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+import tracemalloc
 import unicodedata
 import zipfile
 
@@ -17,9 +18,11 @@ from stream import InputError
 from tests.extract.pictures import encoded, picture
 
 
-def rows_of(path, images=None, columns=None, shares=(None, None), seed=0, shuffle=False):
+def rows_of(
+    path, images=None, columns=None, shares=(None, None), seed=0, shuffle=False, times=None
+):
     """Each row, with its image's bytes in place of its location."""
-    source = open_source(path, images, columns or {})
+    source = open_source(path, images, columns or {}, times)
 
     def content(row):
         try:
@@ -107,7 +110,7 @@ def test_cldatasets_faults(tmp_path):
     with pytest.raises(InputError, match=r"0.zip is damaged or cut short"):
         rows_of(tmp_path)
     write_files(tmp_path, {"order_files/train_labels.hdf5": "<html>"})
-    with pytest.raises(InputError, match=r"train_labels.hdf5 is damaged"):
+    with pytest.raises(InputError, match=r"train_labels.hdf5 cannot be read"):
         rows_of(tmp_path)
     (tmp_path / "order_files/train_labels.hdf5").unlink()
     with pytest.raises(InputError, match=r"train_labels.hdf5 is missing"):
@@ -171,6 +174,58 @@ def test_named_columns_dates_and_splits(tmp_path):
     assert [r.id for r in rows_of(path, columns={"time": ""})] == ["a.jpg", "c.jpg", "b.jpg"]
 
 
+def test_day_first_dates_order_lists_and_tars(tmp_path):
+    def sources(**dates):
+        for n, (name, date) in enumerate(dates.items()):
+            sample = {"1.jpg": "x", "1.json": json.dumps({"label": name, "date": date})}
+            write_tar(tmp_path / f"tars/{n}.tar", sample)
+        text = "path,label,date\n" + "".join(f"{n}.jpg,{n},{d}\n" for n, d in dates.items())
+        return write_files(tmp_path, {"l.csv": text}) / "l.csv", tmp_path / "tars"
+
+    for path in sources(a="01/02/2020", b="02/01/2020"):
+        with pytest.raises(InputError, match="--time-format day-first"):
+            stream_of(path)
+        for times, order in (("day-first", "ba"), ("month-first", "ab")):
+            assert [row.label for row in stream_of(path, times=times)] == [*order]
+    for path in sources(a="01/02/2020", b="02/01/2020", c="13/01/2020"):
+        assert [row.label for row in stream_of(path)] == [*"bca"]
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_member_unpacks_no_further_than_it_claims(tmp_path, method):
+    source = open_source(write_zip(tmp_path / "a.zip", {"c/a.jpg": bytes(2**25)}, method), None, {})
+    location = next(source.rows()).location
+    assert read_bytes(source.root, location) == bytes(2**25)
+    with pytest.raises(Unreadable, match="too large"):
+        read_bytes(source.root, location._replace(size=2**28 + 1))
+    tracemalloc.start()
+    with pytest.raises(Unreadable, match="damaged"):
+        read_bytes(source.root, location._replace(size=100))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**24
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [(tarfile.XHDTYPE, 2**40), (tarfile.REGTYPE, -512), (tarfile.REGTYPE, 2**70)]
+)
+def test_a_tar_header_with_an_impossible_size(tmp_path, kind, size):
+    member = tarfile.TarInfo("b.jpg")
+    member.type, member.size = kind, size
+    headers = [one.tobuf(tarfile.GNU_FORMAT) for one in (tarfile.TarInfo("a.jpg"), member)]
+    with pytest.raises(InputError, match="damaged"):
+        rows_of(write_files(tmp_path, {"a.tar": b"".join(headers) + bytes(2048)}) / "a.tar")
+
+
+def test_links_in_a_tar_are_not_followed(tmp_path):
+    write_files(tmp_path, {"other.jpg": "other"})
+    with tarfile.open(write_tar(tmp_path / "a.tar", {"a.cls": "1"}), "a") as archive:
+        link = tarfile.TarInfo("a.jpg")
+        link.type, link.linkname = tarfile.SYMTYPE, "other.jpg"
+        archive.addfile(link)
+    assert [row.location for row in stream_of(tmp_path / "a.tar")] == ["missing"]
+
+
 def test_a_folder_of_order_files_with_images_in_a_zip(tmp_path):
     files = {
         f"cglm_{s}.txt": f"1\t{s}.jpg\t0\n2\tx.jpg\t0\n" for s in ("pretrain", "train", "test")
@@ -199,10 +254,11 @@ def test_names_are_found_however_their_accents_and_spaces_are_spelled(tmp_path):
         ("path,label\nC:\\b.jpg,1\n", "leads outside"),
         ("path,label\na.jpg,1\nb.jpg,\n", r"row 1 \(line 3\)"),
         ("path,label\na.jpg,1\nb.jpg,1,2\nc.jpg,1\n", r"row 1 \(line 3\) has 3 fields"),
-        ("path,label,time\na.jpg,1,03/04/2020\n", "is not a time"),
+        ("path,label,time\na.jpg,1,03/04/2020\n", "--time-format day-first for 2020-04-03"),
         ("path,label,split\na.jpg,1,trian\n", "Did you mean 'train'"),
         ("path,x,y\na.jpg,1,2\n", r"--column label=NAME.*path, x, y"),
-        ("path,label\na.jpg,1\nb.jpg,2\nTotal,3\n", "row 2 is a row of totals"),
+        ("path,label\na.jpg,1\nb.jpg,2\nTotal,3\n", r"row 2 \(line 4\) is a row of totals"),
+        ("".join(f"{n},{n}.jpg,7\n" for n in range(9)), "--column label=NAME"),
         ("a,label\n1,2\n", "--column path=NAME"),
         ("path,label\n", "is empty"),
     ],

@@ -108,6 +108,21 @@ def test_stores_npy_files_and_other_names(score):
     assert "does not exist" in score.error("retrieval", "absent.npz")
 
 
+def test_labels_and_cameras_in_another_order_are_matched_by_id(score):
+    for side in SIDES:
+        features, labels, cameras = (ARRAYS[f"{side}_{part}"] for part in ("f", "label", "cam"))
+        paths = [f"{side}/{n}.jpg" for n in range(len(labels))]
+        np.savez(f"{side}.npz", feats=np.asfortranarray(features, ">f8"), paths=paths)
+        np.savez("blank.npz", features=features, labels=0 * labels, ids=paths)
+        import_split("store", "blank.npz", split=side)
+        rows = [f"{p},{n}.0,{c}\n" for p, n, c in zip(paths, labels, cameras, strict=True)]
+        Path(f"{side}.csv").write_text("filename,pid,cam\n" + "".join(reversed(rows)))
+    options = ["--labels=query.csv:pid", "--gallery-labels=gallery.csv:pid"]
+    options += ["--cameras=query.csv:cam", "--gallery-cameras=gallery.csv:cam"]
+    for files in (("query.npz", "gallery.npz"), ("store:query", "store:gallery")):
+        assert_usual(score.json("retrieval", *files, *options))
+
+
 def write_megaface(name, features, **more):
     paths = [f"{n % 3}/{n}.jpg" for n in range(len(features))]
     Path(f"{name}.json").write_text(json.dumps({"path": paths, **more}))

@@ -26,6 +26,10 @@ SAVED = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "semicolons": CLEAN.replace(",", ";"),
+    "bars": CLEAN.replace(",", "|"),
+    "two indexes": each_line(
+        CLEAN, lambda i, line: f"{i},{i},{line}" if i else f",Unnamed: 0,{line}"
+    ),
     "spaces": CLEAN.replace(",", "  "),
     "comma and space": CLEAN.replace(",", ", "),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
@@ -87,6 +91,7 @@ def test_a_label_column_by_name_or_position(feature_store, text, option):
         ("tench, Tinca\nemu\nemu\n#1\n", ["tench, Tinca", "emu", "emu", "#1"]),
         ('"a, b"\n"c\nd"\n"a, b"\n"e ""f"""\n', ["a, b", "c\nd", "a, b", 'e "f"']),
         ("file;class\na;1\nb;2\nc;x\nd;1\n", ["1", "2", "x", "1"]),
+        ("\xe9\ne\u0301\nb\n\xe9\n", ["\xe9", "\xe9", "b", "\xe9"]),
         ("cat\n1\n2\n1\n", ["cat", "1", "2", "1"]),
     ],
 )
@@ -136,11 +141,13 @@ def test_ids_times_and_groups(feature_store):
         ("NA,2,3\n4,5,6\n7,8,9\n", "1\n2\n3\n", "row 0 (line 1): 'NA' in column 0"),
         ("1,2,3\n4,5,6\n7,8\n1,2,3\n", "1\n2\n3\n4\n", "row 2 (line 3) has 2 fields"),
         ("1,2\n4,5,6\n7,8,9\n1,2,3\n", "1\n2\n3\n4\n", "row 0 (line 1) has 2 fields"),
-        ("1,234\t2\n5,678\t3\n", "1\n2\n", "'1,234' in column 0"),
+        ("1,234\t2\n5,678\t3\n", "1\n2\n", "'1,234' may be a fraction or thousands"),
+        ("1,2\n3,4\n", 'label\na\n"b\nc\n', "a quote opens at or after line 2"),
+        ("a,b\n1,2\n3,4\nTotal,6\n", "1\n2\n3\n", "row 2 (line 4) is a row of totals"),
+        ("1,2\n3,4\n5,6\n", "1\n#N/A\n2\n", "'#N/A' is a missing value"),
         ("1,2\n3,4\n", "species\ncat\ndog\n", "--header"),
         ("1,2\n3,4\n5,6\n", "1\nNaN\n2\n", "row 1 (line 2): 'NaN' is a missing value"),
         ("1,2\n3,4\n", "1,5\n2,6\n", "y.txt:COLUMN"),
-        ("id,a\n1,2\n2,4\n", "id,label\n2,0\n1,1\n", "Row 0 has id 1 in x.csv, but 2 in y.txt"),
         ("1,2\n3,4\n", "caf\xe9\nb\n", "y.txt, line 1: this is not UTF-8"),
     ],
 )
@@ -156,6 +163,45 @@ def test_columns_in_another_order_are_refused(feature_store):
     message = feature_store.error("import", "s", "--features", "t.csv", "--split", "test")
     assert "in another order" in message
     feature_store("import", "s", "--features", "t.csv", "--replace")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a,b,label\n"1,234.5",0.5,"1,000"\n"2,000",-3,7\n',
+        "a;b;label\n1.234,5;0,5;1.000\n2.000;-3;7\n",
+        "a;b;label\n1\xa0234,5;0,5;1\xa0000\n2\xa0000;-3;7\n",
+        "a\tb\tlabel\n1'234.5\t0.5\t1'000\n2'000\t-3\t7\n",
+    ],
+)
+def test_marks_between_thousands(feature_store, text):
+    train = imported(feature_store, {"x.csv": text})
+    assert train.features[:].tolist() == [[1234.5, 0.5], [2000, -3]]
+    assert train.column("labels").tolist() == [1000, 7]
+
+
+@pytest.mark.parametrize(("mark", "decimals"), [(",", "comma point"), (".", "point comma")])
+def test_a_flag_says_which_mark_is_the_decimal_one(feature_store, mark, decimals):
+    Path("x.csv").write_text(f"a;b;label\n1{mark}250;2;x\n3;4{mark}500;y\n")
+    assert "--decimal comma" in feature_store.error("import", "s", "--features", "x.csv")
+    for decimal, scale in zip(decimals.split(), (1, 1000), strict=True):
+        train = imported(feature_store, {}, "--decimal", decimal, "--replace")
+        assert train.features[:].tolist() == [[1.25 * scale, 2], [3, 4.5 * scale]]
+
+
+def test_an_index_with_no_header_is_neither_a_feature_nor_the_labels(feature_store):
+    files = {"x.csv": each_line(FEATURES * 3, lambda i, line: f"{i},{line}")}
+    files["y.txt"] = "".join(f"{i},{i % 5}\n" for i in range(12))
+    train = imported(feature_store, files, "--labels", "y.txt")
+    assert train.features[:].tolist() == X * 3
+    assert train.column("labels").tolist() == [i % 5 for i in range(12)]
+
+
+def test_classes_that_differ_only_in_case_are_kept_with_a_warning(feature_store):
+    Path("x.csv").write_text(CLEAN.replace("emu", "Cat"))
+    result = feature_store("import", "s", "--features", "x.csv")
+    assert "'Cat' and 'cat' are two classes" in result.stderr
+    assert open_store("s")["train"].column("labels").tolist() == ["cat", "dog", "cat", "Cat"]
 
 
 def test_mistyped_names(feature_store):

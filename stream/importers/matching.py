@@ -1,0 +1,133 @@
+"""Pairing the rows of two files by their ids, where both have any."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.errors import InputError
+from stream.importers.source import InputFile, Source, usual_name, whole_column
+from stream.progress import log
+from stream.store.columns import coded, joined
+
+Rows = NDArray[np.intp]
+_ALWAYS = re.compile(r"((image|img|file)[_ ]?)?(path|file|image)s?|(image|img|file)[_ ]?names?")
+_IF_SHARED = re.compile(r"(.*[_ ]|image|img|sample|uu?)ids?|keys?|names?")  # May be features too.
+
+
+@dataclass(frozen=True)
+class Ids:
+    name: str  # Of the part, in lower case.
+    holder: str  # As messages name it.
+    values: NDArray[Any]
+
+
+def _read(files: Sequence[InputFile], name: str) -> Ids:
+    values = whole_column([file.column("ids", name) for file in files])
+    return Ids(name.lower(), str(files[0].path), values)
+
+
+def id_names(file: InputFile, others: Collection[str], named: str | None = None) -> list[str]:
+    """The parts that may be ids, likeliest first. `others` are the other file's parts."""
+    shared = {name.lower() for name in others if _IF_SHARED.fullmatch(name.lower())}
+    names = [name for name in file.names if name.lower() == (named or "/").lower()]
+    names += filter(None, [usual_name("ids", file.names)])
+    names += [n for n in file.names if _ALWAYS.fullmatch(n.lower()) or n.lower() in shared]
+    return list(dict.fromkeys(names)) if len(file.names) > 1 else []
+
+
+def ids_in(files: Sequence[InputFile], names: Sequence[str]) -> list[Ids]:
+    found = []
+    for name in names:
+        try:
+            found.append(_read(files, name))
+        except InputError:  # A part named 'images' need not be a list of them.
+            if usual_name("ids", [name]):
+                raise
+    return found
+
+
+def _codes(ours: Ids, theirs: Ids) -> tuple[NDArray[np.int32], NDArray[np.int32], int]:
+    values, codes = joined([coded(ours.values), coded(theirs.values)])
+    return codes[: len(ours.values)], codes[len(ours.values) :], len(values)
+
+
+def _rows(ours: Ids, theirs: Ids) -> Rows | None:
+    """None if these ids say nothing about the order."""
+    wanted, held, count = _codes(ours, theirs)
+    times_held = np.bincount(held, minlength=count)
+    if np.array_equal(wanted, held):
+        return np.arange(len(held)) if times_held.max() == 1 else None
+    found = times_held[wanted]
+    if ours.name != theirs.name and not found.any():
+        return None
+    for row in np.flatnonzero(found != 1)[:1]:
+        problem = "has it more than once" if found[row] else f"has none such in '{theirs.name}'"
+        raise InputError(
+            f"Row {row} of {ours.holder} has the id '{ours.values[row]}', but {theirs.holder} "
+            f"{problem}. Give each id one row there; or, to pair the rows by position, remove the "
+            "ids from one file."
+        )
+    rows = np.empty(count, np.intp)
+    rows[held] = np.arange(len(held))
+    log.info("Rows of %s are matched to %s by '%s'.", theirs.holder, ours.holder, theirs.name)
+    return rows[wanted]
+
+
+def matched_rows(ours: Sequence[Ids], theirs: Sequence[Ids]) -> Rows | None:
+    """For each of our rows, theirs with the same id. None leaves them paired by position."""
+    pairs = [(a, b) for a in ours for b in theirs if len(a.values) and len(b.values)]
+    faults = []
+    for pair in sorted(pairs, key=lambda pair: pair[0].name != pair[1].name):
+        try:
+            if (rows := _rows(*pair)) is not None:
+                return rows
+        except InputError as fault:  # Another column, such as the paths, may still settle it.
+            faults.append(fault)
+    if faults:
+        raise faults[0]
+    return None
+
+
+def check_same_index(ours: Sequence[InputFile], theirs: Sequence[InputFile]) -> None:
+    """A pandas index in two orders may be ids, or be left over from a shuffle."""
+    indexes = []
+    for files in (ours, theirs):
+        with suppress(InputError):
+            indexes += [_read(files, files[0].index)] if files[0].index else []
+    if len(indexes) == 2 and all(len(index.values) for index in indexes):
+        a, b, _ = _codes(*indexes)
+        if not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b)):
+            raise InputError(
+                f"{ours[0].path} and {theirs[0].path} have the same index in different orders. To "
+                "match rows by it, name it 'id' in both; to pair them by position, remove it."
+            )
+
+
+def in_order(sources: list[Source], rows: Rows | None, theirs: Sequence[Ids]) -> list[Source]:
+    """`sources` are of the files that hold `theirs`, and `rows` is from `matched_rows`."""
+    if rows is None:
+        return sources
+    if (count := sum(s.shape[0] for s in sources)) not in (len(ids.values) for ids in theirs):
+        raise InputError(
+            f"{sources[0].name} has {count:,} rows, but the ids beside it have "
+            f"{len(theirs[0].values):,}. Give one id for each row."
+        )
+    if np.array_equal(rows, np.arange(count)):
+        return sources
+    values = whole_column(sources)[rows]
+    return [replace(sources[0], shape=values.shape, chunks=lambda: iter([values]))]
+
+
+def column_by_ids(
+    files: Sequence[InputFile], role: str, name: str | None, ids: Ids | None
+) -> list[Source]:
+    """A column of `files`, in the order of `ids` if the files have those too."""
+    names = [n for n in id_names(files[0], ["image_id"]) if n.lower() != (name or "").lower()]
+    theirs = ids_in(files, names if ids else [])
+    sources = [file.column(role, name) for file in files]
+    return in_order(sources, matched_rows([ids] if ids else [], theirs), theirs)

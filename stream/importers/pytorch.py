@@ -1,0 +1,103 @@
+""".pt files: tensors, alone or in dicts, lists and tuples. No other object is ever unpickled."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stream.errors import InputError
+from stream.extras import require
+from stream.importers.arrays import (
+    Array,
+    ArrayFile,
+    Chunks,
+    check_expansion,
+    held,
+    reading,
+    sliced,
+    zip_entries,
+)
+
+OLD_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # Before PyTorch 1.6.
+_DEEPEST, _MOST_PARTS = 4, 10_000
+
+
+def _tensors(path: Path, name: str, tensors: list[Any]) -> Array:
+    """Tensors (rows, ...), one after another."""
+    import torch
+
+    def as_numpy(tensor: Any) -> Any:
+        known = tensor.dtype in (torch.float16, torch.float64) or not tensor.is_floating_point()
+        return (tensor if known else tensor.float()).numpy(force=True)
+
+    def chunks() -> Chunks:
+        with reading(path):
+            yield from (as_numpy(chunk) for tensor in tensors for chunk in sliced(tensor))
+
+    check_expansion(path, name, sum(tensor.numel() * tensor.element_size() for tensor in tensors))
+    shape = sum(map(len, tensors)), *tensors[0].shape[1:]
+    return Array(shape, as_numpy(tensors[0][:0]).dtype, chunks)
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _array(path: Path, name: str, value: Any) -> Array:
+    import torch
+
+    with reading(path):
+        if _is_list_of(value, str | bytes | int | float):
+            return held(np.array(value, object))
+        if isinstance(value, torch.Tensor):
+            return _tensors(path, name, [torch.atleast_1d(value)])
+        # Vectors of fractions are a row of features each. Any others are batches of rows.
+        is_row = value[0].ndim == 0 or (value[0].ndim == 1 and value[0].is_floating_point())
+        if is_row and len({tensor.shape for tensor in value}) > 1:
+            raise InputError(f"{path} holds vectors of several lengths. Save them as one tensor.")
+        return _tensors(path, name, [tensor[None] if is_row else tensor for tensor in value])
+
+
+def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    import torch
+
+    # A pair such as (features, labels) is two arrays. A list of like tensors is one.
+    alike = _is_list_of(value, torch.Tensor) and len({(t.shape[1:], t.dtype) for t in value}) == 1
+    if isinstance(value, torch.Tensor) or alike or _is_list_of(value, str | bytes | int | float):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple) and depth < _DEEPEST:
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in islice(items, _MOST_PARTS + 1):
+            yield from _parts(item, f"{name}/{key}".lstrip("/"), depth + 1)
+
+
+def open_pytorch(path: Path) -> ArrayFile:
+    try:
+        import torch
+    except ImportError:
+        require("extract", f"Reading {path}")
+        raise
+    members = zip_entries(path) if zipfile.is_zipfile(path) else []
+    check_expansion(path, "", sum(member.file_size for member in members))
+    mapped = bool(members) and not any(member.compress_type for member in members)
+    with reading(path), warnings.catch_warnings(action="ignore"):
+        try:
+            content = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{path} is damaged, or holds objects other than tensors, which are never loaded. "
+                "Save only tensors and lists, with torch.from_numpy for a numpy array."
+            ) from None
+        parts = dict(islice(_parts(content), _MOST_PARTS + 1))
+    if not 0 < len(parts) <= _MOST_PARTS:
+        raise InputError(
+            f"{path} holds {'too many' if parts else 'no'} tensors. Save one (rows, dim) tensor, "
+            "or a dict of 'features' and 'labels'."
+        )
+    return ArrayFile(path, {name: partial(_array, path, name, v) for name, v in parts.items()})

@@ -1,0 +1,200 @@
+"""Times. Dates and epoch times become seconds since 1970 in UTC. Other numbers stay as they are.
+
+How a column is spelled is settled once, as a `Clock`, and then holds for all its rows.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.errors import InputError
+from stream.progress import log
+
+Place = Callable[[int], str]  # Says where a row is, for a message.
+Floats = NDArray[np.float64]
+_ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}  # Of y, m, d.
+TIME_FORMATS = (*_ORDERS, "excel", "number")
+_EPOCH_TIMES = 631_152_000, 4_102_444_800  # 1990 and 2100.
+_SERIAL_DATES, _SERIAL_1970 = (32_874, 73_051), 25_569  # The same years, in a spreadsheet.
+_SHORT_DATE = re.compile(r"(?<![\w:/.-])(\d{1,2})([-/.]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?![\d:])")
+_LONG_DATE = re.compile(r"(?<![\w:/.-])(\d{4})[-/.:年] ?(\d{1,2})[-/.:月] ?(\d{1,2})日?(?!\d)")
+_MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+
+
+def _parts(values: NDArray[Any]) -> tuple[Floats, dict[int, str]]:
+    """The numbers, with NaN for each text that is none; and those texts, by row."""
+    if values.dtype.kind in "fiu":
+        return values.astype(np.float64), {}
+    numbers, texts = np.full(len(values), np.nan), {}
+    for row, value in enumerate(values.tolist()):
+        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        try:
+            numbers[row] = float(text)
+        except ValueError:
+            texts[row] = text.strip()
+    return numbers, texts
+
+
+def _units(numbers: Floats, otherwise: float = np.nan) -> Floats:
+    """For each epoch time, how many of its units make a second."""
+    units, (first, last) = np.full(len(numbers), otherwise), _EPOCH_TIMES
+    for unit in (1, 1e3, 1e6, 1e9):
+        units[(numbers >= first * unit) & (numbers < last * unit)] = unit
+    return units
+
+
+def _from_epoch(numbers: Floats, usual_unit: float = np.nan) -> Floats:
+    return numbers / _units(numbers, usual_unit)
+
+
+def _from_serials(numbers: Floats) -> Floats:
+    return np.round((numbers.clip(-1e15, 1e15) - _SERIAL_1970) * 86_400, 3)
+
+
+def _from_digits(numbers: Floats) -> Floats:
+    """20120331 or 20120331140500. NaN from the first that is neither."""
+    seconds = np.full(len(numbers), np.nan)
+    with suppress(ValueError):
+        for row, number in enumerate(numbers.tolist()):
+            if not re.fullmatch(r"(19|20)\d{6}(\d{6})?\.0", text := str(number)):
+                break
+            moment = f"{text[:8]}T{text[8:-2] or '00'}Z"
+            seconds[row] = datetime.fromisoformat(moment).timestamp()
+    return seconds
+
+
+def _day(short: re.Match[str], order: str) -> date | None:
+    fields = short[1], short[3], short[4]
+    year, month, day = (fields[at] for at in _ORDERS[order])
+    century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
+    with suppress(ValueError):
+        return date(century + int(year), int(month), int(day)) if len(year) > 1 else None
+    return None
+
+
+def _zone(name: str | None, offset: int | None) -> int:
+    if name and offset is None:  # CST and IST each name several zones.
+        raise ValueError(name)
+    return offset or 0
+
+
+def _moment(text: str) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    from dateutil.parser import parse
+
+    text, numeric = _LONG_DATE.subn(lambda m: f"{m[1]}-{m[2]:0>2}-{m[3]:0>2}", text, 1)
+    if not (numeric or _MONTH_NAME.search(text)) or len(text) > 100:
+        raise ValueError(text)
+    text = re.sub(r"(GMT|UTC)(?=[+-])", "", text)  # dateutil would reverse the sign.
+    moment: datetime = parse(text, default=datetime.min, tzinfos=_zone)
+    if moment.year == datetime.min.year:
+        raise ValueError(text)
+    return moment
+
+
+@dataclass(frozen=True)
+class Clock:
+    orders: tuple[str, ...]  # Those that 01/02/2012 may be in.
+    from_numbers: Callable[[Floats], Floats] | None  # None leaves them as they are.
+
+    @property
+    def dated(self) -> bool:
+        return self.from_numbers is not None
+
+    def _date(self, text: str) -> float:
+        if short := _SHORT_DATE.search(text):
+            days = {order: day for order in self.orders if (day := _day(short, order))}
+            if len(set(days.values())) > 1:
+                readings = " or ".join(f"--time-format {o} for {day}" for o, day in days.items())
+                raise InputError(f"could be several dates. Pass {readings}.")
+            if not days:
+                raise InputError(f"is no {' or '.join(self.orders)} date. Correct it.")
+            text = text.replace(short[0], str(days.popitem()[1]), 1)
+        try:
+            moment = _moment(text)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        except (ValueError, ArithmeticError):
+            raise InputError(
+                "is not a time. Give a number, or a date as in 2012-03-31 14:05:00+02:00."
+            ) from None
+
+    def read(self, values: NDArray[Any], place: Place) -> Floats:
+        """(n,) numbers, texts or datetime64. What is missing comes back as NaN."""
+        if values.dtype.kind == "M":
+            return np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+        numbers, texts = _parts(values)
+        times = numbers.copy()
+        if self.from_numbers:
+            finite = np.isfinite(numbers)
+            times[finite] = self.from_numbers(numbers[finite])
+            for row in np.flatnonzero(finite & np.isnan(times))[:1].tolist():
+                raise InputError(
+                    f"{place(row)}: {numbers[row]:.15g} is a plain number among dates. Write it as "
+                    "a date, or pass --time-format excel or --time-format number."
+                )
+        for row, text in texts.items():
+            try:
+                times[row] = self._date(text)
+                if not self.dated:
+                    raise InputError("is a date among plain numbers. Write all times in one way.")
+            except InputError as error:
+                raise InputError(f"{place(row)}: '{text[:80]}' {error}") from None
+        return times
+
+
+def _number_reader(
+    values: NDArray[Any], place: Place, name: str
+) -> Callable[[Floats], Floats] | None:
+    if values.dtype.kind == "M":
+        return _from_epoch
+    numbers, texts = _parts(values)
+    if not len(numbers := numbers[np.isfinite(numbers)]):
+        return _from_epoch
+    if np.isfinite(_from_digits(numbers)).all():
+        return _from_digits
+    if texts:
+        return _from_epoch
+    if np.isfinite(units := _units(numbers)).all():
+        return partial(_from_epoch, usual_unit=units[0])
+    if (
+        values.dtype == object
+        and _SERIAL_DATES[0] <= min(numbers) <= max(numbers) < _SERIAL_DATES[1]
+    ):
+        if re.search(r"(\b|_)date", name, re.IGNORECASE):
+            log.info("Reading the numbers in '%s' as a spreadsheet's serial dates.", name)
+            return _from_serials
+        log.warning(
+            "%s: %.15g is taken as a plain number. Pass --time-format excel if it is a "
+            "spreadsheet's date, or else --time-format number.",
+            *(place(0), numbers[0]),
+        )
+    return None
+
+
+def settled_clock(
+    chunks: Iterable[tuple[NDArray[Any], Place]], time_format: str | None = None, name: str = ""
+) -> Clock:
+    """The first chunk says what numbers mean. More are read only until one order fits the dates.
+
+    `name` is that of the column.
+    """
+    orders = (time_format,) if time_format in _ORDERS else tuple(_ORDERS)
+    reader = _from_serials if time_format == "excel" else None
+    for n, (values, place) in enumerate(chunk for chunk in chunks if len(chunk[0])):
+        if not n and time_format not in ("excel", "number"):
+            reader = _number_reader(values, place, name)
+        texts = () if values.dtype.kind == "M" else _parts(values)[1].values()
+        shorts = [short for text in texts if (short := _SHORT_DATE.search(text))]
+        for short in shorts:
+            orders = tuple(order for order in orders if _day(short, order)) or orders
+        if not shorts or len(orders) == 1:
+            break
+    return Clock(orders, reader)
