@@ -64,7 +64,8 @@ def _opened(request: Request) -> tuple[Source | Path, str]:
     if request.source.resolve() == request.store.resolve():
         raise InputError(f"{request.store} is the source too. Choose another folder for the store.")
     if not _is_store(request.source):
-        source = open_source(request.source, request.images, request.settings.columns)
+        settings = request.settings
+        source = open_source(request.source, request.images, settings.columns, settings.time_format)
         return source, source.fingerprint
     open_store(request.source)
     splits = read_manifest(request.source).splits.items()

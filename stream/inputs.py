@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from stream.errors import InputError
+from stream.limits import MAX_ROWS
 from stream.scaler import FinallyScaled, OnlineScaled
 from stream.scratch import Scratch
-from stream.store.checks import MAX_ROWS
 from stream.store.model import Store, column_into
 from stream.store.opening import open_store
 from stream.view import Concatenated, Segment, View

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.compiled import compiled
-from stream.store.checks import MAX_MAGNITUDE
+from stream.limits import MAX_MAGNITUDE
 from stream.view import View, read_only
 
 CHECKPOINT_ROWS = 4096

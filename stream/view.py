@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.compiled import compiled
-from stream.store.checks import MAX_MAGNITUDE, checked_features, rows_of
+from stream.limits import MAX_MAGNITUDE
+from stream.store.checks import checked_features, rows_of
 from stream.store.features import RandomAccess
 from stream.store.model import Split, where
 

@@ -34,7 +34,7 @@ def listed_steps(identities: NDArray[Any], path: Path) -> Steps:
     for number, line in text_lines(path):
         place = f"{path}, line {number}"
         match = re.fullmatch(r"[^:\[]*:\s*\[(.*)\][\s,;\"]*", line)
-        if not (match or steps or re.search(r"[\[\]]|^\W*[0-9]", line)):  # A title.
+        if not (match or steps or re.search(r"[\[\]]|[0-9][,; ]+[0-9]", line)):  # A title.
             continue
         names = [name.strip().strip("'\"") for name in re.split("[,;]", match[1])] if match else []
         keys = [identity_key(name) for name in names if name]

@@ -56,9 +56,10 @@ def _opening(rows: list[tuple[int, list[str]]]) -> tuple[list[int] | None, int]:
     """The counts, if a line gives them; and where the pairs start, below any title."""
     counts = None
     for at, (_, fields) in enumerate(rows[:_TITLE_LINES]):
-        if len(fields) in (3, 4) and _numbers(fields[1:2]):  # A pair, if only a damaged one.
+        if not counts and len(fields) <= 2 and (counts := _numbers(fields)):
+            continue
+        if any(map(_NUMBER.fullmatch, fields)):  # A pair, if only a damaged one.
             return counts, at
-        counts = counts or (_numbers(fields) if len(fields) <= 2 else None)
     return None, 0
 
 

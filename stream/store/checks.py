@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.limits import MAX_DIM, MAX_MAGNITUDE, MAX_ROWS  # noqa: F401
+from stream.limits import MAX_DIM as MAX_DIM
+from stream.limits import MAX_MAGNITUDE
+from stream.limits import MAX_ROWS as MAX_ROWS
 from stream.progress import log
 from stream.store.features import stored_type
 from stream.store.times import Place, settled_clock

@@ -19,6 +19,7 @@ from stream.progress import log
 
 Place = Callable[[int], str]  # Says where a row is, for a message.
 Floats = NDArray[np.float64]
+_Reader = Callable[[Floats], Floats]  # From numbers to seconds, or to NaN.
 _ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}  # Of y, m, d.
 TIME_FORMATS = (*_ORDERS, "excel", "number")
 _EPOCH_TIMES = 631_152_000, 4_102_444_800  # 1990 and 2100.
@@ -55,7 +56,8 @@ def _from_epoch(numbers: Floats, usual_unit: float = np.nan) -> Floats:
 
 
 def _from_serials(numbers: Floats) -> Floats:
-    return np.round((numbers.clip(-1e15, 1e15) - _SERIAL_1970) * 86_400, 3)
+    seconds: Floats = (numbers.clip(-1e15, 1e15) - _SERIAL_1970) * 86_400
+    return seconds.round(3)
 
 
 def _from_digits(numbers: Floats) -> Floats:
@@ -103,7 +105,7 @@ def _moment(text: str) -> datetime:
 @dataclass(frozen=True)
 class Clock:
     orders: tuple[str, ...]  # Those that 01/02/2012 may be in.
-    from_numbers: Callable[[Floats], Floats] | None  # None leaves them as they are.
+    from_numbers: _Reader | None  # None leaves them as they are.
 
     @property
     def dated(self) -> bool:
@@ -150,9 +152,7 @@ class Clock:
         return times
 
 
-def _number_reader(
-    values: NDArray[Any], place: Place, name: str
-) -> Callable[[Floats], Floats] | None:
+def _number_reader(values: NDArray[Any], place: Place, name: str) -> _Reader | None:
     if values.dtype.kind == "M":
         return _from_epoch
     numbers, texts = _parts(values)
@@ -187,7 +187,7 @@ def settled_clock(
     `name` is that of the column.
     """
     orders = (time_format,) if time_format in _ORDERS else tuple(_ORDERS)
-    reader = _from_serials if time_format == "excel" else None
+    reader: _Reader | None = _from_serials if time_format == "excel" else None
     for n, (values, place) in enumerate(chunk for chunk in chunks if len(chunk[0])):
         if not n and time_format not in ("excel", "number"):
             reader = _number_reader(values, place, name)

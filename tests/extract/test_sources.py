@@ -14,7 +14,7 @@ import pytest
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.catalogue import catalogued
 from extract.sources.recognising import open_source
-from stream import InputError
+from stream import InputError, open_store
 from tests.extract.pictures import encoded, picture
 
 
@@ -189,6 +189,14 @@ def test_day_first_dates_order_lists_and_tars(tmp_path):
             assert [row.label for row in stream_of(path, times=times)] == [*order]
     for path in sources(a="01/02/2020", b="02/01/2020", c="13/01/2020"):
         assert [row.label for row in stream_of(path)] == [*"bca"]
+
+
+def test_the_time_format_reaches_the_store(extract, tmp_path):
+    text = "path,label,date\na.png,a,01/02/1970\nb.png,b,02/01/1970\n"
+    write_files(tmp_path, {"l.csv": text} | {f"{n}.png": encoded(picture(0)) for n in "ab"})
+    options = "--projector=none", "--pretrain-share=0", "--test-share=0"
+    extract("l.csv", "s", "--time-format=day-first", *options)
+    assert open_store("s")["train"].column("times").tolist() == [86_400, 31 * 86_400]
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
