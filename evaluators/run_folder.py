@@ -5,17 +5,18 @@ import json
 import math
 import re
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from evaluators.report.folder import check_page, report_paths
+from evaluators.report.folder import check_ours, check_page, report_paths
 from evaluators.results import Curve, Result, Run
-from stream.atomic import replacing
+from stream.atomic import replacing_together
 from stream.cells import as_text_cell
 from stream.errors import InputError
+from stream.formats import json_digest, write_arrays, write_npy
+from stream.locking import claimed
 
 FORMAT = 1
 SUMMARY, COUNTS = "summary.json", "counts.npz"
@@ -23,20 +24,14 @@ _FIELDS = (
     *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
     *("updates", "seconds", "reused", "tuned", "error", "kind", "intervals", "balanced"),
 )
-_PREDICTIONS = re.compile(r"[0-9]{3,}-(online|test)\.npy")
+PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test)\.npy")
 
 
 def prepare_folder(folder: Path) -> None:
     """Find out before the work whether its results can be saved."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a run is a folder. Choose another --out.")
-    if (folder / SUMMARY).exists():
-        try:
-            ours = json.loads((folder / SUMMARY).read_bytes()).keys() >= {"format", "results"}
-        except (ValueError, AttributeError):
-            ours = False
-        if not ours:
-            raise InputError(f"{folder / SUMMARY} is not from a run. Move it, or change --out.")
+    check_ours(folder / SUMMARY, FORMAT, "results", "a run")
     check_page(folder)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
@@ -76,14 +71,19 @@ def _write_curves(path: Path, names: tuple[str, str], curves: list[tuple[Result,
             writer.writerows((head, result.delay, result.batch, result.seed, *p) for p in points)
 
 
-def _write_counts(path: Path, results: list[Result]) -> None:
+def _write_counts(path: Path, results: list[Result], summary: object) -> None:
     arrays: dict[str, Any] = {
         f"{index}/{name}": array
         for index, result in enumerate(results)
         for name, array in (result._counts.arrays() if result._counts else {}).items()
     }
-    with path.open("wb") as file:
-        np.savez(file, format=FORMAT, **arrays)
+    write_arrays(path, FORMAT, arrays | {"summary": np.array(json_digest(summary))})
+
+
+def _replaced(folder: Path) -> list[Path]:
+    names = (f"predictions/{path.name}" for path in folder.glob("predictions/*"))
+    own = [folder / name for name in ("ir_h.csv", *filter(PREDICTIONS.fullmatch, names))]
+    return [folder / SUMMARY, *report_paths(folder), *own]
 
 
 def save_run(run: Run, folder: Path, *, report: bool) -> None:
@@ -105,26 +105,18 @@ def save_run(run: Run, folder: Path, *, report: bool) -> None:
         "baselines": [_entry(None, result) for result in run.baselines],
         "classes": run.classes,
     }
-    (folder / "predictions").mkdir(parents=True, exist_ok=True)
-    stale = {p for p in (folder / "predictions").iterdir() if _PREDICTIONS.fullmatch(p.name)}
-    stale |= {folder / SUMMARY, folder / "ir_h.csv", *report_paths(folder)}
-    with ExitStack() as stack:  # Unwinds in reverse, so the summary appears last.
-
-        def staged(name: str) -> Path:
-            return stack.enter_context(replacing(folder / name))
-
-        staged(SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
-        _write_counts(staged(COUNTS), run.results + run.baselines)
-        _write_curves(staged("a_t.csv"), ("t", "a_t"), [(r, r.a_t) for r in run.results if r.a_t])
-        if retention := [(r, r.IR_h) for r in run.results if r.IR_h]:
-            _write_curves(staged("ir_h.csv"), ("h_test_rows", "IR_h"), retention)
-        for entry, result in zip(entries, run.results, strict=True):
-            for split, predictions in (("online", result.online), ("test", result.test)):
-                if entry[split] and predictions is not None:
-                    with staged(entry[split]).open("wb") as file:
-                        np.save(file, predictions)
-        for path in sorted(stale, key=lambda path: path.name != SUMMARY):
-            path.unlink(missing_ok=True)
+    with claimed(folder, wait=True):
+        prepare_folder(folder)  # The run may have taken days.
+        with replacing_together(_replaced(folder)) as staged:
+            _write_counts(staged(folder / COUNTS), run.results + run.baselines, summary)
+            online = [(r, r.a_t) for r in run.results if r.a_t]
+            _write_curves(staged(folder / "a_t.csv"), ("t", "a_t"), online)
+            if retention := [(r, r.IR_h) for r in run.results if r.IR_h]:
+                _write_curves(staged(folder / "ir_h.csv"), ("h_test_rows", "IR_h"), retention)
+            for entry, result in zip(entries, run.results, strict=True):
+                for split in filter(entry.get, ("online", "test")):
+                    write_npy(staged(folder / entry[split]), getattr(result, split))
+            staged(folder / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
     if report:  # Last, so that nothing is lost if it fails.
         from evaluators.report.building import build_report
 

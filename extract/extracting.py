@@ -1,17 +1,17 @@
 """The public entry to extraction. It checks its arguments before it imports torch."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
 from extract.settings import Resources, Settings, check_share
+from stream import extras
 from stream.cluster import require_cluster
 from stream.errors import InputError, one_of, whole_number
+from stream.job_array import checked_part
 from stream.machine import usable_threads
 
 MAX_FAILURES = 0.05
 STEPS = ("all", "fetch", "prepare", "finish")
-_EXTRA = ("torch", "torchvision", "timm", "safetensors", "PIL")
 
 
 def extract_features(
@@ -39,8 +39,7 @@ def extract_features(
     one_of("step", step, STEPS)
     check_share("max_failures", max_failures)
     if part is not None:
-        if whole_number("The part", part[0], 0) > whole_number("The number of parts", part[1], 1):
-            raise InputError(f"There is no part {part[0]} of {part[1]}. Count from 1 to {part[1]}.")
+        part = checked_part(part)
         if step != "all":
             raise InputError("--part cannot go with another step. Run them in turn.")
     if replace and (part is not None or step == "finish"):
@@ -50,11 +49,7 @@ def extract_features(
         usable_threads() if threads is None else whole_number("threads", threads, 1),
         None if batch is None else whole_number("batch", batch, 1),
     )
-    if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        raise InputError(
-            f"Extracting features needs {', '.join(missing)}. Install the 'extract' extra: in the "
-            "project's folder, run pip install '.[extract]'"
-        )
+    extras.require("extract", "Extracting features")
     if scheduler is not None:
         if part is not None:
             raise InputError("--part cannot go with --scheduler, which shares out the work itself.")

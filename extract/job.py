@@ -25,12 +25,14 @@ from extract.stored import StoredSplit, stored_units
 from extract.worker import Work
 from stream.cluster import Cluster, connected
 from stream.errors import InputError
+from stream.formats import reading
+from stream.limits import MAX_SHARDS, check_limit
+from stream.locking import claimed, locked
 from stream.progress import log
 from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.opening import open_store
-from stream.store.parts import UNFINISHED, discard_unfinished, units_of
+from stream.store.parts import UNFINISHED, announced, discard_unfinished, units_of
 from stream.store.shard import SHARDS
-from stream.store.writer import claimed, locked
 
 _TO_COMPLETE = "To complete it, run the same extract-features command again, without --part."
 _OR_REPLACE = "choose another folder, or pass --replace to discard what it holds"
@@ -88,13 +90,17 @@ def _difference(settings: Any, source: Any, now: dict[str, Any], fingerprint: st
 def _is_complete(request: Request, fingerprint: str) -> bool:
     """Whether the store holds this job's result. Raises if it holds anything else."""
     store = request.store
-    if request.replace or not (store / MANIFEST).exists() or read_plan(store):
+    announced(store)  # Not even --replace discards a newer format.
+    manifest = read_manifest(store) if (store / MANIFEST).exists() else None
+    if request.replace or not manifest or read_plan(store):
         return False
-    origins = [o for split in read_manifest(store).splits.values() for o in split.origins]
+    origins = [o for split in manifest.splits.values() for o in split.origins]
     if not origins or (made := origins[0]).get("by") != MAKER:
         raise InputError(f"{store} is already a store. Please {_OR_REPLACE}.")
     now = recorded(request.settings)
-    if difference := _difference(made["settings"], made["source"], now, fingerprint):
+    with reading(store / MANIFEST, f"Please {_OR_REPLACE}."):
+        difference = _difference(made["settings"], made["source"], now, fingerprint)
+    if difference:
         raise InputError(f"{store} was made with {difference}. To make another, {_OR_REPLACE}.")
     open_store(store)
     return True
@@ -117,7 +123,10 @@ def _plan(request: Request, source: Source | Path, fingerprint: str) -> Plan:
     (store / UNFINISHED).mkdir()
     seen = {"path": os.path.abspath(request.source), "fingerprint": fingerprint}  # noqa: PTH100
     try:
-        write_plan(store, make_plan(store, source, request.settings, seen))
+        made = make_plan(store, source, request.settings, seen)
+        for split, count in made.counts.items():
+            check_limit(f"'{split}'", count, "shards", MAX_SHARDS, "Raise --shard-rows.")
+        write_plan(store, made)
     except BaseException:
         discard_unfinished(store)
         raise
@@ -160,7 +169,7 @@ def _prepared(request: Request, source: Source | Path, fingerprint: str, workers
 def _extract(job: Job, request: Request, workers: _Workers, part: tuple[int, int]) -> None:
     settings, parts = job.settings, job.parts()
     projector = None if settings.projector == "none" else read_projector(job.projector_path)
-    units = units_of(parts.counts)[(part[0] - 1) % part[1] :: part[1]]
+    units = units_of(parts.counts)[part[0] - 1 :: part[1]]
     output, stored = Output(projector, settings.normalise, settings.dtype), stored_units(job, units)
     for label, some, devices in (
         ("Projecting", list(stored), ["cpu"]),

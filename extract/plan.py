@@ -13,6 +13,7 @@ from extract.settings import Settings
 from extract.sources.source import Location, Row, digest_of_file, digest_of_texts
 from stream.atomic import replacing
 from stream.errors import InputError
+from stream.formats import read_sealed, reading, write_sealed
 from stream.store.parts import UNFINISHED, Parts, Unit
 
 FORMAT = 1  # Of the plan, and of the lists and weights beside it.
@@ -44,18 +45,12 @@ def read_plan(store: Path) -> Plan | None:
     path = plan_path(store)
     if not path.exists():
         return None
-    try:
-        content = json.loads(path.read_bytes())
-        if content.pop("format") <= FORMAT:
-            return Plan(**content)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error}). {_START_AGAIN}") from None
-    raise InputError(f"{path} was written by a newer version. Upgrade replay-stream.")
+    with reading(path, _START_AGAIN):
+        return Plan(**read_sealed(path, FORMAT))
 
 
 def write_plan(store: Path, plan: Plan) -> None:
-    with replacing(plan_path(store)) as temporary:
-        temporary.write_text(json.dumps({"format": FORMAT, **asdict(plan)}))
+    write_sealed(plan_path(store), FORMAT, asdict(plan))
 
 
 def weights_path(store: Path) -> Path:

@@ -27,7 +27,7 @@ class StoredUnit:
     report: Report
 
     def column(self, name: str) -> NDArray[Any]:
-        column = read_column(self.folder, self.shard, name)
+        column = read_column(self.folder, self.shard, name, self.dim)
         return column.decoded() if isinstance(column, Coded) else column
 
     def norms(self) -> NDArray[Any] | None:

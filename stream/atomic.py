@@ -1,8 +1,12 @@
 """Files that appear whole or not at all."""
 
+import glob
 import os
+import re
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +16,17 @@ PARTIAL = ".partial"
 def partial_name(path: Path) -> Path:
     """A name beside `path` that no other writer has and no reader opens."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}{PARTIAL}")
+
+
+def final_names(path: str) -> str:
+    """For a message: `path` as it would have been called."""
+    return re.sub(rf"\.([^/]+)\.[0-9a-f]{{12}}\{PARTIAL}", r"\1", path)
+
+
+def discard_partials(path: Path) -> None:
+    """Remove what killed writers of `path` have left. A live one would fail."""
+    for left in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL}"):
+        _discard(left)
 
 
 def sync(path: Path) -> None:
@@ -39,8 +54,57 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         if durable:
             sync_folder(path.parent)
     except OSError as error:
-        if error.errno and error.filename in (None, str(temporary)):
+        if error.errno and not error.filename:
             error.filename = str(path)
         raise
     finally:
-        temporary.unlink(missing_ok=True)
+        _discard(temporary)
+
+
+def _discard(temporary: Path) -> None:
+    with suppress(OSError):  # A read-only disk refuses even if it is absent, hiding the cause.
+        shutil.rmtree(temporary) if temporary.is_dir() else temporary.unlink()
+
+
+def _publish(steps: deque[tuple[Path, Path | None]]) -> None:
+    """Remove each path, or put its temporary in its place. Can be taken up after any line."""
+    folders = {path.parent for path, _ in steps}
+    while steps:
+        path, temporary = steps[0]
+        for folder in folders if len(steps) == 1 else ():
+            sync_folder(folder)
+        if temporary is None:
+            path.unlink(missing_ok=True)
+        elif temporary.exists():
+            temporary.replace(path)
+        steps.popleft()
+
+
+@contextmanager
+def replacing_together(stale: Iterable[Path] = ()) -> Iterator[Callable[[Path], Path]]:
+    """Yields a function that gives each path a temporary name. The caller holds their folder.
+
+    Once all are written and synced, `stale` is removed and they appear, each in the order given.
+    So a file that is first to go and last to come vouches for the rest.
+    """
+    temporaries: dict[Path, Path] = {}
+
+    def staged(path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        discard_partials(path)
+        return temporaries.setdefault(path, partial_name(path))
+
+    try:
+        yield staged
+        for temporary in temporaries.values():
+            sync(temporary)
+        steps = deque([*((path, None) for path in stale), *temporaries.items()])
+        try:
+            _publish(steps)
+        except KeyboardInterrupt:  # There is no way back, and the rest takes a moment.
+            _publish(steps)
+            raise
+        sync_folder(next(reversed(temporaries)).parent)
+    finally:
+        for temporary in temporaries.values():
+            _discard(temporary)

@@ -7,6 +7,7 @@ MAX_ROWS = 2**31 - 1  # A neighbour is an int32.
 MAX_MAGNITUDE = 1e30  # Keeps every distance finite in float32.
 MAX_K = 4096
 MAX_CLASSES = 1_000_000  # In a replay, where heads and results hold a row for each.
+MAX_SYNTHETIC_DIM = 8192  # Its rotation takes memory by the square, and time by the cube.
 MAX_SHARDS = 100_000  # In a split.
 MAX_JSON_BYTES = 200 * 10**6  # Holds a manifest of five full splits.
 

@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.errors import whole_number
+from stream.errors import InputError, whole_number
+from stream.limits import MAX_CLASSES, MAX_ROWS, MAX_SYNTHETIC_DIM, check_limit
+from stream.machine import usable_memory
 from stream.progress import progress
-from stream.store.checks import check_feature_shape
+from stream.scratch import gigabytes, require_disk
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows
 
@@ -95,14 +97,16 @@ def synthesise(
     replace: bool = False,
 ) -> None:
     """Write a synthetic stream of `rows` rows, with 5% more as `pretrain` and 1% more as `test`."""
-    for name, value, least in (
-        ("rows", rows, 1),
-        ("seed", seed, 0),
-        ("dim", dim, 1),
-        ("classes", classes, 1),
+    whole_number("seed", seed, 0)
+    for name, value, unit, limit in (
+        ("rows", rows, "rows", MAX_ROWS),
+        ("dim", dim, "columns", MAX_SYNTHETIC_DIM),
+        ("classes", classes, "classes", MAX_CLASSES),
     ):
-        whole_number(name, value, least)
-    check_feature_shape("The synthetic stream", (rows, dim), np.dtype(np.float16))
+        count = whole_number(name, value, 1)
+        check_limit("The synthetic stream", count, unit, limit, f"Lower --{name}.")
+    if (size := 20 * int(classes) * int(dim)) > usable_memory():
+        raise InputError(f"The classes need {gigabytes(size)} of memory. Lower --classes or --dim.")
     plan = {
         "pretrain": (-(-rows // 20), (-0.05, 0.0), _MEAN_BURST),
         "train": (rows, (0.0, 1.0), _MEAN_BURST),
@@ -114,6 +118,7 @@ def synthesise(
             edit.remove_all()
         for name in ("train", *plan):
             edit.check_free(name, "create")
+        require_disk(Path(store), 2 * int(rows) * int(dim), "The features", "lower --rows")
         world = _World(dim, classes, seed)
         for name, settings in plan.items():
             edit.write(

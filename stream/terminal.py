@@ -10,7 +10,9 @@ from contextlib import contextmanager
 
 import click
 
+from stream.atomic import final_names
 from stream.errors import InputError
+from stream.job_array import checked_part
 from stream.progress import log
 from stream.stopping import Stoppable
 
@@ -55,7 +57,7 @@ def reporting() -> Iterator[None]:
         raise  # click exits quietly.
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        place = f"{error.filename}: " if error.filename else ""
+        place = f"{final_names(str(error.filename))}: " if error.filename else ""
         remedy = _REMEDIES.get(error.errno or 0, "Check the path and run the command again.")
         raise click.ClickException(printable(f"{place}{cause}. {remedy}")) from None
     except MemoryError:
@@ -73,11 +75,10 @@ def part_of(_context: object, _option: object, text: str | None) -> tuple[int, i
         raise click.BadParameter(
             f"'{printable(text)}' is not a part. Write 2/8 for the second of eight."
         )
-    if int(match[1]) > int(match[2]) or not int(match[2]):
-        raise click.BadParameter(
-            f"There is no part {match[1]} of {match[2]}. Count from 1 to {match[2]}."
-        )
-    return int(match[1]), int(match[2])
+    try:
+        return checked_part((int(match[1]), int(match[2])))
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:

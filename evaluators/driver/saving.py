@@ -2,18 +2,15 @@
 
 import hashlib
 import inspect
-import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import evaluators
 import stream
@@ -21,13 +18,13 @@ from evaluators.driver.labels import Labels
 from evaluators.driver.learners import Learning
 from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
-from stream.atomic import replacing
+from stream.atomic import discard_partials, replacing
+from stream.formats import DAMAGE, Arrays, NewerFormat, read_arrays, write_arrays
 from stream.neighbours.cache import GraphCache
 from stream.neighbours.digests import digest_of
 from stream.progress import log
 
 FORMAT = 1
-Arrays = Mapping[str, NDArray[Any]]
 
 
 @cache
@@ -39,16 +36,20 @@ def _code_version() -> str:
 
 
 def _save(path: Path, arrays: Arrays) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        np.savez(file, allow_pickle=False, format=FORMAT, **arrays)
+    with replacing(path) as temporary:
+        write_arrays(temporary, FORMAT, arrays)
 
 
 def _load(path: Path) -> Arrays | None:
-    """None for a file that is absent or damaged: zip members carry checksums."""
+    """None for a file that is absent or damaged. Other releases use other names."""
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-            return dict(saved) if saved["format"] == FORMAT else None
-    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        return read_arrays(path, FORMAT)
+    except NewerFormat:
+        raise
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    except (OSError, *DAMAGE):
+        log.warning("%s is damaged, and is not used.", path)
         return None
 
 
@@ -155,6 +156,8 @@ class Checkpoints:
                 if saved := _load(self._paths[learning]):
                     learning.restore(saved)
                     log.info("'%s' resumes at row %d.", trial.plan.name, learning.position)
+            except NewerFormat:
+                raise
             except (Exception, SystemExit) as error:
                 raise trial.failure(error, "while resuming") from None
 
@@ -164,9 +167,12 @@ class Checkpoints:
                 try:
                     _save(path, learning.state())
                 except Exception as error:  # Not worth the run that it was meant to protect.
-                    log.warning("No checkpoint of '%s': %s", learning.trial.plan.name, error)
+                    cause = getattr(error, "strerror", None) or error
+                    log.warning("No checkpoint of '%s': %s", learning.trial.plan.name, cause)
 
     def remove(self) -> None:
         for learning, path in self._paths.items():
             if not learning.trial.error:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):  # The results are not saved yet, and matter more.
+                    discard_partials(path)
+                    path.unlink()

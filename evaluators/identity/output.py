@@ -11,14 +11,15 @@ import click
 
 from evaluators.identity.embeddings import Scores
 from evaluators.identity.showing import parts_of
-from evaluators.report.folder import check_page
+from evaluators.report.folder import check_ours, check_page
 from evaluators.report.page import Alert, Code, Section, write_report
 from evaluators.report.tables import Table
-from stream.atomic import replacing
+from stream.locking import claimed
 from stream.progress import log
 from stream.terminal import print_table
 
 FORMAT = 1
+SCORES = "scores.json"
 _TITLES = {
     "retrieval": "Retrieval of unseen identities",
     "centres": "Nearest class centre",
@@ -42,14 +43,15 @@ def hand_over(
         print_table(*table.plain())
         click.echo(legend)
     if out:
-        check_page(out)
         command = shlex.join(["score-identities", *sys.argv[1:]])
         sections = [
             Section("", [*map(Alert, scores["warnings"]), *parts]),
             *more,
             Section("Scoring", [Code(f"{command}\n# replay-stream {version('replay-stream')}")]),
         ]
-        page = write_report(out, _TITLES[protocol], sections)
-        with replacing(out / "scores.json") as temporary:
-            temporary.write_text(json.dumps(scores, indent=1) + "\n")
+        content = json.dumps(scores, indent=1).encode() + b"\n"
+        with claimed(out, wait=True):
+            check_page(out)
+            check_ours(out / SCORES, FORMAT, "protocol", "score-identities")
+            page = write_report(out, _TITLES[protocol], sections, {SCORES: content})
         log.info("Report: %s", page)

@@ -8,14 +8,15 @@ from evaluators.report import curves, rankings
 from evaluators.report.alerts import alerts, incomparable
 from evaluators.report.boards import Board, boards_of
 from evaluators.report.curves import Looks
-from evaluators.report.folder import report_paths
-from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files, write_files
-from evaluators.report.saved import SavedRun, read_runs
+from evaluators.report.folder import report_paths, write_files
+from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
+from evaluators.report.saved import SavedRun, blaming_edits, read_runs
 from evaluators.report.searches import search_parts
 from evaluators.report.tables import Cell, Table
 from evaluators.run_folder import SUMMARY
 from evaluators.table import settings_line
 from stream.errors import InputError
+from stream.locking import claimed
 
 _DELAYS_DRAWN = 3
 _INTERVALS = (
@@ -111,10 +112,7 @@ def _reproduction(run: SavedRun) -> list[Part]:
     ]
 
 
-def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
-    runs = read_runs(folders)
-    if (out / SUMMARY).exists() and [run.folder for run in runs] != [out.resolve()]:
-        raise InputError(f"{out} holds a run, whose own report would be lost. Change --out.")
+def _write_report(runs: list[SavedRun], out: Path) -> list[Board]:
     boards = boards_of(runs)
     looks, several = curves.looks_of(boards), len(boards) > 1
     paper = rankings.paper_table(boards)
@@ -129,8 +127,14 @@ def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
     sections += [side_by_side] * (not several and bool(paper.rows))
     sections.append(Section("To reproduce", [p for run in runs for p in _reproduction(run)]))
     title = f"Replay of {boards[0].name}" if len(runs) == 1 else f"{len(runs)} replays compared"
-    made = report_files(title, sections)
-    write_files(out, made)
-    for stale in report_paths(out) - {out / name for name in made}:
-        stale.unlink()
+    write_files(out, report_files(title, sections), report_paths(out))
     return boards
+
+
+def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
+    with claimed(out, wait=True):  # From the reading on, since `out` may be the run itself.
+        runs = read_runs(folders)
+        if (out / SUMMARY).exists() and [run.folder for run in runs] != [out.resolve()]:
+            raise InputError(f"{out} holds a run, whose own report would be lost. Change --out.")
+        with blaming_edits(runs):
+            return _write_report(runs, out)

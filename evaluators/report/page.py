@@ -7,9 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from evaluators.report.figures import Line, Plot, draw
-from evaluators.report.folder import GENERATOR, PAGE
+from evaluators.report.folder import GENERATOR, PAGE, write_files
 from evaluators.report.tables import Table, as_html
-from stream.atomic import replacing
 from stream.terminal import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -118,14 +117,9 @@ def report_files(title: str, sections: Sequence[Section]) -> dict[str, bytes]:
     return made | {PAGE: "\n".join([*lines, "</body></html>\n"]).encode()}
 
 
-def write_files(folder: Path, made: dict[str, bytes]) -> None:
-    for name, content in made.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / name, durable=False) as temporary:
-            temporary.write_bytes(content)
-
-
-def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
-    """Write all of `report_files` under `folder`, and return the page's path."""
-    write_files(folder, report_files(title, sections))
+def write_report(
+    folder: Path, title: str, sections: Sequence[Section], more: dict[str, bytes] | None = None
+) -> Path:
+    """Write `more` and all of `report_files` under `folder`, and return the page's path."""
+    write_files(folder, (more or {}) | report_files(title, sections), [folder / PAGE])
     return folder / PAGE

@@ -1,40 +1,19 @@
 """Run folders, read back."""
 
-import json
-import zipfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from evaluators.counts import Counts
-from evaluators.run_folder import COUNTS, FORMAT, SUMMARY
+from evaluators.run_folder import COUNTS, FORMAT, PREDICTIONS, SUMMARY
 from stream.errors import InputError
+from stream.formats import Arrays, json_digest, read_arrays, read_json, reading
+from stream.progress import log
 
-_OF_A_RESULT = "head kind options delay batch cost seed correct scored seconds tuned error"
-# The fields that a report reads, under the path of what holds them. * is each item or value.
-_NEEDED = {
-    "": "data protocol search audit IR_spans classes command versions results baselines",
-    "data": "store synthetic rows fingerprints",
-    "protocol": "name metric scale restore_norms warm_start unscored score batch rows partial "
-    "departures",
-    "search": "mode cached seconds",
-    "search.audit": "wanted rows recall interval over_time test heads",
-    "audit": "chance margin mean_burst test_mean_burst delay period longest_tried windows delays "
-    "blind scored duplicates",
-    "audit.duplicates": "rows of",
-    "IR_spans.*": "test_rows",
-    "results.*": _OF_A_RESULT,
-    "baselines.*": _OF_A_RESULT,
-}
-_DAMAGE = (
-    *(ValueError, KeyError, TypeError, AttributeError, EOFError, NotImplementedError),
-    *(zipfile.BadZipFile, FileNotFoundError),
-)
+_AGAIN = "Copy it or run it again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,27 +29,17 @@ class SavedRun:
     folder: Path
     summary: dict[str, Any]
     results: list[SavedResult]  # Without those that failed.
+    edited: bool  # The summary is not as it was saved.
 
 
-def _check_fields(summary: dict[str, Any]) -> None:
-    for path, fields in _NEEDED.items():
-        holders: list[Any] = [summary]
-        for step in filter(None, path.split(".")):
-            if step == "*":
-                holders = [v for h in holders for v in (h.values() if isinstance(h, dict) else h)]
-            else:
-                holders = [holder[step] for holder in holders if holder.get(step) is not None]
-        for holder, field in product(holders, fields.split()):
-            if field not in holder:
-                raise KeyError(field)
-
-
-def _results(folder: Path, summary: dict[str, Any]) -> list[SavedResult]:
+def _results(summary: dict[str, Any], saved: Arrays) -> list[SavedResult]:
     arrays: dict[int, dict[str, Any]] = {}
-    with (folder / COUNTS).open("rb") as file, np.load(file, allow_pickle=False) as saved:
-        for key in filter(lambda key: "/" in key, saved):
-            index, _, name = key.partition("/")
-            arrays.setdefault(int(index), {})[name] = saved[key]
+    for key in filter(lambda key: "/" in key, saved):
+        index, _, name = key.partition("/")
+        arrays.setdefault(int(index), {})[name] = saved[key]
+    for path in (fields[split] for fields in summary["results"] for split in ("online", "test")):
+        if path is not None and not PREDICTIONS.fullmatch(path):
+            raise ValueError(f"{path!r} is not one of its prediction files")
     results = [
         SavedResult(fields, Counts.of_arrays(arrays[at]), at >= len(summary["results"]))
         for at, fields in enumerate(summary["results"] + summary["baselines"])
@@ -91,15 +60,10 @@ def _read(folder: Path, name: str) -> SavedRun:
     if not (folder / SUMMARY).is_file():
         problem = f"has no {SUMMARY}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}. Make a run with: replay-stream STORE --out RUN")
-    try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-        if (found := summary["format"]) == FORMAT:
-            _check_fields(summary)
-            return SavedRun(name, folder.resolve(), summary, _results(folder, summary))
-    except _DAMAGE as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"{folder} is damaged ({cause}). Copy it or run it again.") from None
-    raise InputError(f"{folder} has format {found!r}, not {FORMAT}. Update replay-stream.")
+    with reading(folder, _AGAIN):
+        summary, saved = read_json(folder / SUMMARY, FORMAT), read_arrays(folder / COUNTS, FORMAT)
+        edited = saved["summary"].item() != json_digest(summary)
+        return SavedRun(name, folder.resolve(), summary, _results(summary, saved), edited)
 
 
 def read_runs(given: Sequence[Path]) -> list[SavedRun]:
@@ -108,3 +72,13 @@ def read_runs(given: Sequence[Path]) -> list[SavedRun]:
     paths = {folder.resolve(): folder for folder in folders}
     names = Counter(path.name for path in paths)
     return [_read(p, full.name if names[full.name] == 1 else str(p)) for full, p in paths.items()]
+
+
+@contextmanager
+def blaming_edits(runs: Sequence[SavedRun]) -> Iterator[None]:
+    """A summary may be edited, say to rename a head. If it then cannot be used, it is named."""
+    with ExitStack() as stack:
+        for run in filter(lambda run: run.edited, runs):
+            log.warning("%s has changed since it was saved.", run.folder / SUMMARY)
+            stack.enter_context(reading(run.folder, _AGAIN))
+        yield

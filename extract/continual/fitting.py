@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from extract.continual.augmenting import augmented
 from extract.continual.inputs import Inputs, Numbers, read_ahead
 from extract.continual.losses import Batch
-from extract.continual.model import FORMAT, Backbone, Model, other_format
+from extract.continual.model import FORMAT, Backbone, Model
 from extract.continual.recipe import Recipe
 from stream.atomic import replacing
 from stream.errors import InputError
+from stream.formats import NewerFormat, check_format
 from stream.progress import progress
 
 CHECKPOINT_SECONDS = 60.0
@@ -150,10 +151,11 @@ def _save(path: Path, epochs: int, trained: nn.Module, optimiser: torch.optim.Op
 def _restored(path: Path, trained: nn.Module, optimiser: torch.optim.Optimizer, device: str) -> int:
     try:
         state = torch.load(path, device, weights_only=True)
-        if state["format"] == FORMAT:
-            trained.load_state_dict(state["weights"])
-            optimiser.load_state_dict(state["optimiser"])
-            return int(state["epochs"])
+        check_format(path, state["format"], FORMAT)
+        trained.load_state_dict(state["weights"])
+        optimiser.load_state_dict(state["optimiser"])
+        return int(state["epochs"])
+    except NewerFormat:
+        raise
     except Exception:  # torch raises many kinds.
         raise InputError(f"{path} is damaged. Remove it to begin its step again.") from None
-    raise other_format(path, state["format"])

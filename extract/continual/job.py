@@ -3,6 +3,7 @@
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from extract.continual.steps import Steps, listed_steps, seeded_steps
 from extract.network.devices import devices_named, memory_reported
 from extract.settings import flag
 from extract.sources.source import digest_of_texts
-from stream.atomic import partial_name
 from stream.errors import InputError
 from stream.machine import usable_memory
 from stream.progress import log
@@ -87,7 +87,8 @@ def _carry_out(request: Request, pool: Executor, reader: Executor) -> None:
     if source.width:
         backbone = Backbone(torch.nn.Identity, source.width)
     else:
-        backbone = backbone_for(recipe, partial_name(_made(request.out) / "backbone"))
+        with TemporaryDirectory() as folder:
+            backbone = backbone_for(recipe, Path(folder, "backbone"))
     record = {
         "steps": len(steps[0]),
         "runs": {method.name: request.seeds for method in methods},

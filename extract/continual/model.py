@@ -17,6 +17,7 @@ from extract.continual.recipe import Recipe
 from extract.settings import Settings
 from stream.atomic import replacing
 from stream.errors import InputError, suggest
+from stream.formats import DAMAGE, NewerFormat, check_format
 
 FORMAT = 1
 _KEY = "replay-stream step"
@@ -31,10 +32,6 @@ class Backbone:
     std: tuple[float, ...] = _HALF
     digest: str | None = None  # Of the starting weights, or of the user's file.
     file: Path | None = None
-
-
-def other_format(path: Path, found: object) -> InputError:
-    return InputError(f"{path} has format {found!r}, not {FORMAT}. Update replay-stream.")
 
 
 def _measured(make: Callable[[], Any], recipe: Recipe) -> int:
@@ -117,14 +114,14 @@ class Model(nn.Module):
     def load(self, path: Path) -> None:
         try:
             with safetensors.safe_open(path, "pt") as file:
-                found = json.loads((file.metadata() or {})[_KEY])["format"]
-            if found != FORMAT:
-                raise other_format(path, found)
+                check_format(path, json.loads((file.metadata() or {})[_KEY])["format"], FORMAT)
             tensors = safetensors.torch.load_file(path)
             for name in ("earlier", "current"):
                 setattr(self, name, nn.Parameter(tensors[name].to(self.earlier.device, copy=True)))
             self.load_state_dict(tensors)
-        except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, RuntimeError):
+        except NewerFormat:
+            raise
+        except (safetensors.SafetensorError, *DAMAGE):
             raise InputError(
                 f"{path} is damaged. Remove its step's folder and the later ones to train again."
             ) from None

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from extract.settings import changes
-from stream.atomic import replacing
+from stream.atomic import discard_partials, replacing
 from stream.errors import InputError
 from stream.importers.experiment import FORMAT, RECORD, read_record
-from stream.store.writer import locked
+from stream.locking import locked
 
 _CHANGED = {
     "recipe": "another --{option}",
@@ -37,6 +37,7 @@ def update_record(folder: Path, now: dict[str, Any]) -> None:
         runs = before.get("runs", {})
         now["runs"] = runs | {n: max(count, runs.get(n, 0)) for n, count in now["runs"].items()}
         now["separate_ids"] = sorted({*before.get("separate_ids", []), *now["separate_ids"]})
+        discard_partials(folder / RECORD)
         if now != before:
             with replacing(folder / RECORD) as temporary:
                 temporary.write_text(json.dumps(now, indent=1) + "\n")

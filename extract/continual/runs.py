@@ -15,21 +15,28 @@ from extract.continual.model import Model
 from extract.continual.own_code import blamed
 from extract.continual.sets import Part
 from extract.continual.steps import Steps
-from stream.atomic import PARTIAL, partial_name
+from stream.atomic import discard_partials, replacing, sync
 from stream.importers.experiment import step_folder
+from stream.locking import locked
 from stream.progress import progress
 from stream.store.checks import checked_features, rows_of
 from stream.store.shard import Batch
-from stream.store.writer import editing, locked, usual_shard_rows
+from stream.store.writer import editing, usual_shard_rows
 
 WEIGHTS, CHECKPOINT = "weights.safetensors", "checkpoint.pt"
 
 
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
+    if source.is_dir():
+        target.mkdir()
+        for path in source.iterdir():
+            _link_or_copy(path, target / path.name)
+        return
     try:
         os.link(source, target)
     except OSError:  # This file system has no hard links.
         shutil.copyfile(source, target)
+        sync(target)
 
 
 @dataclass(frozen=True)
@@ -51,15 +58,11 @@ class Experiment:
         usual = [method for method in self.methods if method.usual_start]
         for other in (step_folder(self.folder, method.name, seed, 1) for method in usual):
             for name in (WEIGHTS, *self.evals):
-                if (other / name).exists() and not (folder / name).exists():
-                    temporary = partial_name(folder / name)
-                    if name == WEIGHTS:
+                if (folder / name).exists() or not (other / name).exists():
+                    continue
+                if name == WEIGHTS or (folder / WEIGHTS).samefile(other / WEIGHTS):
+                    with replacing(folder / name, durable=False) as temporary:
                         _link_or_copy(other / name, temporary)
-                    elif (folder / WEIGHTS).samefile(other / WEIGHTS):
-                        shutil.copytree(other / name, temporary, copy_function=_link_or_copy)
-                    else:
-                        continue
-                    temporary.replace(folder / name)
 
     def _shards(self, model: Model, part: Part, place: Path) -> Iterator[Batch]:
         size = usual_shard_rows(self.trainer.recipe.dim, itemsize=4)
@@ -73,16 +76,14 @@ class Experiment:
                 yield {"features": features} | {n: c[rows] for n, c in part.columns.items()}
 
     def _embed(self, model: Model, name: str, folder: Path) -> None:
-        temporary = partial_name(folder / name)
-        with editing(temporary) as edit:
+        with replacing(folder / name, durable=False) as temporary, editing(temporary) as edit:
             for split, part in self.evals[name].items():
                 shards = self._shards(model, part, folder / name)
                 edit.write(split, shards, {"by": "train-continual"}, "create", name)
-        temporary.replace(folder / name)
 
     def _step(self, method: Method, lesson: Lesson, folder: Path) -> None:
-        for left in folder.glob(f".*{PARTIAL}"):  # By a run that was killed.
-            shutil.rmtree(left) if left.is_dir() else left.unlink()
+        for name in (WEIGHTS, CHECKPOINT, *self.evals):
+            discard_partials(folder / name)
         if lesson.step == 1 and method.usual_start:
             self._borrow_first_step(lesson.seed, folder)
         missing = [name for name in self.evals if not (folder / name).exists()]

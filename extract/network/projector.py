@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stream.atomic import replacing
 from stream.errors import InputError
+from stream.formats import DAMAGE, NewerFormat, check_format
 
 FORMAT = 1
 _KEY = "replay-stream projector"
@@ -39,17 +40,14 @@ def read_projector(path: Path) -> Projector:
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads((file.metadata() or {}).get(_KEY, '{"format": 1}'))
-            newer = about.pop("format") > FORMAT
-            if not newer:
-                weight, bias = (
-                    file.get_tensor(name).float().clone() for name in ("weight", "bias")
-                )
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+            check_format(path, about.pop("format"), FORMAT)
+            weight, bias = (file.get_tensor(name).float().clone() for name in ("weight", "bias"))
+    except NewerFormat:
+        raise
+    except (safetensors.SafetensorError, *DAMAGE) as error:
         raise InputError(
             f"{path} is not a projector ({error}). Give the projector.safetensors of a store."
         ) from None
-    if newer:
-        raise InputError(f"{path} was written by a newer version. Upgrade replay-stream.")
     if (
         weight.ndim != 2
         or bias.shape != weight.shape[:1]

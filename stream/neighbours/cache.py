@@ -3,7 +3,7 @@
 A block is `<name>.<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum),
 then int32 neighbours and float32 distances, each (rows, width), little-endian. The name is for
 people. The key stands for the contents, so blocks from any run can share a folder, and a block that
-fails its check is simply computed again.
+fails its check is simply computed again. Every format starts with the magic and its number.
 """
 
 import re
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from stream.atomic import replacing
 from stream.errors import InputError
+from stream.formats import NewerFormat, check_format
 from stream.machine import user_cache_folder
 from stream.progress import log
 
@@ -32,7 +33,9 @@ LARGEST_FOR_USER_CACHE = 10**9  # Home folders on clusters have small quotas.
 _MAGIC = b"RSGRAPH\n"
 _HEADER = struct.Struct("<8sIIII8x")
 BLOCK_NAME = re.compile(r"(?P<name>[a-z0-9.-]+)\.(?P<key>[0-9a-f]{32})\.k(?P<width>[0-9]+)\.graph")
-UNFINISHED_NAME = re.compile(r"\..+\.(graph|result|handover)\.[0-9a-f]{12}\.partial")
+UNFINISHED_NAME = re.compile(
+    r"\.(.+\.(graph|result|handover)|digests\.json)\.[0-9a-f]{12}\.partial"
+)
 _ABANDONED_SECONDS = 86_400
 
 
@@ -77,6 +80,8 @@ def _read_block(path: Path, key: str, width: int) -> Block | None:
         magic, version, rows, found, checksum = _HEADER.unpack_from(content.data)
     except (OSError, struct.error):
         return None
+    if magic == _MAGIC and version:
+        check_format(path, version, FORMAT)
     body = content[_HEADER.size :]
     if (magic, version, found, len(body)) != (_MAGIC, FORMAT, width, 8 * rows * width):
         return None
@@ -101,6 +106,7 @@ class GraphCache:
     def __init__(self, folders: Iterable[Path]) -> None:
         self.folders = list(folders)
         self.failure: OSError | None = None  # Why blocks are no longer saved.
+        self._newer: set[Path] = set()
         self.refresh()
 
     def refresh(self) -> None:
@@ -140,7 +146,13 @@ class GraphCache:
     def load(self, key: str, rows: int, k: int) -> Block | None:
         """The first `rows` queries and `k` neighbours of a block that has at least as many."""
         for width, path in self._wide_enough(key, k):
-            block = _read_block(path, key, width)
+            try:
+                block = _read_block(path, key, width)
+            except NewerFormat as newer:
+                if not self._newer:
+                    log.warning("%s Until then such blocks are searched anew.", newer)
+                self._newer.add(path)
+                continue
             if block is not None and len(block.rows) >= rows:
                 return Block(block.rows[:rows, :k], block.distances[:rows, :k])
             self._blocks[key].remove((width, path))
@@ -155,6 +167,8 @@ class GraphCache:
             return
         rows, width = block.rows.shape
         path = self.writable / f"{name}.{key}.k{width}.graph"
+        if path in self._newer:
+            return
         parts = np.asarray(block.rows, "<i4"), np.asarray(block.distances, "<f4")
         body = np.concatenate([part.reshape(-1).view(np.uint8) for part in parts])
         header = _HEADER.pack(_MAGIC, FORMAT, rows, width, _checksum(key, body))

@@ -10,9 +10,11 @@ import json
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
+from pathlib import Path
 
-from stream.atomic import replacing
+from stream.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.neighbours.cache import FORMAT, GraphCache
+from stream.progress import log
 from stream.store.features import Features, MappedArray, pieces_of
 from stream.view import Segment
 
@@ -52,11 +54,15 @@ class Digests:
         self._cache, self._pool = cache or GraphCache([]), pool
         self._remembered: dict[str, str] = {}
         self._of_this_run: dict[tuple[Features, int, int], str] = {}
+        self._newer: set[Path] = set()
         for folder in self._cache.folders:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                memo = json.loads((folder / _MEMO).read_bytes())
-                if memo["format"] == FORMAT:
-                    self._remembered |= dict(memo["digests"])
+            try:
+                self._remembered |= read_sealed(folder / _MEMO, FORMAT)["digests"]
+            except NewerFormat as newer:
+                log.warning("%s Until then each run reads all the features.", newer)
+                self._newer.add(folder)
+            except (OSError, *DAMAGE):
+                pass
 
     def _of_features(self, features: Features, start: int, stop: int) -> str:
         if (rows := (features, start, stop)) not in self._of_this_run:
@@ -79,7 +85,8 @@ class Digests:
         known, links = len(self._remembered), [""]
         for block in self._pool.map(of_block, range(0, rows, block_rows)):
             links.append(digest_of(links[-1], block))
-        if len(self._remembered) > known and (folder := self._cache.writable):
-            with suppress(OSError), replacing(folder / _MEMO, durable=False) as temporary:
-                temporary.write_text(json.dumps({"format": FORMAT, "digests": self._remembered}))
+        folder = len(self._remembered) > known and self._cache.writable
+        if folder and folder not in self._newer:
+            with suppress(OSError):
+                write_sealed(folder / _MEMO, FORMAT, {"digests": self._remembered})
         return links[1:]

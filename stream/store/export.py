@@ -1,16 +1,19 @@
 """A store as plain .npy files, which `open_store` also reads in place."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 from numpy.lib import format as npy_format
 
-from stream.atomic import replacing
+from stream.atomic import replacing_together
 from stream.errors import InputError
+from stream.formats import write_npy
+from stream.locking import claimed
 from stream.progress import progress
-from stream.store.model import Split, Store
+from stream.store.columns import COLUMNS
+from stream.store.model import SPLITS, Split, Store
 from stream.store.writer import usual_shard_rows
+
+EXPORTING = "unfinished-export"  # There while the files take their places.
 
 
 def _write_features(split: Split, path: Path) -> None:
@@ -25,6 +28,17 @@ def _write_features(split: Split, path: Path) -> None:
             task.advance(len(rows))
 
 
+def _check_free(folder: Path, files: list[Path], replace: bool) -> None:
+    every = (folder / f"{split}_{role}.npy" for split in SPLITS for role in ("features", *COLUMNS))
+    for path in filter(Path.exists, every):
+        if path not in files:
+            raise InputError(
+                f"{path} would be read as part of this export. Remove it, or choose another folder."
+            )
+        if not replace and not (folder / EXPORTING).exists():
+            raise InputError(f"{path} exists. Choose another folder, or pass --replace.")
+
+
 def export_store(store: Store, folder: Path, replace: bool) -> list[Path]:
     """Write SPLIT_features.npy and SPLIT_COLUMN.npy. They appear once all are complete."""
     files = {
@@ -32,16 +46,17 @@ def export_store(store: Store, folder: Path, replace: bool) -> list[Path]:
         for split in store.splits.values()
         for role in ("features", *split.columns)
     }
-    if not replace and (taken := [path for path in files if path.exists()]):
-        raise InputError(f"{taken[0]} exists. Choose another folder, or pass --replace.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        for path, (split, role) in files.items():
-            temporary = stack.enter_context(replacing(path))
-            if role == "features":
-                _write_features(split, temporary)
-            else:
-                column = split.column(role)
-                with temporary.open("wb") as file:
-                    np.save(file, column.astype(str) if column.dtype == object else column)
+    with claimed(folder):
+        _check_free(folder, list(files), replace)
+        with replacing_together() as staged:
+            staged(folder / EXPORTING).write_text("Run feature-store export again.\n")
+            for path, (split, role) in files.items():
+                if role == "features":
+                    _write_features(split, staged(path))
+                else:
+                    column = split.column(role)
+                    write_npy(
+                        staged(path), column.astype(str) if column.dtype == object else column
+                    )
+        (folder / EXPORTING).unlink()
     return list(files)

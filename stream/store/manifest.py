@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from stream.atomic import replacing
-from stream.errors import InputError
-from stream.store.checks import MAX_DIM
+from stream.formats import read_json, reading
+from stream.limits import MAX_DIM, MAX_ROWS, MAX_SHARDS
 from stream.store.columns import COLUMNS
 from stream.store.model import SPLITS
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_SHARD_NAME = re.compile(r"\w[\w.-]*\.h5")
+_SHARD_NAME = re.compile(r"\w[\w.-]{0,200}\.h5", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -65,29 +65,21 @@ def _parsed(content: dict[str, Any]) -> Manifest:
     for name, split in content["splits"].items():
         columns = tuple(split["columns"])
         _require(name in SPLITS and split["shards"], f"bad split {name!r}")
-        _require("labels" in columns and set(columns) <= set(COLUMNS), f"bad columns in {name}")
+        known = len(set(columns) & set(COLUMNS)) == len(columns)
+        _require(known and "labels" in columns, f"bad columns in {name}")
         shards = tuple(parsed_shard(fields, dim) for fields in split["shards"])
         splits[name] = SplitRecord(columns, shards, tuple(map(dict, split["origins"])))
+        _require(len({shard.file for shard in shards}) == len(shards), f"{name} repeats a shard")
+        _require(len(shards) <= MAX_SHARDS and splits[name].rows <= MAX_ROWS, f"{name} is too long")
     _require(splits, "no splits")
     return Manifest(dim, splits)
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format"] <= FORMAT:
-            return _parsed(content)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"no {error}" if isinstance(error, KeyError) else str(error)
-        raise InputError(
-            f"{path} is damaged or is not a store's manifest ({cause}). "
-            "Restore it from a copy, or import the data into a new folder."
-        ) from None
-    raise InputError(
-        f"{folder} is a store of format {content['format']}, and this version reads up to "
-        f"format {FORMAT}. Upgrade replay-stream."
-    )
+    with reading(
+        folder / MANIFEST, "Restore it from a copy, or import the data into a new folder."
+    ):
+        return _parsed(read_json(folder / MANIFEST, FORMAT))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

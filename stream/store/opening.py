@@ -6,6 +6,7 @@ from pathlib import Path
 from stream.errors import InputError
 from stream.progress import progress
 from stream.store.checks import checked_features, rows_of
+from stream.store.export import EXPORTING
 from stream.store.features import Features
 from stream.store.in_place import open_npy_folder
 from stream.store.manifest import MANIFEST, SplitRecord, read_manifest
@@ -17,7 +18,7 @@ from stream.store.writer import usual_shard_rows
 
 def _split(folder: Path, name: str, record: SplitRecord, dim: int) -> Split:
     def pieces(column: str) -> Pieces:
-        return (read_column(folder, shard, column) for shard in record.shards)
+        return (read_column(folder, shard, column, dim) for shard in record.shards)
 
     features = Features([mapped_features(folder, shard, dim) for shard in record.shards])
     return Split(name, features, record.columns, f"'{name}' in {folder}", pieces)
@@ -31,6 +32,8 @@ def open_store(path: str | os.PathLike[str]) -> Store:
         records = manifest.splits.items()
         return Store({n: _split(folder, n, record, manifest.dim) for n, record in records}, folder)
     refuse_unfinished(folder)
+    if (folder / EXPORTING).exists():
+        raise InputError(f"{folder} is an incomplete export. Run feature-store export again.")
     if store := open_npy_folder(folder):
         return store
     if folder.is_dir():
@@ -55,11 +58,11 @@ def verify_store(folder: Path) -> Store:
                 split.column(column)
         return store
     manifest, faults = read_manifest(folder), []
-    shards = [shard for split in manifest.splits.values() for shard in split.shards]
-    with progress("Verifying", sum(shard.rows for shard in shards)) as task:
-        for shard in shards:
+    splits = manifest.splits.values()
+    with progress("Verifying", sum(split.rows for split in splits)) as task:
+        for shard, columns in ((s, split.columns) for split in splits for s in split.shards):
             try:
-                verify_shard(folder, shard, manifest.dim)
+                verify_shard(folder, shard, manifest.dim, columns)
             except InputError as fault:
                 faults.append(str(fault))
             task.advance(shard.rows)

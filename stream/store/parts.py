@@ -4,7 +4,6 @@ Until the join, the folder `unfinished-job` holds the list of expected shards, a
 finished one, and whatever else the job keeps there.
 """
 
-import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stream.atomic import PARTIAL, partial_name, replacing, sync_folder
+from stream.atomic import PARTIAL, partial_name, sync_folder
 from stream.errors import InputError
+from stream.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.store.manifest import (
     MANIFEST,
     Manifest,
@@ -30,7 +30,6 @@ FORMAT = 1
 UNFINISHED = "unfinished-job"
 _EXPECTED, _RECORDS = "expected.json", "records"
 _WRITTEN_NAME = re.compile(rf"({'|'.join(SPLITS)})-\d+-[0-9a-f]{{12}}\.h5|\..*{PARTIAL}")
-_UNREADABLE = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError)
 
 
 class Unit(NamedTuple):
@@ -70,11 +69,10 @@ class Parts:
 
     def announce(self, remedy: str) -> None:
         """Tell readers what to expect, and with `remedy` how to complete it."""
-        content = {"format": FORMAT, "job": self.job, "counts": self.counts, "remedy": remedy}
+        content = {"job": self.job, "counts": self.counts, "remedy": remedy}
         for folder in (self.folder / SHARDS, self.folder / UNFINISHED / _RECORDS):
             folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self.folder / UNFINISHED / _EXPECTED) as temporary:
-            temporary.write_text(json.dumps(content))
+        write_sealed(self.folder / UNFINISHED / _EXPECTED, FORMAT, content)
 
     def _record_path(self, unit: Unit) -> Path:
         return self.folder / UNFINISHED / _RECORDS / f"{unit}.json"
@@ -96,20 +94,21 @@ class Parts:
             sync_folder(shards)
         columns = tuple(name for name in batch if name != "features")
         record = UnitRecord(shard, batch["features"].shape[1], columns, notes)
-        with replacing(self._record_path(unit)) as temporary:
-            temporary.write_text(json.dumps({"format": FORMAT, "job": self.job, **asdict(record)}))
+        write_sealed(self._record_path(unit), FORMAT, {"job": self.job, **asdict(record)})
 
     def record(self, unit: Unit) -> UnitRecord | None:
         """None unless the unit is finished and its shard is there."""
         try:
-            content = json.loads(self._record_path(unit).read_bytes())
-            if (content["format"], content["job"]) != (FORMAT, self.job):
+            content = read_sealed(self._record_path(unit), FORMAT)
+            if content["job"] != self.job:
                 return None
             dim = content["dim"]
             if shard := content["shard"] and parsed_shard(content["shard"], dim):
                 mapped_features(self.folder, shard, dim)
             return UnitRecord(shard, dim, tuple(content["columns"]), content["notes"])
-        except _UNREADABLE:
+        except NewerFormat:
+            raise
+        except DAMAGE:
             return None
 
     def missing(self) -> list[Unit]:
@@ -134,32 +133,43 @@ class Parts:
         discard_unfinished(self.folder)
 
 
-def discard_unfinished(folder: Path) -> None:
-    """Remove the job's folder, and the shards that no manifest names."""
+def discard_unnamed_shards(folder: Path) -> None:
     splits = read_manifest(folder).splits.values() if (folder / MANIFEST).exists() else ()
     kept = {shard.file for split in splits for shard in split.shards}
     for path in (folder / SHARDS).glob("*"):
         if path.name not in kept and _WRITTEN_NAME.fullmatch(path.name):
             path.unlink()
+
+
+def discard_unfinished(folder: Path) -> None:
+    """Remove the job's folder, and the shards that no manifest names."""
+    discard_unnamed_shards(folder)
     if (folder / UNFINISHED).exists():  # Renamed first, so that half of it is never found.
         (folder / UNFINISHED).rename(partial_name(folder / UNFINISHED))
     for path in list(folder.glob(f".*{PARTIAL}")):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def announced(folder: Path) -> dict[str, Any] | None:
+    try:
+        return read_sealed(folder / UNFINISHED / _EXPECTED, FORMAT)
+    except NewerFormat:
+        raise
+    except DAMAGE:
+        return None
+
+
 def refuse_unfinished(folder: Path) -> None:
     """Raise if a job is part of the way through writing `folder`, naming what is missing."""
     if not (folder / UNFINISHED).is_dir():
         return
-    try:
-        content = json.loads((folder / UNFINISHED / _EXPECTED).read_bytes())
-        parts, remedy = Parts(folder, content["job"], content["counts"]), content["remedy"]
-        missing, total = parts.missing(), sum(parts.counts.values())
-    except _UNREADABLE:
+    if not (content := announced(folder)):
         raise InputError(
             f"{folder} is incomplete: the job that writes it has not finished preparing. "
             "Wait for it, or run the same command again."
-        ) from None
+        )
+    parts, remedy = Parts(folder, content["job"], content["counts"]), content["remedy"]
+    missing, total = parts.missing(), sum(parts.counts.values())
     state = f"{len(missing):,} of its {total:,} shards are missing ({listed(missing)})"
     state = state if missing else "all its shards are written, but they are not yet joined"
     raise InputError(f"{folder} is incomplete: {state}. {remedy}")

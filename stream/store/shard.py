@@ -59,11 +59,19 @@ def mapped_features(folder: Path, record: ShardRecord, dim: int) -> MappedArray:
     return MappedArray(path, record.offset, (record.rows, dim), dtype)
 
 
-def read_column(folder: Path, record: ShardRecord, name: str) -> NDArray[Any] | Coded:
+def _is_described(shard: h5py.File, record: ShardRecord, dim: int) -> bool:
+    features = shard["features"]
+    found = features.shape, features.dtype.name, features.id.get_offset()
+    return found == ((record.rows, dim), record.dtype, record.offset)
+
+
+def read_column(folder: Path, record: ShardRecord, name: str, dim: int) -> NDArray[Any] | Coded:
     path = folder / SHARDS / record.file
     try:
         # Shards never change, and locks fail on some cluster file systems.
         with h5py.File(path, "r", locking=False) as shard:
+            if not _is_described(shard, record, dim):
+                raise ValueError("the manifest misdescribes it")
             column: NDArray[Any] = shard[name][:]
             texts = shard[f"{name}_text"].asstr()[:] if f"{name}_text" in shard else None
         if column.shape != (record.rows,):
@@ -77,14 +85,11 @@ def read_column(folder: Path, record: ShardRecord, name: str) -> NDArray[Any] | 
     return column if texts is None else Coded(texts, column)
 
 
-def verify_shard(folder: Path, record: ShardRecord, dim: int) -> None:
+def verify_shard(folder: Path, record: ShardRecord, dim: int, columns: tuple[str, ...]) -> None:
     """Check the shard against its checksum, and the record against the shard."""
     path = mapped_features(folder, record, dim).path
     with path.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
             raise InputError(f"{path} does not match its checksum, so it is damaged. {_RESTORE}")
-    with h5py.File(path, "r", locking=False) as shard:
-        features = shard["features"]
-        found = features.shape, features.dtype.name, features.id.get_offset()
-    if found != ((record.rows, dim), record.dtype, record.offset):
-        raise InputError(f"The manifest misdescribes {path}. {_RESTORE}")
+    for name in columns:
+        read_column(folder, record, name, dim)

@@ -1,15 +1,15 @@
 """Changing a store: all shards first, the manifest last, and nothing at all on a failure."""
 
-import fcntl
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stream.atomic import PARTIAL, partial_name, sync_folder
+from stream.atomic import PARTIAL, discard_partials, partial_name, sync_folder
 from stream.errors import InputError, one_of
-from stream.store.checks import MAX_ROWS, check_widths
+from stream.limits import MAX_ROWS, MAX_SHARDS, check_limit
+from stream.locking import claimed
+from stream.store.checks import check_widths
 from stream.store.manifest import (
     MANIFEST,
     Manifest,
@@ -19,7 +19,7 @@ from stream.store.manifest import (
     write_manifest,
 )
 from stream.store.model import SPLITS
-from stream.store.parts import refuse_unfinished
+from stream.store.parts import discard_unnamed_shards, refuse_unfinished
 from stream.store.shard import SHARDS, Batch, write_shard
 
 MODES = ("create", "replace", "append")
@@ -35,8 +35,8 @@ class StoreEdit:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._before = read_manifest(folder) if (folder / MANIFEST).exists() else Manifest(0, {})
-        self._dim, self._splits = self._before.dim, dict(self._before.splits)
+        before = read_manifest(folder) if (folder / MANIFEST).exists() else Manifest(0, {})
+        self._dim, self._splits = before.dim, dict(before.splits)
         self._staged: list[tuple[Path, ShardRecord]] = []
 
     def check_free(self, split: str, mode: str) -> None:
@@ -59,9 +59,12 @@ class StoreEdit:
         if mode != "append":
             self._splits.pop(split, None)
         earlier = self._splits.get(split, SplitRecord((), (), ()))
-        columns, records = earlier.columns, list(earlier.shards)
+        columns, records, rows = earlier.columns, list(earlier.shards), earlier.rows
         for batch in shards:
-            dim = batch["features"].shape[1]
+            rows, dim = rows + len(batch["features"]), batch["features"].shape[1]
+            check_limit(f"'{split}'", rows, "rows or more", MAX_ROWS, "Cut it.")
+            remedy = "Import it in fewer pieces, or raise --shard-rows."
+            check_limit(f"'{split}'", len(records) + 1, "shards or more", MAX_SHARDS, remedy)
             check_widths(
                 {f"'{s}' in {self._folder}": self._dim for s in self._splits} | {name: dim}
             )
@@ -76,8 +79,6 @@ class StoreEdit:
             records.append(write_shard(temporary, f"{split}-{len(records):05d}", batch))
             self._staged.append((temporary, records[-1]))
         self._splits[split] = SplitRecord(columns, tuple(records), (*earlier.origins, origin))
-        if self._splits[split].rows > MAX_ROWS:
-            raise InputError(f"'{split}' would pass the limit of {MAX_ROWS:,} rows. Cut it.")
 
     def commit(self) -> None:
         shards = self._folder / SHARDS
@@ -88,53 +89,14 @@ class StoreEdit:
         write_manifest(self._folder, Manifest(self._dim, splits))
 
     def remove_unused(self) -> None:
-        """Of the shards that the store had or this edit wrote, those that the manifest omits."""
-        kept = _files(read_manifest(self._folder)) if (self._folder / MANIFEST).exists() else set()
-        for file in (_files(self._before) | {record.file for _, record in self._staged}) - kept:
-            (self._folder / SHARDS / file).unlink(missing_ok=True)
-        for partial in (self._folder / SHARDS).glob(f".*{PARTIAL}"):  # A killed writer's too.
-            partial.unlink()
-
-
-def _files(manifest: Manifest) -> set[str]:
-    return {shard.file for split in manifest.splits.values() for shard in split.shards}
-
-
-@contextmanager
-def locked(folder: Path, *, shared: bool = False, wait: bool = False) -> Iterator[None]:
-    """Keep other writers out of `folder`, but for those that also ask to share it."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-            fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is writing to {folder}. Wait for it.") from None
-        except OSError:  # This file system has no locks.
-            pass
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def claimed(folder: Path, *, shared: bool = False) -> Iterator[None]:
-    """Creates and locks a store's folder. The folders made for it go again if they stay empty."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, but a store is a folder. Choose another name.")
-    created = [path for path in (folder / SHARDS, folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder, shared=shared):
-        try:
-            yield
-        except OSError as error:
-            if error.errno and not error.filename:
-                error.filename = str(folder)
-            raise
-        finally:
-            for path in () if shared else created:  # Others may be about to use a shared one.
-                with suppress(OSError):  # Only an empty folder goes.
-                    path.rmdir()
+        """A killed writer's files too. Without a manifest, nothing says which shards those are."""
+        shards = self._folder / SHARDS
+        if (self._folder / MANIFEST).exists():
+            discard_unnamed_shards(self._folder)
+        else:
+            for path in *shards.glob(f".*{PARTIAL}"), *(shards / r.file for _, r in self._staged):
+                path.unlink(missing_ok=True)
+        discard_partials(self._folder / MANIFEST)
 
 
 @contextmanager

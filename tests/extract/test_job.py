@@ -19,7 +19,7 @@ import extract as extract_package
 from extract import Settings, extract_features, worker
 from extract.cli import main
 from stream import InputError, open_store, synthesise
-from stream.store.writer import claimed
+from stream.locking import claimed
 from tests.extract.pictures import SMALL, assert_same, write_pictures
 from tests.test_project import COMMANDS, ROOT
 
@@ -357,7 +357,7 @@ def test_parts_need_no_hub_once_the_job_is_prepared(listing, tmp_path, monkeypat
 
 def test_a_missing_extra_is_named(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    assert re.search(r"needs timm.*pip install '.\[extract\]'", command.error("a", "b"))
+    assert re.search(r"needs timm.*pip install 'replay-stream\[extract\]'", command.error("a", "b"))
 
 
 def test_help_imports_nothing_of_the_extra():

@@ -161,13 +161,13 @@ def test_weights_and_checkpoints_of_another_format_are_refused(train, monkeypatc
         later.setattr(fitting, "FORMAT", 2)
         later.setattr(model.Model, "save", Mock(side_effect=KeyboardInterrupt))
         assert train.run(*options).exit_code
-    assert "checkpoint.pt has format 2, not 1" in train.error(*options)
+    assert "checkpoint.pt was written by a newer version" in train.error(*options)
     shutil.rmtree("x")
     with monkeypatch.context() as later:
         later.setattr(model, "FORMAT", 2)
         train(*options)
     shutil.rmtree("x/lwf/seed-0/step-02")
-    assert f"{WEIGHTS} has format 2, not 1" in train.error(*options)
+    assert f"{WEIGHTS} was written by a newer version" in train.error(*options)
 
 
 def test_the_loss_in_the_docs(train):
