@@ -75,7 +75,7 @@ def _predictions(path: Path, split: Split, first: int) -> Source:
     source = file.column("labels", name := _part(file, _NAMES))
     if "ids" not in split.columns or not id_names(file, []):
         return source
-    ids = Ids("", where(split), split.column("ids")[first : first + source.shape[0]])
+    ids = Ids("", where(split), lambda: split.column("ids")[first : first + source.shape[0]])
     return column_by_ids([file], "labels", name, ids)[0]
 
 

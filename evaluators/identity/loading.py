@@ -111,7 +111,8 @@ def _from_files(text: str, given: Mapping[str, str], main: str) -> dict[str, Emb
 
 
 def _with(embeddings: Embeddings, given: Mapping[str, str]) -> Embeddings:
-    ids = None if embeddings.ids is None else Ids("", embeddings.name, embeddings.ids)
+    names = embeddings.ids
+    ids = None if names is None else Ids("", embeddings.name, lambda: names)
     columns = {
         r: column_from(text, r, ids=None if r == "same" else ids) for r, text in given.items()
     }

@@ -21,6 +21,7 @@ from typing import BinaryIO
 
 from extract.sources.source import Location
 from stream.errors import InputError
+from stream.importers.arrays import check_expansion
 
 MAX_BYTES = 2**28
 _LONGEST_HEADER = 2**16
@@ -40,6 +41,8 @@ def zip_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:
             members = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Fetch it again.") from None
+    sizes = (member.file_size for member in members if member.file_size <= MAX_BYTES)
+    check_expansion(path, "", sum(sizes), "unpack it")  # Larger members are never read.
     length = path.stat().st_size
     for member in members:
         if not 0 <= member.header_offset < length:

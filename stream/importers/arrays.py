@@ -46,11 +46,11 @@ def _label(path: Path, name: str) -> str:
     return f"{path}:{name}" if name else str(path)
 
 
-def check_expansion(path: Path, name: str, unpacked: int) -> None:
+def check_expansion(path: Path, name: str, unpacked: int, remedy: str = "save it as .npy") -> None:
     if unpacked > max(ALWAYS_UNPACKED, MAX_EXPANSION * path.stat().st_size):
         raise InputError(
             f"{_label(path, name)} would unpack to {unpacked:,} bytes, and the limit is "
-            f"{MAX_EXPANSION} times the size of its file. If it is not damaged, save it as .npy."
+            f"{MAX_EXPANSION} times the size of its file. If it is not damaged, {remedy}."
         )
 
 

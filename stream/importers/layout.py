@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stream.importers.decimals import find_decimal, is_number
-from stream.importers.source import INDEX_NAME, USUAL_NAMES, Hints
+from stream.importers.source import USUAL_NAMES, Hints
 from stream.importers.text import NO_SEPARATOR, WHITESPACE, Line, records
 
 IsData = Callable[[str], bool]  # Knows a field that only a row of data has, such as a file name.
@@ -19,7 +19,6 @@ class Layout:
     first_line: int  # Of the data.
     width: int  # Less any empty columns at the right.
     names: list[str]  # Empty when there is no header.
-    indexes: int  # The first columns, which only number the rows.
     decimal: str | None  # None if the first lines do not tell.
 
 
@@ -93,15 +92,6 @@ def _titles(above: list[list[str]], wanted: set[str]) -> int:
     return named[0] if named else next(filled, len(above))
 
 
-def _indexes(names: list[str], rows: list[list[str]], width: int) -> int:
-    if names:
-        return next((c for c in range(width) if not INDEX_NAME.fullmatch(names[c])), 0)
-    first = rows[0][0]
-    if width == 1 or len(rows) < 8 or not (first.isdecimal() and len(first) < 19):
-        return 0
-    return int(all(row[0] == str(n) for n, row in enumerate(rows, int(first))))
-
-
 def find_layout(
     lines: list[Line], hints: Hints, one_column: bool, wanted: set[str], is_data: IsData
 ) -> Layout | None:
@@ -139,4 +129,4 @@ def find_layout(
         names = ["", *names]
     names = [*names, *[""] * width][:width] if names else []
     decimal = hints.decimal or find_decimal(field for row in rows for field in row)
-    return Layout(separator, sample[0][0], width, names, _indexes(names, rows, width), decimal)
+    return Layout(separator, sample[0][0], width, names, decimal)

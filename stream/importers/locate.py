@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ def _columns(
     theirs = ids_in(files, [name for name in names if name.lower() not in taken])
     ours = ids_in(home, id_names(home[0], files[0].names, id_part)) if theirs else []
     if theirs and ids:
-        ours.append(Ids("", ids[0].name, whole_column(ids)))
+        ours.append(Ids("", ids[0].name, partial(whole_column, ids)))
     rows = matched_rows(ours, theirs)
     if rows is None and files != home:
         check_same_index(home, files)

@@ -1,34 +1,41 @@
 """Pairing the rows of two files by their ids, where both have any."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
+from stream.importers.identities import identity_key
 from stream.importers.source import InputFile, Source, usual_name, whole_column
 from stream.progress import log
 from stream.store.columns import coded, joined
 
 Rows = NDArray[np.intp]
 _ALWAYS = re.compile(r"((image|img|file)[_ ]?)?(path|file|image)s?|(image|img|file)[_ ]?names?")
-_IF_SHARED = re.compile(r"(.*[_ ]|image|img|sample|uu?)ids?|keys?|names?")  # May be features too.
+_IF_SHARED = re.compile(r"(.*[_ ]|image|img|sample|uu?)ids?|keys?|name")  # May be features too.
 
 
 @dataclass(frozen=True)
 class Ids:
     name: str  # Of the part, in lower case.
     holder: str  # As messages name it.
-    values: NDArray[Any]
+    _read: Callable[[], NDArray[Any]]  # Only if the other side has ids too.
+
+    @cached_property
+    def values(self) -> NDArray[Any]:
+        return self._read()
 
 
-def _read(files: Sequence[InputFile], name: str) -> Ids:
-    values = whole_column([file.column("ids", name) for file in files])
-    return Ids(name.lower(), str(files[0].path), values)
+def _ids(files: Sequence[InputFile], name: str) -> Ids:
+    sources = [file.column("ids", name) for file in files]
+    return Ids(name.lower(), str(files[0].path), partial(whole_column, sources))
 
 
 def id_names(file: InputFile, others: Collection[str], named: str | None = None) -> list[str]:
@@ -44,21 +51,31 @@ def ids_in(files: Sequence[InputFile], names: Sequence[str]) -> list[Ids]:
     found = []
     for name in names:
         try:
-            found.append(_read(files, name))
+            found.append(_ids(files, name))
         except InputError:  # A part named 'images' need not be a list of them.
             if usual_name("ids", [name]):
                 raise
     return found
 
 
-def _codes(ours: Ids, theirs: Ids) -> tuple[NDArray[np.int32], NDArray[np.int32], int]:
-    values, codes = joined([coded(ours.values), coded(theirs.values)])
-    return codes[: len(ours.values)], codes[len(ours.values) :], len(values)
+def _codes(ours: NDArray[Any], theirs: NDArray[Any]) -> list[NDArray[np.int32]]:
+    return np.split(joined([coded(ours), coded(theirs)]).codes, [len(ours)])
+
+
+def _stems(ids: NDArray[Any]) -> NDArray[Any]:
+    """The same for 7, 0007.jpg and train/7.png."""
+    stems = (re.sub(r"^.*[/\\]|\.[A-Za-z]\w{1,4}$", "", str(one)) for one in ids.tolist())
+    return np.fromiter(map(identity_key, stems), object, len(ids))
 
 
 def _rows(ours: Ids, theirs: Ids) -> Rows | None:
     """None if these ids say nothing about the order."""
-    wanted, held, count = _codes(ours, theirs)
+    if not (len(ours.values) and len(theirs.values)):
+        return None
+    wanted, held = _codes(ours.values, theirs.values)
+    if not np.isin(wanted, held).any():
+        wanted, held = _codes(_stems(ours.values), _stems(theirs.values))
+    count = max(wanted.max(), held.max()) + 1
     times_held = np.bincount(held, minlength=count)
     if np.array_equal(wanted, held):
         return np.arange(len(held)) if times_held.max() == 1 else None
@@ -72,6 +89,11 @@ def _rows(ours: Ids, theirs: Ids) -> Rows | None:
             f"{problem}. Give each id one row there; or, to pair the rows by position, remove the "
             "ids from one file."
         )
+    if len(np.unique(wanted)) < len(coded(ours.values).values):
+        raise InputError(
+            f"The ids of {ours.holder} differ only in what {theirs.holder} leaves out, such as "
+            "their folders. Write them in the same way in both."
+        )
     rows = np.empty(count, np.intp)
     rows[held] = np.arange(len(held))
     log.info("Rows of %s are matched to %s by '%s'.", theirs.holder, ours.holder, theirs.name)
@@ -80,9 +102,8 @@ def _rows(ours: Ids, theirs: Ids) -> Rows | None:
 
 def matched_rows(ours: Sequence[Ids], theirs: Sequence[Ids]) -> Rows | None:
     """For each of our rows, theirs with the same id. None leaves them paired by position."""
-    pairs = [(a, b) for a in ours for b in theirs if len(a.values) and len(b.values)]
     faults = []
-    for pair in sorted(pairs, key=lambda pair: pair[0].name != pair[1].name):
+    for pair in sorted(product(ours, theirs), key=lambda pair: pair[0].name != pair[1].name):
         try:
             if (rows := _rows(*pair)) is not None:
                 return rows
@@ -90,6 +111,11 @@ def matched_rows(ours: Sequence[Ids], theirs: Sequence[Ids]) -> Rows | None:
             faults.append(fault)
     if faults:
         raise faults[0]
+    if ours and theirs:
+        log.warning(
+            "The ids in %s and %s do not say which row is which, so rows are paired by position.",
+            *(ours[0].holder, theirs[0].holder),
+        )
     return None
 
 
@@ -98,9 +124,9 @@ def check_same_index(ours: Sequence[InputFile], theirs: Sequence[InputFile]) -> 
     indexes = []
     for files in (ours, theirs):
         with suppress(InputError):
-            indexes += [_read(files, files[0].index)] if files[0].index else []
+            indexes += [_ids(files, files[0].index)] if files[0].index else []
     if len(indexes) == 2 and all(len(index.values) for index in indexes):
-        a, b, _ = _codes(*indexes)
+        a, b = _codes(*(index.values for index in indexes))
         if not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b)):
             raise InputError(
                 f"{ours[0].path} and {theirs[0].path} have the same index in different orders. To "
@@ -128,6 +154,6 @@ def column_by_ids(
 ) -> list[Source]:
     """A column of `files`, in the order of `ids` if the files have those too."""
     names = [n for n in id_names(files[0], ["image_id"]) if n.lower() != (name or "").lower()]
-    theirs = ids_in(files, names if ids else [])
+    theirs = ids_in(files, names)
     sources = [file.column(role, name) for file in files]
     return in_order(sources, matched_rows([ids] if ids else [], theirs), theirs)

@@ -25,8 +25,9 @@ def _refuse(path: Path, name: str, kind: str) -> Array:
 
 def _cells(cells: NDArray[Any], content: Any) -> NDArray[Any]:
     """Each cell holds one number or one text."""
-    values = [np.asarray(content(cell)).ravel().tolist() for cell in cells.ravel()]
-    return np.array([v[0] if len(v) == 1 else None for v in values], object).reshape(cells.shape)
+    contents = (np.asarray(content(cell)) for cell in cells.ravel())
+    values = (one.item() if one.size == 1 else None for one in contents)
+    return np.fromiter(values, object, cells.size).reshape(cells.shape)
 
 
 def _is_tagged(path: Path) -> bool:

@@ -17,6 +17,7 @@ from stream.importers.decimals import is_ambiguous, is_number, plain
 from stream.importers.layout import IsData, find_layout
 from stream.importers.source import (
     CHUNK_VALUES,
+    INDEX_NAME,
     NO_HINTS,
     Hints,
     Source,
@@ -30,7 +31,7 @@ from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import as_integer
 from stream.store.times import Place
 
-_SAMPLED_LINES = 60
+_SAMPLED_LINES, _FEWEST_INDEXED = 60, 8
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
 _SHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 TOTALS = ("total", "totals", "grand total", "sum")
@@ -58,8 +59,21 @@ class Table:
         if layout is None:
             raise InputError(f"{path} is empty: it has no rows. Check that it was saved whole.")
         self._layout, self.names = layout, layout.names
-        self.index = str(-layout.width) if layout.indexes else None  # "0" may be a name.
-        self.free_columns = list(range(layout.indexes, layout.width))
+        indexes = self._indexes()
+        self.index = str(-layout.width) if indexes else None  # "0" may be a name.
+        self.free_columns = list(range(indexes, layout.width))
+
+    def _indexes(self) -> int:
+        """How many of the first columns only number the rows."""
+        if self.names:
+            return next((c for c, n in enumerate(self.names) if not INDEX_NAME.fullmatch(n)), 0)
+        start = rows = 0
+        for rows, (_, fields) in enumerate(self._records() if self._layout.width > 1 else (), 1):
+            number = as_integer(fields[0].strip()) if fields[0].strip().isdigit() else None
+            start = number if rows == 1 and number else start
+            if number != start + rows - 1:
+                return 0
+        return int(rows >= _FEWEST_INDEXED)
 
     def _unclosed_quote(self, line: int) -> InputError:
         return InputError(f"{self.path}: a quote opens at or after line {line} and never closes.")

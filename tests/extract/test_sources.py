@@ -162,6 +162,11 @@ def test_clocs_csv_is_sorted_by_time_and_ties_keep_their_order(tmp_path):
     assert [(row.id, row.label, row.time, row.group) for row in found] == wanted
 
 
+def test_labels_that_count_up_only_for_a_while_are_no_index(tmp_path):
+    write_files(tmp_path, {"l.txt": "".join(f"{n % 90}\t{n}.jpg\t0\n" for n in range(99))})
+    assert [int(row.label) for row in stream_of(tmp_path / "l.txt")] == [*range(90), *range(9)]
+
+
 def test_named_columns_dates_and_splits(tmp_path):
     text = (
         "src,country,label,date,split\na.jpg,fr,0,2020-01-02,Train\nb.jpg,de,0,2020-01-03,val\n"
@@ -223,6 +228,12 @@ def test_a_tar_header_with_an_impossible_size(tmp_path, kind, size):
     headers = [one.tobuf(tarfile.GNU_FORMAT) for one in (tarfile.TarInfo("a.jpg"), member)]
     with pytest.raises(InputError, match="damaged"):
         rows_of(write_files(tmp_path, {"a.tar": b"".join(headers) + bytes(2048)}) / "a.tar")
+
+
+def test_a_zip_that_expands_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("stream.importers.arrays.ALWAYS_UNPACKED", 2**20)
+    with pytest.raises(InputError, match="the limit is 200 times"):
+        rows_of(write_zip(tmp_path / "a.zip", {f"c/{n}.jpg": bytes(2**19) for n in range(3)}))
 
 
 def test_links_in_a_tar_are_not_followed(tmp_path):

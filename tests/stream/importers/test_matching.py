@@ -58,9 +58,18 @@ def test_two_tables_from_pandas_keep_their_columns_named_0(feature_store):
     assert_matched()
 
 
+def test_paths_match_names_that_lack_their_folder_and_ending(feature_store):
+    rows = "".join(f"train/00{row[0]}.jpg{row[1:]}\n" for row in ROWS.split())
+    write(f"path,a,b\n{rows}", f"id,label,time\n{SHUFFLED}")
+    feature_store(*COMMAND, "--times=y.csv")
+    assert_matched()
+    write("path,a,b\n" + rows.replace("train/008", "test/007"), f"id,label,time\n{SHUFFLED}")
+    assert "such as their folders" in feature_store.error(*COMMAND, "--replace")
+
+
 def test_ids_of_two_kinds_leave_the_rows_in_their_order(feature_store):
     write(f"id,a,b\n{ROWS}", "path,label,time\nc.jpg,cat,10\nb.jpg,dog,20\na.jpg,emu,30\n")
-    feature_store(*COMMAND, "--times=y.csv")
+    assert "paired by position" in feature_store(*COMMAND, "--times=y.csv").stderr
     assert_matched()
 
 
