@@ -9,9 +9,11 @@ from typing import Any
 
 from stream.errors import InputError
 from stream.importers.text import read_json
+from stream.limits import check_limit
 
 FORMAT = 1
 RECORD = "experiment.json"
+_MAX_SEEDS = 1_000_000
 _KINDS = {"steps": int, "trained": list, "references": list, "separate_ids": list, "runs": dict}
 
 
@@ -35,4 +37,9 @@ def read_record(experiment: Path) -> dict[str, Any]:
             raise InputError(
                 f"In {path}, '{name}' must be of the type {kind.__name__}. Correct it."
             )
+    if any(isinstance(label, list | dict) for label in record.get("trained", ())):
+        raise InputError(f"In {path}, 'trained' must list numbers or texts. Correct it.")
+    for method, seeds in record.get("runs", {}).items():
+        if isinstance(seeds, int):
+            check_limit(f"In {path}, '{method}'", seeds, "seeds", _MAX_SEEDS, "Correct it.")
     return record
