@@ -53,7 +53,7 @@ def _show(store: Path, description: dict[str, Any]) -> None:
     print_table(["split", "rows", "classes", "shards", "type", "columns"], rows, left=(0, 4, 5))
 
 
-@main.command("import")
+@main.command("import", short_help="Import features and labels as a split.")
 @_store
 @click.option("--split", type=click.Choice(SPLITS), default="train", show_default=True)
 @click.option("--features", metavar="FILE", required=True, help="A row of numbers for each sample.")
@@ -109,7 +109,7 @@ def info(store: Path, as_json: bool, cache: Path | None) -> None:
         print_table(["cached", "files", "size"], rows, left=(0,))
 
 
-@main.command("clear-cache")
+@main.command("clear-cache", short_help="Remove cached graphs and results.")
 @_store
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @_cache
@@ -127,7 +127,7 @@ def verify(store: Path) -> None:
     click.echo(printable(f"{store}: OK, {rows:,} rows."))
 
 
-@main.command()
+@main.command(short_help="Write a store as .npy files.")
 @_store
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
 @click.option("--replace", is_flag=True, help="Replace files of the same names.")
@@ -137,7 +137,7 @@ def export(store: Path, folder: Path, replace: bool) -> None:
         click.echo(printable(str(path)))
 
 
-@main.command()
+@main.command(short_help="Write a synthetic stream.")
 @_store
 @click.option("--rows", type=click.IntRange(1), required=True, help="Rows of the train split.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)

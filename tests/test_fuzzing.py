@@ -4,7 +4,10 @@ import tracemalloc
 
 from tests.fuzzing import is_read, targets
 
-FOUND = {"megaface.json": [196], "plain.mat": [130]}  # Seeds at which longer runs met a fault.
+FOUND = {
+    "megaface.json": [196],
+    "plain.mat": [130, 6445],
+}  # Faults that longer runs met.
 
 
 def test_damaged_files_are_read_or_refused(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from extract.sources.archives import zip_members
 from extract.sources.source import Location, Row, Source, digest_of_file, digest_of_texts
 from stream.errors import InputError
-from stream.store.times import Place
+from stream.store.columns import Place
 
 _ESCAPES = re.compile(r"/|\.\.(/|$)|[A-Za-z]:/")
 

@@ -27,8 +27,9 @@ from stream.errors import InputError, suggest
 from stream.importers.locate import in_number_order
 from stream.importers.source import Hints
 from stream.store.checks import checked_column
+from stream.store.columns import Place
 from stream.store.model import SPLITS
-from stream.store.times import Place, settled_clock
+from stream.store.times import settled_clock
 
 _TEXT_MEMBERS = ("txt", *ROLE_NAMES["label"])
 

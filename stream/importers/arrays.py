@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from stream.errors import InputError, suggest
 from stream.importers.source import CHUNK_VALUES, NO_HINTS, Hints, Source, column_source, usual_name
 from stream.store.checks import check_feature_shape, checked_features, column_rows, rows_of
-from stream.store.times import Place
+from stream.store.columns import Place
 
 MAX_EXPANSION, ALWAYS_UNPACKED = 200, 2**30  # Times its file's size; and bytes.
 Chunks = Iterator[NDArray[Any]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stream.errors import InputError
-from stream.importers.text import read_json
+from stream.formats import read_json, reading
 from stream.limits import check_limit
 
 FORMAT = 1
@@ -27,11 +27,8 @@ def read_record(experiment: Path) -> dict[str, Any]:
     path = experiment / RECORD
     if not path.is_file():
         return {}
-    record = read_json(path, "Correct or restore it.")
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise InputError(f'{path} names no format. Make it an object with "format": {FORMAT}.')
-    if record["format"] > FORMAT:
-        raise InputError(f"{path} was written by a newer version. Upgrade replay-stream.")
+    with reading(path, f'Restore it, or make it a JSON object with "format": {FORMAT}.'):
+        record = read_json(path, FORMAT)
     for name, kind in _KINDS.items():
         if not isinstance(record.get(name, kind()), kind):
             raise InputError(

@@ -1,4 +1,4 @@
-""".mat files: the old formats through scipy, and v7.3, which is HDF5 with its axes reversed."""
+""".mat files: v5 to v7 through scipy, and v7.3, which is HDF5 with its axes reversed."""
 
 from functools import partial
 from pathlib import Path
@@ -30,21 +30,13 @@ def _cells(cells: NDArray[Any], content: Any) -> NDArray[Any]:
     return np.fromiter(values, object, cells.size).reshape(cells.shape)
 
 
-def _is_tagged(path: Path) -> bool:
-    """Version 4 is not."""
-    from scipy.io.matlab import matfile_version
-
-    return bool(matfile_version(path, appendmat=False)[0])
-
-
 def _old_variable(path: Path, name: str, kind: str, position: int) -> Array:
     from scipy.io.matlab import loadmat
 
     if kind in _NOT_ARRAYS:
         return _refuse(path, name, kind)
     with reading(path):
-        if _is_tagged(path):
-            check_variable(path, position)
+        check_variable(path, position)
         values = loadmat(path, appendmat=False, variable_names=[name])[name]
         if values.dtype == object:
             return held(_cells(values, lambda cell: cell))
@@ -88,8 +80,7 @@ def open_matlab(path: Path) -> ArrayFile:
             return ArrayFile(path, {name: partial(_new_variable, path, name) for name in names})
         from scipy.io import whosmat
 
-        if _is_tagged(path):
-            check_headings(path)
+        check_headings(path)
         found = whosmat(path, appendmat=False)
         arrays = {n: partial(_old_variable, path, n, k, at) for at, (n, _, k) in enumerate(found)}
         if len(arrays) < len(found):

@@ -62,6 +62,8 @@ def _unpacked(path: Path, packed: memoryview, order: str) -> memoryview:
 
 def _variables(path: Path) -> tuple[Iterator[tuple[int, memoryview]], str]:
     content = np.memmap(path, np.uint8, "r").data
+    if 0 in content[:4] or bytes(content[124:128]) not in (b"\0\1IM", b"\1\0MI"):
+        raise ValueError("it is not a .mat file of version 5 or later")
     order = "<" if bytes(content[126:128]) == b"IM" else ">"
     return _elements(content[128:], order), order
 

@@ -1,5 +1,6 @@
 """MegaFace's JSON lists, and its feature files: four int32 (dim, 1, 4, 5), then dim float32."""
 
+import json
 import os
 import posixpath
 import re
@@ -12,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.importers.text import read_json
-from stream.limits import MAX_DIM
+from stream.limits import MAX_DIM, MAX_JSON_BYTES, check_limit
 from stream.progress import progress
 from stream.store.checks import check_widths, checked_column, checked_features, rows_of
 
@@ -38,7 +38,11 @@ def _identity(value: object) -> str | None:
 
 def read_listing(path: Path) -> Listing:
     remedy = 'A MegaFace list is {"path": [...]}, and for probes also has "id": [...].'
-    listing = read_json(path, remedy)
+    check_limit(str(path), path.stat().st_size, "bytes", MAX_JSON_BYTES, remedy)
+    try:
+        listing = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}). {remedy}") from None
     paths, identities = (
         listing.get(k) if isinstance(listing, dict) else None for k in ("path", "id")
     )

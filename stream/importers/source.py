@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from stream.errors import InputError, one_of
 from stream.importers.decimals import DECIMALS
 from stream.store.checks import checked_column
-from stream.store.columns import coded, joined
-from stream.store.times import TIME_FORMATS, Place, settled_clock
+from stream.store.columns import Place, coded, joined
+from stream.store.times import TIME_FORMATS, settled_clock
 
 CHUNK_VALUES = 2**20
 USUAL_NAMES = {

@@ -28,8 +28,7 @@ from stream.importers.source import (
 from stream.importers.text import records, text_lines
 from stream.progress import log
 from stream.store.checks import check_feature_shape, checked_features
-from stream.store.columns import as_integer
-from stream.store.times import Place
+from stream.store.columns import Place, as_integer
 
 _SAMPLED_LINES, _FEWEST_INDEXED = 60, 8
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")

@@ -1,17 +1,14 @@
-"""From a text file's bytes to its lines and their fields, or to JSON."""
+"""From a text file's bytes to its lines, and from lines to fields."""
 
 import codecs
 import csv
-import json
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from stream.errors import InputError
-from stream.limits import MAX_JSON_BYTES, check_limit
 
 MAX_LINE = 2**24
 WHITESPACE, NO_SEPARATOR = " ", "\n"
@@ -51,14 +48,6 @@ def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
                 line = unicodedata.normalize("NFC", line.translate(_LOOK_ALIKES))
             if not line.isspace():
                 yield number, line
-
-
-def read_json(path: Path, remedy: str) -> Any:
-    check_limit(str(path), path.stat().st_size, "bytes", MAX_JSON_BYTES, remedy)
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}). {remedy}") from None
 
 
 def records(

@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.limits import MAX_DIM as MAX_DIM
-from stream.limits import MAX_MAGNITUDE
-from stream.limits import MAX_ROWS as MAX_ROWS
+from stream.limits import MAX_DIM, MAX_MAGNITUDE
 from stream.progress import log
+from stream.store.columns import Place
 from stream.store.features import stored_type
-from stream.store.times import Place, settled_clock
+from stream.store.times import settled_clock
 
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff\ufffd]")
 

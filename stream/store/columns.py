@@ -1,7 +1,7 @@
 """What a row has besides features. Labels, ids and groups are int64, or text in object arrays."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 COLUMNS = ("labels", "ids", "times", "groups", "norms")
+Place = Callable[[int], str]  # Says where a row is, for a message.
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.0*|(\.[0-9]*)?[eE][+-]?[0-9]{1,2})?")
 
 

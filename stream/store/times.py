@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.progress import log
+from stream.store.columns import Place
 
-Place = Callable[[int], str]  # Says where a row is, for a message.
 Floats = NDArray[np.float64]
 _Reader = Callable[[Floats], Floats]  # From numbers to seconds, or to NaN.
 _ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}  # Of y, m, d.

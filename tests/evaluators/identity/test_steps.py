@@ -80,7 +80,7 @@ def test_guards(score, no_page):
     assert "different rows" in score.error("steps", "x", "--separate-ids=people")
     Path("x/mine/seed-0/step-2").rename("x/mine/seed-0/step-0")
     assert "count from 1" in score.error("steps", "x")
-    for text, message in (('{"format": 2}', "newer"), ("[]", "no format"), ("{", "not JSON")):
+    for text, message in (('{"format": 2}', "newer"), ("[]", "JSON object"), ("{", "is damaged")):
         Path("x/experiment.json").write_text(text)
         assert message in score.error("steps", "x")
     assert "holds no embeddings" in score.error("steps", "x/mine")

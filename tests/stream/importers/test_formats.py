@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import struct
+import sys
 import zipfile
 from pathlib import Path
 
@@ -104,10 +105,19 @@ def test_parquet_faults(feature_store, save_parquet, columns, message):
     assert message in feature_store.error("import", "s", "--features=d.parquet")
 
 
+def test_a_parquet_file_that_expands_past_the_limit(feature_store, save_parquet, monkeypatch):
+    monkeypatch.setattr("stream.importers.arrays.ALWAYS_UNPACKED", 2**20)
+    save_parquet("d.parquet", x=[np.zeros(2**20)], label=[1])
+    assert "the limit is 200 times" in feature_store.error("import", "s", "--features=d.parquet")
+
+
 def test_a_missing_extra_is_named(feature_store, monkeypatch):
     monkeypatch.setattr("stream.extras.find_spec", lambda name: None)
     Path("d.parquet").write_bytes(b"PAR1")
     assert "[parquet]" in feature_store.error("import", "s", "--features=d.parquet")
+    torch.save(TX, "x.pt")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "[extract]" in feature_store.error("import", "s", "--features=x.pt")
 
 
 @pytest.mark.parametrize("x", [np.asfortranarray(X), X.astype(">f4"), X.astype(">f8", order="F")])
