@@ -109,9 +109,9 @@ class _Parquet(ArrayFile):
 def open_parquet(path: Path) -> ArrayFile:
     require("parquet", f"Reading {path}")
     with reading(path), _opened(path) as file:
-        groups = [file.metadata.row_group(n) for n in range(file.metadata.num_row_groups)]
-        values = sum(g.column(c).num_values for g in groups for c in range(g.num_columns))
-        check_expansion(path, "", max(4 * values, sum(g.total_byte_size for g in groups)))
+        # Not each column's own record: where that is damaged, pyarrow aborts the process.
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        check_expansion(path, "", sum(group.total_byte_size for group in groups))
         schema = file.schema_arrow
         kinds = dict(zip(schema.names, schema.types, strict=True))
         listed = (schema.pandas_metadata or {}).get("index_columns", ())
