@@ -102,7 +102,7 @@ class _Delay(click.IntRange):
     "--predictions",
     metavar="[NAME=]ONLINE[,TEST]",
     multiple=True,
-    help="Also score these .npy files from other code, such as ACM's; repeatable.",
+    help="Also score other code's predictions, such as ACM's .npy files; repeatable.",
 )
 @click.option("--warm-start", is_flag=True, help="Learn the pretrain split before row 0.")
 @click.option("--rows", metavar="N", type=click.IntRange(1), help="Replay only the first N rows.")
@@ -141,6 +141,7 @@ class _Delay(click.IntRange):
     type=click.FloatRange(0),
     default=300,
     show_default=True,
+    help="The time between checkpoints.",
 )
 @click.option(
     "--list-heads",

@@ -33,7 +33,13 @@ _OPTIONS = [
         default=0,
         help="Seeds an approximate search and its audit.",
     ),
-    click.option("--engine", type=click.Choice(ENGINES), default="auto", show_default=True),
+    click.option(
+        "--engine",
+        type=click.Choice(ENGINES),
+        default="auto",
+        show_default=True,
+        help="auto is cuda where that can run, and otherwise cpu.",
+    ),
     click.option(
         "--graph-k",
         metavar="K",
