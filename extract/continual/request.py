@@ -4,16 +4,16 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from stream.errors import InputError, one_of, whole_number
+from stream.extras import require
+from stream.job_array import checked_part
 from stream.machine import usable_threads
 
 Place = str | os.PathLike[str]
 USUAL_STEPS, USUAL_SEEDS = 5, 5
-_EXTRA = ("torch", "torchvision", "timm", "safetensors", "PIL")
 TRAIN = "train"  # Names SOURCE where the other sets go by their names.
 
 
@@ -76,9 +76,6 @@ def train_continual(
             )
     for name in separate_ids:
         one_of("set", name, names or ["test"])
-    number, parts = part or (1, 1)
-    if whole_number("The part", number, 0) > whole_number("The number of parts", parts, 1):
-        raise InputError(f"There is no part {number} of {parts}. Count from 1 to {parts}.")
     sets = [TRAIN, *names, *(f"{name}.distractors" for name in distractors or {})]
     request = Request(
         Path(source),
@@ -94,15 +91,11 @@ def train_continual(
         whole_number("seeds", seeds, 1),
         preset,
         hyperparameters,
-        (number, parts),
+        checked_part(part or (1, 1)),
         device,
         usable_threads() if threads is None else whole_number("threads", threads, 1),
     )
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise InputError(
-            f"Training needs {', '.join(missing)}. Install the 'extract' extra: in the project's "
-            "folder, run pip install '.[extract]'"
-        )
+    require("extract", "Training")
     from extract.continual.job import carry_out
 
     carry_out(request)
