@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from threading import Lock
+from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import numba
@@ -25,7 +27,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         if not self.said and package in ("stream", "evaluators"):
             self.said = True
             if self.kept:
-                log.info("Compiling for this CPU. Later runs skip this.")
+                log.info("Compiling for this CPU. Each part is compiled only once.")
             else:
                 log.warning(
                     "Compiling for this CPU, as every run will, since neither the installation nor "
@@ -36,6 +38,30 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         """numba requires it."""
 
 
+class _Clock(event.Listener):  # type: ignore[misc]
+    """Stands still while any thread compiles a function, or loads one from the cache."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._stopped_at, self._lost = Lock(), 0, 0.0, 0.0
+
+    def on_start(self, happening: Any) -> None:
+        with self._lock:
+            self._stopped_at = self._stopped_at if self._inside else perf_counter()
+            self._inside += 1
+
+    def on_end(self, happening: Any) -> None:
+        with self._lock:
+            if self._inside == 1:
+                self._lost += perf_counter() - self._stopped_at
+            self._inside = max(0, self._inside - 1)
+
+    def __call__(self) -> float:
+        with self._lock:
+            return (self._stopped_at if self._inside else perf_counter()) - self._lost
+
+
+work_clock = _Clock()  # In seconds.
+event.register("numba:compiler_lock", work_clock)
 event.register("numba:compile", _Announcer())
 
 
