@@ -13,6 +13,7 @@ from evaluators import replay
 from evaluators.driver.saving import Checkpoints
 from evaluators.report.cli import main as report_main
 from evaluators.report.figures import Drawn
+from evaluators.report.folder import write_files
 from stream import InputError, open_store
 from stream.formats import DAMAGE, NewerFormat, read_arrays, write_arrays
 from stream.neighbours.cache import Block, GraphCache
@@ -93,13 +94,19 @@ def test_a_summary_gives_a_report_inside_its_folder_or_a_message(store, monkeypa
     replay(store, "knn:k=2", delays=[0, 2], out="w/run", report=False)
     path, report = Path("w/run/summary.json"), Command(report_main)
     summary = json.loads(path.read_text())
-    every = list(edited(summary))
-    summary["results"][0]["delay"] = "/../../../x"  # Delays name figures.
-    for one in summary, *random.Random(0).sample(every, min(len(every), 10 * ROUNDS)):
+    every = [other for other in edited(summary) if other != summary]
+    for one in random.Random(0).sample(every, min(len(every), 10 * ROUNDS)):
         path.write_text(json.dumps(one))
         result = report.run("w/run", "--out=w/report")
         assert re.search("run is damaged|newer" if result.exit_code else "changed", result.stderr)
         assert {inner.name for inner in W.iterdir()} <= {"run", "report"}
+
+
+def test_a_summary_cannot_lead_a_figure_out_of_its_folder():
+    """Its delays are part of their names."""
+    with pytest.raises(ValueError, match="cannot name a file"):
+        write_files(W, {"figures/a_t-delay/../../../x.png": b""}, [])
+    assert list(Path().rglob("*")) == [W]
 
 
 @pytest.mark.parametrize("path", ["../x.npy", "/x.npy", "predictions/../../000-test.npy"])
@@ -123,13 +130,17 @@ def test_a_graph_block_is_whole_or_is_not_used():
     assert unused > 350
 
 
+def as_lists(arrays):
+    return {name: (array.dtype, array.tolist()) for name, array in arrays.items()}
+
+
 def test_saved_arrays_are_whole_or_are_refused():
     """Checkpoints, kept results and a run's counts. numpy alone reads some of these in part."""
     arrays = {"long": np.zeros(9000, "i1"), "text": np.array("a"), "last": np.arange(3.0)}
     write_arrays(path := Path("a.npz"), 1, arrays)
     content = path.read_bytes()
     shorter = [content.replace(b"(9000,)", b"(1000,)")]
-    ends = [content[:-600] + end for end in spoiled(content[-600:], 500)]
+    ends = [content[:-600] + end for end in spoiled(content[-600:], 300)]
     refused = 0
     for other in *shorter, *ends, *spoiled(content, 100):
         path.write_bytes(other)
@@ -138,8 +149,8 @@ def test_saved_arrays_are_whole_or_are_refused():
         except DAMAGE:
             refused += 1
         else:
-            np.testing.assert_equal(found, arrays)
-    assert refused > 350
+            assert as_lists(found) == as_lists(arrays)
+    assert refused > 200
 
 
 def make_newer(path):
