@@ -42,7 +42,8 @@ def open_store(path: str | os.PathLike[str]) -> Store:
         problem = "is a file, not a store" if folder.exists() else "does not exist"
     raise InputError(
         f"{folder} {problem}. Make a store with: "
-        "feature-store import STORE --features FILE --labels FILE"
+        "feature-store import STORE --features FILE --labels FILE; "
+        "or from images: extract-features SOURCE STORE"
     )
 
 
