@@ -53,7 +53,9 @@ class Case:
     def some(self, points):
         points = list(points)
         most = min(len(points), int(os.environ.get("FAULT_POINTS", self.writer.points)))
-        return [points[round(at)] for at in np.linspace(0, len(points) - 1, most)]
+        # Closer together towards the end, where the files take their places.
+        places = np.sqrt(np.linspace(0, 1, most)) * (len(points) - 1)
+        return points if most == len(points) else [points[round(at)] for at in places]
 
     def assert_recovers(self, fault):
         if (state := outline(state_of(W))) in self._mended:

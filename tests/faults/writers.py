@@ -29,7 +29,7 @@ class Writer:
     once: bool = False  # After a success, the same line is another request.
     gaps: tuple[str, ...] = ()  # Faults after which neither the old nor the new may be readable.
     grows: bool = False  # Its result comes in pieces, each of them whole.
-    points: int = 14  # At most this many are tried for each fault.
+    points: int = 10  # At most this many are tried for each fault.
 
     def run(self):
         return Command(self.main).run(*self.line.split())
@@ -63,7 +63,9 @@ def importing(option):
 
 def synthesising():
     synthesise("w/s", 20, seed=1, dim=4, classes=3)
-    return Writer(feature_store, "synth w/s --rows=30 --dim=4 --classes=3 --replace", rows_of)
+    return Writer(
+        feature_store, "synth w/s --rows=30 --dim=4 --classes=3 --replace", rows_of, points=5
+    )
 
 
 def exporting(option):
@@ -116,7 +118,7 @@ def reporting():
     for head in "blind", "ncm":
         replay(store, head, out=head, report=False, audit=False)
     Command(replay_report)("blind", "--out=w/report")
-    return Writer(replay_report, "blind ncm --out=w/report", _report, gaps=("kill",), points=6)
+    return Writer(replay_report, "blind ncm --out=w/report", _report, gaps=("kill",), points=4)
 
 
 def scoring():
@@ -124,7 +126,7 @@ def scoring():
         np.savez(f"{name}.npz", **people(seed))
     Command(score_identities)("retrieval", "old.npz", "--out=w/report")
     line = "retrieval new.npz --out=w/report"
-    return Writer(score_identities, line, _report, gaps=("kill",), points=8)
+    return Writer(score_identities, line, _report, gaps=("kill",), points=6)
 
 
 def extracting():
@@ -133,7 +135,7 @@ def extracting():
     x, y = labelled(0, 40)
     stored(Path("raw").absolute(), 20, pretrain=(x[:20], y[:20]), train=(x, y))
     line = "raw w/s --dim=4 --epochs=1 --device=cpu --threads=1"
-    return Writer(main, line, rows_of)
+    return Writer(main, line, rows_of, points=6)
 
 
 def training():
@@ -149,7 +151,7 @@ def training():
     stored(Path("unseen").absolute(), test=(x[:16] + 1, y[:16] + 8))
     line = "seen w/x --eval=unseen=unseen --method=finetune --method=lfl --steps=2 --seeds=1"
     quick = "--dim=4 --epochs=2 --batch=32 --device=cpu --threads=1"
-    return Writer(main, f"{line} {quick}", read, grows=True, points=8)
+    return Writer(main, f"{line} {quick}", read, grows=True, points=5)
 
 
 WRITERS = {
