@@ -1,6 +1,5 @@
 """One head at one delay and seed: its predictions, its accuracy so far, and any failure."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ from evaluators.metrics import OnlineAccuracy
 from evaluators.protocol import Protocol
 from evaluators.scoring import Scoring
 from stream import InputError
+from stream.compiled import work_clock
 from stream.horizon import horizons
 from stream.progress import log
 
@@ -59,13 +59,13 @@ class Trial:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Counts the time, and lets the other trials go on if this one fails."""
-        started = time.perf_counter()
+        started = work_clock()
         try:
             yield
         except HeadFailure:
             log.error("%s", self.error)
         finally:
-            self.seconds += time.perf_counter() - started
+            self.seconds += work_clock() - started
 
     def failure(self, error: BaseException, doing: str) -> HeadFailure:
         self.error = (
