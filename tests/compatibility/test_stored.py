@@ -1,0 +1,102 @@
+"""What each release stored opens whole, and gives the numbers that it gave then."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from evaluators.identity.cli import main as score_main
+from evaluators.report.cli import main as report_main
+from extract.cli import main as extract_main
+from extract.continual.cli import main as train_main
+from stream import import_split, open_store
+from tests.compatibility.making import RELEASES, REPLAY, ROWS, TRAINING
+from tests.conftest import Command
+from tests.extract.pictures import assert_same, contents
+
+OF_THE_MACHINE = {"seconds", "version", "versions", "cached", "kernel", "engine", "threads"}
+
+
+@pytest.fixture(autouse=True, params=["0.1.0"])
+def _in_a_copy_of_the_release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASES / request.param, tmp_path, dirs_exist_ok=True))
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def assert_holds(now, then, where="JSON"):
+    """Fields may have been added since."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert key in now, f"{where}.{key}"
+            if key not in OF_THE_MACHINE:
+                assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(then, list):
+        for at, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{where}[{at}]")
+    else:
+        assert now == (pytest.approx(then, abs=1e-6) if isinstance(then, float) else then), where
+
+
+def test_a_store_holds_what_was_imported(feature_store):
+    found = {"/".join(key): values for key, values in contents("store").items()}
+    with np.load("given.npz") as given:
+        assert found.keys() == set(given)
+        for key, values in found.items():
+            assert values.tolist() == given[key].tolist(), key
+    feature_store("verify", "store")
+    assert_holds(json.loads(feature_store("info", "store", "--json").stdout), read("info.json"))
+
+
+def test_a_store_takes_more_rows(feature_store):
+    train = open_store("store")["train"]
+    last = {name: train.column(name)[-1:].tolist() for name in train.columns} | {"ids": ["new"]}
+    np.savez("more.npz", features=train.features[-1:], **last)
+    import_split("store", "more.npz", mode="append", **{name: f"more.npz:{name}" for name in last})
+    ids = open_store("store")["train"].column("ids").tolist()
+    assert ids[ROWS["train"] - 1 :] == ["train119", "new"]
+    feature_store("verify", "store")
+
+
+@pytest.mark.parametrize(("run", "options"), [("run", []), ("approx", ["--search=approx"])])
+def test_a_cached_graph_is_used_and_the_run_comes_out_the_same(replay_stream, run, options):
+    replay_stream("store", *REPLAY, *options, "--out=again", "--no-report")
+    now, then = read("again/summary.json"), read(f"{run}/summary.json")
+    assert now["search"]["cached"]
+    assert_holds(now, then)
+    for ours, theirs in zip(now["results"], then["results"], strict=True):
+        for split in ("online", "test"):
+            saved = np.load(f"again/{ours[split]}"), np.load(f"{run}/{theirs[split]}")
+            np.testing.assert_array_equal(*saved)
+    for name in ("a_t.csv", "ir_h.csv"):
+        assert Path("again", name).read_text() == Path(run, name).read_text()
+
+
+def test_a_run_is_reported_beside_a_new_one(replay_stream):
+    replay_stream("store", "--head=knn:k=7", "--ir=10", "--out=new", "--no-report")
+    result = Command(report_main)("run", "new", "--out=both")
+    assert "Warning" not in result.stderr  # As there would be, were the fingerprints to differ.
+    page = Path("both/report.html").read_text()
+    assert "knn:k=7" in page
+    for saved in read("run/summary.json")["results"]:
+        assert f"{saved['a_T']:.4f}" in page
+
+
+def test_a_projector_gives_the_same_features():
+    projector = "--projector=projected/projector.safetensors"
+    Command(extract_main)("store", "again", projector, "--device=cpu")
+    assert_same("again", "projected", rounding=2e-3)
+
+
+def test_an_experiment_is_scored_and_its_weights_embed_a_new_set():
+    scores = Command(score_main)("steps", "experiment", "--json").stdout
+    assert_holds(json.loads(scores), read("scores.json"))
+    Command(train_main)(*TRAINING, "--eval=again=unseen")
+    steps = sorted(Path("experiment").glob("lwf/seed-0/step-*"))
+    assert len(steps) == 2
+    for step in steps:
+        assert_same(step / "again", step / "unseen", rounding=2e-3)
