@@ -19,6 +19,7 @@ from stream.errors import InputError
 from stream.locking import claimed
 
 _DELAYS_DRAWN = 3
+_CACHED = "That graph was read from the cache: computing it takes far longer."
 _INTERVALS = (
     "Brackets are 95% intervals from a block bootstrap over the rows. ± is the deviation over "
     "seeds. Differences are paired: where one's interval holds 0, this stream does not tell the "
@@ -73,14 +74,12 @@ def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
     parts += [plot for d in _drawn_delays(board) for plot in curves.against_cost(board, d, looks)]
     searches = [e.run.summary["search"] for e in board.entries if e["kind"] == "neighbours"]
-    notes = {
-        "The first run after an install spends some of its time compiling.": True,
-        "The time of a neighbour head includes the whole of its run's search.": searches,
-        "That graph was read from the cache: computing it takes far longer.": any(
-            search["cached"] for search in searches
-        ),
-    }
-    return [*parts, " ".join(note for note, holds in notes.items() if holds)]
+    if not searches:
+        return parts
+    note = "The time of a neighbour head includes the whole of its run's search"
+    if any(search["cached"] for search in searches):
+        return [*parts, f"{note}. {_CACHED}"]
+    return [*parts, f"{note}, and the search's compiling if that run was the first."]
 
 
 def _sections(board: Board, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
