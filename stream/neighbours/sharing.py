@@ -67,7 +67,6 @@ def search_part(join: Join, passes: list[Graphs], part: int, parts: int) -> int:
         for graphs in passes
         for number, span in enumerate(graphs.spans())
     ]
-    part = part or parts
     owners = _shares([join.cost(*block) for block in blocks], parts)
     own = [block for block, owner in zip(blocks, owners, strict=True) if owner == part - 1]
     units, work = [], 0.0

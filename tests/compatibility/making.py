@@ -36,7 +36,7 @@ def _stream(rng):
             "features": (centres[codes] + rng.normal(size=(rows, 8))).astype(np.float16),
             "labels": np.array(["007", "Zürich", "a b", "東京"])[codes],
             "ids": np.char.add(split, np.arange(rows).astype(str)),
-            "times": np.sort(rng.random(rows)) * 1e9,
+            "times": 1.6e9 + np.sort(rng.random(rows)) * 1e6,
             "groups": np.arange(rows) // 3,
             "norms": 1 + rng.random(rows, np.float32),
         }

@@ -174,7 +174,7 @@ def test_parts_share_out_the_graph(store, replay_stream, searched, search):
     whole, shares = sorted(searched), []
     for part in (0, 1, 2):
         searched.clear()
-        assert f"Part {part} of 3" in replay_stream(*options, f"--part={part}/3").stdout
+        assert f"Part {part or 3} of 3" in replay_stream(*options, f"--part={part}/3").stdout
         shares.append(searched.copy())
     assert all(shares)
     assert sorted(span for share in shares for span in share) == whole
