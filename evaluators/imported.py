@@ -62,7 +62,8 @@ def _column(path: Path, names: Sequence[str] = ()) -> Source:
 
 def _part(file: InputFile, names: Sequence[str]) -> str | None:
     """True labels may lie beside the predictions, so among several parts only a name will do."""
-    parts = [n for n in file.names if not INDEX_NAME.fullmatch(n) and n not in id_names(file, [])]
+    ids = id_names(file, [])
+    parts = [n for n in file.names if not INDEX_NAME.fullmatch(n) and n not in ids]
     name = next((name for name in parts if name.lower() in names), None)
     if names and not name and len(parts) > 1:
         raise InputError(f"Which part of {file.path} holds the predictions? Name it 'prediction'.")

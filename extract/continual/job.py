@@ -112,7 +112,7 @@ def _carry_out(request: Request, pool: Executor, reader: Executor) -> None:
     experiment = Experiment(request.out, trainer, training.inputs, labels, evals, methods)
     runs = [(method, seed) for method in methods for seed in range(request.seeds)]
     number, parts = request.part
-    for method, seed in runs[(number - 1) % parts :: parts]:
+    for method, seed in runs[number - 1 :: parts]:
         experiment.run(method, seed, steps[seed])
 
 

@@ -90,7 +90,8 @@ class _Parquet(ArrayFile):
 
         if name or any(map(_is_list, self.free.values())):
             return super().features(name)
-        names = [name for name in self.free if name not in spare_names(self.names)]
+        spare = spare_names(self.names)
+        names = [name for name in self.free if name not in spare]
         for name in names:
             numbers = types.is_floating, types.is_integer, types.is_boolean
             if not any(test(self.free[name]) for test in numbers):
