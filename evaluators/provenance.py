@@ -17,9 +17,11 @@ from numpy.typing import NDArray
 from evaluators.driver.running import Job
 from evaluators.scoring import Scoring
 from stream.neighbours.digests import Digests, digest_of
-from stream.neighbours.graph import BLOCK_ROWS
 from stream.view import Segment
 
+# Saved runs hold fingerprints, so this never changes. While a graph's blocks are as long, the two
+# share their hashes.
+_HASHED_ROWS = 65_536
 _FLAGS = {"heads": "head", "delays": "delay"}
 _OF_THE_MACHINE = (
     *("threads", "memory", "scratch", "scheduler", "cache", "checkpoint", "checkpoint_every"),
@@ -71,7 +73,7 @@ class Fingerprints:
         used = learned_splits(self.job) | ({"test": len(store["test"])} if "test" in store else {})
         with ThreadPoolExecutor(resources.threads) as pool:
             digests = Digests(resources.cache, pool)
-            chains = [digests.chain(Segment(store[n], None), used[n], BLOCK_ROWS) for n in used]
+            chains = [digests.chain(Segment(store[n], None), used[n], _HASHED_ROWS) for n in used]
         return digest_of(list(used), [chain[-1] for chain in chains])
 
     def all(self) -> dict[str, str]:

@@ -1,3 +1,5 @@
+import importlib
+import pkgutil
 import signal
 from pathlib import Path
 
@@ -8,6 +10,18 @@ from evaluators.cli import main as replay_main
 from stream.cli import main as store_main
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    """Commands import lazily. A module that was first imported during a test would keep, for all
+    later tests, whatever that test had patched in the names that the module imports."""
+    for package in map(importlib.import_module, ("stream", "evaluators", "extract")):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            try:
+                importlib.import_module(module.name)
+            except ModuleNotFoundError as missing:
+                if missing.name != "triton":  # It has no build for some platforms.
+                    raise
 
 
 @pytest.fixture(scope="session")

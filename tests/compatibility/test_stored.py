@@ -76,6 +76,7 @@ def test_a_cached_graph_is_used_and_the_run_comes_out_the_same(replay_stream, ru
         assert Path("again", name).read_text() == Path(run, name).read_text()
 
 
+@pytest.mark.usefixtures("small_blocks")  # Fingerprints outlast a change in the graph's blocks.
 def test_a_run_is_reported_beside_a_new_one(replay_stream):
     replay_stream("store", "--head=knn:k=7", "--ir=10", "--out=new", "--no-report")
     result = Command(report_main)("run", "new", "--out=both")
