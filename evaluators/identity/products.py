@@ -61,7 +61,7 @@ Tile = Vnni | Avx2 | Portable
 def chosen_tile() -> Tile:
     """For the instructions that the neighbour search uses."""
     name = choose_kernel()[0]
-    return Vnni() if name == "vnni" else Avx2() if name == "avx2" else Portable()
+    return Vnni() if name == "vnni" else Portable() if name == "blas" else Avx2()
 
 
 def _products(

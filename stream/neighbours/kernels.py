@@ -12,7 +12,7 @@ from stream.neighbours.blas_filter import BlasFilter
 from stream.neighbours.frame import Frame
 from stream.neighbours.int8_filter import Int8Filter
 from stream.neighbours.operands import Memory, Queries
-from stream.neighbours.register_tile import Avx2, Vnni
+from stream.neighbours.register_tile import Avx2, Avx512, Vnni
 
 KERNEL_VARIABLE = "REPLAY_STREAM_KERNEL"
 
@@ -43,6 +43,8 @@ def available_kernels() -> dict[str, Filter]:
     kernels: dict[str, Filter] = {}
     if "+avx512vnni" in features and "+avx512bw" in features:
         kernels["vnni"] = Int8Filter(Vnni())
+    if "+avx512bw" in features:
+        kernels["avx512"] = Int8Filter(Avx512())
     if "+avx2" in features:
         kernels["avx2"] = Int8Filter(Avx2())
     return kernels | {"blas": BlasFilter()}

@@ -12,9 +12,9 @@ Layout. A panel is (dim / 4, rows, 4) unsigned bytes, each a code plus 128, so t
 four columns of consecutive rows. A group of queries is (dim / 4, 6, 4) signed bytes. The
 accumulators start at -128 * sum(code_q), which takes the 128 back out. The output is a bit a pair.
 
-AVX2 multiplies bytes into 16-bit sums. Widening each sum would halve the speed, so they are added
-up in 16 bits, wrapping freely, over a run of columns. The wrapped sum is the true one whenever that
-fits, and `codes` keeps each run's length under sqrt(32767), so it always does.
+Without VNNI, bytes multiply into 16-bit sums. Widening each would halve the speed, so they are
+added up in 16 bits, wrapping freely, over a run of columns. The wrapped sum is the true one
+whenever that fits, and `codes` keeps each run's length under sqrt(32767), so it always does.
 """
 
 from typing import Any, NamedTuple
@@ -52,6 +52,29 @@ class Avx2(NamedTuple):
         return e.call("llvm.x86.avx2.pmadd.wd", sums.type, e.b.bitcast(sums, words), words(1))
 
 
+class Avx512(NamedTuple):
+    """AVX2's arithmetic on 6 x 64 pairs, in 24 accumulators."""
+
+    rows: int = 64
+    lanes: int = 16
+    sums_per_lane: int = 2
+    run: int = 256
+    largest_query_code: int = 63
+    survivor_cost: int = 11
+
+    @staticmethod
+    def accumulate(e: Emitter, sums: Value, unsigned: Value, signed: Value) -> Value:
+        octets, words = ir.VectorType(I8, 64), ir.VectorType(I16, 32)
+        operands = e.b.bitcast(unsigned, octets), e.b.bitcast(signed, octets)
+        products = e.call("llvm.x86.avx512.pmaddubs.w.512", words, *operands)
+        return e.b.bitcast(e.b.add(e.b.bitcast(sums, words), products), sums.type)
+
+    @staticmethod
+    def widen(e: Emitter, sums: Value) -> Value:
+        words = ir.VectorType(I16, 32)
+        return e.call("llvm.x86.avx512.pmaddw.d.512", sums.type, e.b.bitcast(sums, words), words(1))
+
+
 class Vnni(NamedTuple):
     """6 x 64 pairs in 24 accumulators."""
 
@@ -71,7 +94,7 @@ class Vnni(NamedTuple):
         return sums
 
 
-Tile = Avx2 | Vnni
+Tile = Avx2 | Avx512 | Vnni
 
 
 class _TileEmitter(Emitter):

@@ -21,7 +21,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from stream.neighbours.llvm import F32, I16, I32, I64, Emitter, Value
-from stream.neighbours.register_tile import QUERIES, Avx2, Vnni
+from stream.neighbours.register_tile import QUERIES, Tile
 
 PANEL = 64
 START, SCALE, HALF = range(3)
@@ -46,7 +46,7 @@ class Portable(NamedTuple):
         return b.bitcast(b.add(b.bitcast(sums, words), b.add(low, high)), sums.type)
 
 
-GapTile = Vnni | Avx2 | Portable
+GapTile = Tile | Portable
 
 
 class _GapEmitter(Emitter):

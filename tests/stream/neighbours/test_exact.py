@@ -18,7 +18,7 @@ from tests.streams import KINDS, features
 KERNELS = available_kernels() | {"emulated vnni": Int8Filter(EmulatedVnni())}
 
 
-@pytest.fixture(params=["vnni", "avx2", "blas", "emulated vnni"])
+@pytest.fixture(params=["vnni", "avx512", "avx2", "blas", "emulated vnni"])
 def kernel(request):
     if request.param not in KERNELS:
         pytest.skip(f"this CPU cannot run the {request.param} kernel")

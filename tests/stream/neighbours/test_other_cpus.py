@@ -49,7 +49,7 @@ def python(program, *arguments, **settings):
 def test_the_vnni_kernel_compiles_to_loops_that_stay_in_registers():
     features = "+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
     output = python(COMPILE_VNNI, NUMBA_CPU_NAME="cascadelake", NUMBA_CPU_FEATURES=features)
-    assert output.startswith("vnni avx2 blas")
+    assert output.startswith("vnni avx512 avx2 blas")
     loops = [block for block in re.split(r"\n\.LBB\w+:", output) if "vpdpbusd" in block]
     assert loops
     for loop in loops:
