@@ -12,7 +12,7 @@ NAMES = np.array(["ant", "bee", "cat", "[red]", "=1"])[Y]
 
 
 @pytest.fixture(autouse=True)
-def _store(tmp_path):
+def _store(tmp_path, plots):
     train = {"features": X[:300], "labels": NAMES[:300], "times": np.arange(300)}
     test = {"features": X[300:], "labels": NAMES[300:], "times": np.arange(40) * 10}
     stored(tmp_path / "s", train=train, test=test)

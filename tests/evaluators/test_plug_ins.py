@@ -146,7 +146,7 @@ def test_a_slow_head_is_announced_early(monkeypatch, caplog):
 
 
 @pytest.fixture
-def cli(replay_stream, tmp_path):
+def cli(replay_stream, tmp_path, plots):
     shutil.copy(e.__file__, tmp_path / "mine.py")
     stored(tmp_path / "s", train=(X, Y), test=labelled(1, 9))
     return replay_stream

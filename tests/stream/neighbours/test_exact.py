@@ -16,6 +16,7 @@ from tests.stream.neighbours.emulation import EmulatedVnni
 from tests.streams import KINDS, features
 
 KERNELS = available_kernels() | {"emulated vnni": Int8Filter(EmulatedVnni())}
+PLAIN = {}  # The plain loop is the slow part, and every kernel meets the same cases.
 
 
 @pytest.fixture(params=["vnni", "avx512", "avx2", "blas", "emulated vnni"])
@@ -60,7 +61,9 @@ def test_equals_a_plain_loop(kernel, kind, metric, monkeypatch):
             elif case % 3 == 2:
                 patch.setattr(exact, "_PAIRS_WORTH_NARROWING", 1)
             found, apart = search(x, horizons, k, metric, kernel, tiling, 1 + case % 4)
-        expected, expected_apart = reference.graph(x, x, horizons, k, metric)
+        if (key := (kind, metric, dim)) not in PLAIN:
+            PLAIN[key] = reference.graph(x, x, horizons, k, metric)
+        expected, expected_apart = PLAIN[key]
         if (kind, metric) == ("far", "cosine"):
             # Angles so small that float64 rounding orders them: compare with ranking every row.
             expected = search(x, horizons, rows + k, metric, kernel, tiling)[0][:, :k]
