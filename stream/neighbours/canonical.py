@@ -113,7 +113,10 @@ def merged(
     best: NDArray[np.uint64], rows: NDArray[np.int32], distances: NDArray[np.float32]
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """As `ranked`, of keys (n, k) together with neighbours (n, k). One in both counts once."""
-    others = distances.view(np.uint32).astype(np.uint64) << np.uint64(32) | rows.view(np.uint32)
-    keys = np.sort(np.hstack([best, others]), axis=1)
+    rows, distances = rows.copy(), distances.copy()
+    new = np.flatnonzero(best.min(axis=1) < NO_NEIGHBOUR)
+    others = distances[new].view(np.uint32).astype(np.uint64) << np.uint64(32)
+    keys = np.sort(np.hstack([best[new], others | rows[new].view(np.uint32)]), axis=1)
     keys[:, 1:][keys[:, 1:] == keys[:, :-1]] = NO_NEIGHBOUR
-    return ranked(keys, best.shape[1])
+    rows[new], distances[new] = ranked(keys, best.shape[1])
+    return rows, distances

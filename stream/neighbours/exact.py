@@ -5,7 +5,7 @@ the block. Encoding again for every block costs a few percent and keeps nothing 
 stream. Each thread takes a chunk of queries, so no two threads write to the same heap.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,7 +16,14 @@ from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
 from stream.neighbours.canonical import merged, ranked
-from stream.neighbours.frame import Frame, cheapest_basis, frame_around, narrowed, placed
+from stream.neighbours.frame import (
+    Frame,
+    cheapest_basis,
+    frame_around,
+    narrowed,
+    placed,
+    unrounded_gaps,
+)
 from stream.neighbours.kernels import Filter
 from stream.neighbours.operands import (
     Memory,
@@ -33,7 +40,7 @@ from stream.view import View, read_only
 
 _SAMPLED_QUERIES, _SAMPLED_MEMORY = 512, 2048
 _PAIRS_WORTH_NARROWING = 2**26
-_BAND_WORTH_NARROWING = 8192
+Fit = tuple[Frame, NDArray[np.float32] | None]  # With the basis that narrows it, if one pays.
 
 
 class Exact(Protocol):
@@ -57,6 +64,9 @@ class Known(NamedTuple):
 
     starts: NDArray[np.int64]
     block: Block
+
+    def at(self, part: slice) -> "Known":
+        return Known(self.starts[part], self.block.at(part))
 
 
 @dataclass(frozen=True)
@@ -82,33 +92,36 @@ class ExactSearch:
     cosine: bool
     kernel: Filter
     tiling: Tiling
-    pool: Executor
+    pool: Executor | None  # Without one, the calling thread does all the work.
 
-    def _memory_sample(self, stop: int) -> NDArray[np.float32]:
-        """Short runs from all over the first `stop` rows, where the scaler can start cheaply."""
-        starts = range(0, stop, CHECKPOINT_ROWS)
+    def _memory_sample(self, first: int, stop: int) -> NDArray[np.float32]:
+        """Short runs from all over these rows, where the scaler can start cheaply."""
+        starts = range(first - first % CHECKPOINT_ROWS, stop, CHECKPOINT_ROWS)
         starts = starts[:: -(-len(starts) // 32)]
         length = _SAMPLED_MEMORY // len(starts)
         runs = [self.memory.read(start, min(start + length, stop)) for start in starts]
         return read_only(np.concatenate(runs))
 
-    def _fit(
+    def fit(
         self, values: NDArray[np.float32], horizons: NDArray[np.int64], known: Known | None
-    ) -> tuple[Frame, NDArray[np.float32] | None]:
-        """The frame for these queries, and the basis that narrows it, if one pays."""
-        sample = read_only(values[:: max(1, len(values) // _SAMPLED_QUERIES)].copy())
+    ) -> Fit:
+        """The frame for these queries."""
+        some = slice(None, None, max(1, len(values) // _SAMPLED_QUERIES))
+        sample = read_only(values[some].copy())
         frame = frame_around(sample, weights_of(sample, self.cosine), self.cosine)
-        narrow_band = known and (horizons - known.starts).mean() < _BAND_WORTH_NARROWING
-        if narrow_band or horizons.sum() < _PAIRS_WORTH_NARROWING:
+        starts = known.starts if known else np.zeros(1, np.int64)
+        seen = horizons - starts
+        if seen.sum() < _PAIRS_WORTH_NARROWING:
             return frame, None
         queries, memory = (
             placed(rows, weights_of(rows, self.cosine), frame)[0]
-            for rows in (sample, self._memory_sample(int(horizons.max())))
+            for rows in (sample, self._memory_sample(int(starts[0]), int(horizons.max())))
         )
+        furthest = known.block.distances[some, -1] if known else np.full(len(sample), np.inf, "f")
         # Limits start high, so on average they admit about twice the final k rows.
-        share = 2 * self.k / float(horizons.mean())
+        share, limits = 2 * self.k / float(seen.mean()), unrounded_gaps(furthest, frame)
         cost = self.kernel.survivor_cost * values.shape[1]
-        return frame, cheapest_basis(queries, memory, share, cost)
+        return frame, cheapest_basis(queries, memory, share, limits, cost)
 
     def _chunks(self, starts: NDArray[np.int64]) -> list[slice]:
         """A chunk's queries all start in the same tile."""
@@ -123,14 +136,16 @@ class ExactSearch:
         horizons: NDArray[np.int64],
         advance: Callable[[int], None],
         known: Known | None = None,
+        fit: Fit | None = None,
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Queries (n, d) -> neighbours (n, k) and distances (n, k); -1 and inf where none.
 
         `advance` is told how many pairs have been searched since it was last called. Tiles that
         end before a query's start are not searched, and `known` stands in for them.
         """
-        kernel, tiling, pool = self.kernel, self.tiling, self.pool
-        frame, basis = self._fit(values, horizons, known)
+        kernel, tiling = self.kernel, self.tiling
+        each: Callable[..., Iterator[Any]] = self.pool.map if self.pool else map
+        frame, basis = fit or self.fit(values, horizons, known)
         starts = known.starts if known else np.zeros(len(values), np.int64)
         starts, stop = starts // tiling.tile_rows * tiling.tile_rows, int(horizons.max())
         parts = self._chunks(starts)
@@ -158,15 +173,15 @@ class ExactSearch:
             best = chunk[0].best
             return merged(best, *known.block.at(part)) if known else ranked(best)
 
-        chunks = list(pool.map(chunk_of, parts))
+        chunks: list[tuple[Queries, Any]] = list(each(chunk_of, parts))
         firsts = range(int(starts[0]), stop, tiling.tile_rows)[::-1]
         searched = 0
         for wave in range(0, len(firsts), tiling.tiles_at_once):
-            tiles = list(pool.map(tile_from, firsts[wave : wave + tiling.tiles_at_once]))
+            tiles = list(each(tile_from, firsts[wave : wave + tiling.tiles_at_once]))
             # Late chunks see the most rows: starting with them evens out the threads.
-            list(pool.map(scan, range(len(chunks))[::-1], [tiles] * len(chunks)))
+            list(each(scan, range(len(chunks))[::-1], [tiles] * len(chunks)))
             pairs = int(np.maximum(horizons - tiles[-1][0].first, 0).sum())
             advance(pairs - searched)
             searched = pairs
-        rows, distances = zip(*pool.map(result, parts, chunks), strict=True)
+        rows, distances = zip(*each(result, parts, chunks), strict=True)
         return np.concatenate(rows), np.concatenate(distances)

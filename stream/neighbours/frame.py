@@ -121,21 +121,29 @@ def _principal_directions(rows: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def cheapest_basis(
-    queries: NDArray[np.float32], memory: NDArray[np.float32], share: float, survivor_cost: float
+    queries: NDArray[np.float32],
+    memory: NDArray[np.float32],
+    share: float,
+    limits: NDArray[np.float64],
+    survivor_cost: float,
 ) -> NDArray[np.float32] | None:
     """The narrowing that makes a search cheapest, or None for the full width.
 
     Judged on placed samples of `queries` (n, d) and `memory` (m, d), where a query's neighbours
-    are its nearest `share` of memory, and a survivor costs as much as `survivor_cost` columns.
+    are its nearest `share` of memory, with gaps up to its limit (n,). A survivor costs as much as
+    `survivor_cost` columns.
     """
     dim = queries.shape[1]
     directions = _principal_directions(np.concatenate([queries[1::2], memory[1::2]]))
-    queries, memory = queries[:: 2 * max(1, len(queries) // 128)], memory[::2]
+    step = 2 * max(1, len(queries) // 128)
+    queries, limits, memory = queries[::step], limits[::step], memory[::2]
     query_lengths, row_lengths = (np.square(x).sum(axis=1) for x in (queries, memory))
     scores = queries @ memory.T - row_lengths / 2
     # Never the very nearest, which may be the query itself.
     rank = min(max(2, round(share * len(memory))), len(memory))
     floors = np.partition(scores, -rank, axis=1)[:, [-rank]]
+    floors = np.maximum(floors, (query_lengths / 2 - limits)[:, None])
+    neighbours = (scores >= floors).mean()
     q, m = queries @ directions, memory @ directions
 
     def cost(width: int) -> float:
@@ -144,7 +152,7 @@ def cheapest_basis(
             for x, lengths in ((q, query_lengths), (m, row_lengths))
         ]
         upper = q[:, : width - 1] @ m[:, : width - 1].T + np.outer(*rests) - row_lengths / 2
-        return width + survivor_cost * float((upper >= floors).mean() - rank / len(memory))
+        return width + survivor_cost * float((upper >= floors).mean() - neighbours)
 
     costs = {width: cost(width) for width in _WIDTHS if width < dim}
     width = min(costs, key=costs.__getitem__, default=dim)

@@ -3,7 +3,6 @@
 Nothing here or below it can reach a label.
 """
 
-import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
+from stream.compiled import work_clock
 from stream.errors import InputError
 from stream.inputs import Inputs
 from stream.neighbours import graph as sizes
@@ -80,9 +80,9 @@ class Join:
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        started = time.perf_counter()
+        started = work_clock()
         yield
-        self.seconds += time.perf_counter() - started
+        self.seconds += work_clock() - started
 
     @contextmanager
     def searching(self) -> Iterator[None]:

@@ -48,6 +48,19 @@ def _by_tile(
     return bounds[:-1], pairs
 
 
+@compiled
+def _by_row(pairs: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A tile's pairs, so that each of its rows is fetched once."""
+    places, ordered = np.zeros(_TILE + 1, np.int64), np.empty_like(pairs)
+    for pair in pairs:
+        places[1:][pair >> _SHIFT] += 1
+    places = np.cumsum(places)
+    for pair in pairs:
+        ordered[places[pair >> _SHIFT]] = pair
+        places[pair >> _SHIFT] += 1
+    return ordered
+
+
 @compiled_bare
 def _measure(
     queries: Weighted,
@@ -62,8 +75,9 @@ def _measure(
     for i in range(len(pairs)):
         ahead = pairs[min(i + _AHEAD, len(pairs) - 1)]
         prefetch_row(q_values, np.uint32(ahead) // each)
-        prefetch_row(m_values, ahead >> _SHIFT)
         q, m = np.uint32(pairs[i]) // each, pairs[i] >> _SHIFT
+        if ahead >> _SHIFT != m:
+            prefetch_row(m_values, ahead >> _SHIFT)
         if cosine:
             distance = cosine_distance(dot(q_values, q, m_values, m), q_weights[q], m_weights[m])
         else:
@@ -120,7 +134,7 @@ def rescored(
             values = memory.read(index * _TILE, min((index + 1) * _TILE, stop))
             tile = values, weights_of(values, cosine)
             for pairs, out in zip(shares, distances, strict=True):
-                _measure(weighted, tile, cosine, pairs, length, out.reshape(-1))
+                _measure(weighted, tile, cosine, _by_row(pairs), length, out.reshape(-1))
 
     list(pool.map(measure, range(-(-stop // _TILE))))
     work.clear()

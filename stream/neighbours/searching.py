@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.neighbours.bands import searched_bands
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import Exact, ExactSearch, Known, Tiling
 from stream.neighbours.kernels import choose_kernel
@@ -18,6 +19,7 @@ Advance = Callable[[float], None]
 Horizons = Callable[[int, int], NDArray[np.int64]]
 _LONGEST_PASS = 65_536
 _BAND_ON_CPU = 8192  # Beside a device, a wider band is quicker searched afresh.
+_BAND_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -109,15 +111,15 @@ class ExactJoin:
     def completed(
         self, values: NDArray[np.float32], horizons: NDArray[np.int64], known: Known, tile: int = 0
     ) -> Block:
-        """`known`, and the rows from its starts on. Given `tile`, starts are multiples of it."""
-        found, step = [], min(self.batch_rows(0, 1), 16_384 if tile else _LONGEST_PASS)
+        """`known`, and the rows from its starts on. A `tile` suits queries whose narrow bands
+        overlap, and each band then begins at a multiple of it."""
+        if tile:
+            search = self._cpu.search(values, self.k)
+            return searched_bands(search, values, horizons, known, tile, self.place)
+        found, step = [], self.batch_rows(0, 1)
         for first in range(0, len(values), step):
             part = slice(first, first + step)
-            search = self._cpu.search(values[part], self.k)
-            if tile:
-                at_once = search.tiling.tiles_at_once * search.tiling.tile_rows // tile
-                search = replace(search, tiling=Tiling(tile, max(1, at_once), tile))
-            own = Known(known.starts[part], known.block.at(part))
+            search, own = self._cpu.search(values[part], self.k), known.at(part)
             found.append(Block(*search(values[part], horizons[part], lambda _: None, own)))
         return joined_blocks(found)
 
@@ -133,8 +135,9 @@ class ExactJoin:
             for limits in queries.horizons[1:]:
                 horizons = limits(first, last)
                 band = horizons - before
-                if self.engine is self._cpu or band.max() <= _BAND_ON_CPU:
-                    blocks.append(self.completed(values, horizons, Known(before, blocks[-1])))
+                narrow, known = band.max() <= _BAND_ON_CPU, Known(before, blocks[-1])
+                if narrow or self.engine is self._cpu:
+                    blocks.append(self.completed(values, horizons, known, _BAND_TILE * narrow))
                 else:
                     blocks.append(self.engine(values, horizons, self.k))
                 advance(float(band.sum()))

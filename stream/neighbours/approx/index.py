@@ -5,13 +5,14 @@ another. Where the volumes end changes no result.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.lists import TERMS, Coded, Lists, packed, records_of
+from stream.neighbours.approx.lists import TERMS, Coded, Lists, joined, packed, records_of
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
@@ -21,8 +22,12 @@ from stream.scaler import CHECKPOINT_ROWS
 from stream.scratch import Scratch
 from stream.view import View
 
-_ROWS_PER_TASK = 2048
+_ROWS_PER_TASK, _ROWS_IN_CACHE = 2048, 256
+_FEWEST_QUERIES, _MOST_QUERIES = 8192, 32_768  # Of a task, ...
+_SHARING = 512  # ... so that up to this many share the reading of each list.
 _OVERSIZED = 8  # Times the mean list.
+
+_Volume = tuple[int, int, Lists]  # With the rows at which it starts and stops.
 
 
 class Index(Protocol):
@@ -74,7 +79,7 @@ class ListIndex:
         # The open volume is held twice: in time order, and in lists.
         room = place.index_bytes // (2 * bytes_per_row(partition.sketcher.width))
         self._volume_rows = max(1, room)
-        self._closed: list[tuple[int, int, Lists]] = []
+        self._closed: list[_Volume] = []
         self._open: list[Coded] = []
         self._first = self._rows = 0
 
@@ -85,6 +90,15 @@ class ListIndex:
     def _read(self, start: int, stop: int) -> Coded:
         sketches, places = self._partition.sketched(self._memory.read(start, stop))
         return self._coded(start, sketches, self._partition.centres.assigned(places))
+
+    def _sketched(self, queries: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Again for each volume, which costs less than the memory to keep a batch's sketches."""
+        sketcher = self._partition.sketcher
+        values = np.empty((len(queries), sketcher.width), np.float32)
+        for first in range(0, len(queries), _ROWS_IN_CACHE):
+            part = slice(first, first + _ROWS_IN_CACHE)
+            values[part] = sketcher(queries[part]).values
+        return values
 
     def _add(self, parts: list[Coded]) -> None:
         """Rows that follow the last ones. The open volume is packed when a search needs it."""
@@ -104,7 +118,7 @@ class ListIndex:
 
     def _packed(self, scratch: Scratch | None = None) -> Lists:
         partition = self._partition
-        self._open = [Coded(*map(np.concatenate, zip(*self._open, strict=True)))]
+        self._open = [joined(self._open, self._place.pool)]
         self._open = [_without_copies(self._open[0], len(partition.centres), partition.length)]
         lists = packed(self._open[0], partition.means, self._place.pool)
         return _on_disk(lists, scratch) if scratch else lists
@@ -112,8 +126,10 @@ class ListIndex:
     def _chunks(self, queries: int) -> list[slice]:
         """Large enough for several queries to share a list, and few enough to fit in memory."""
         partition, threads = self._partition, self._place.threads
-        each = 16 * partition.length + 8 * partition.probes + 600
-        size = min(max(8192, 4 * len(partition.centres)), self._place.task_bytes // each)
+        each = 16 * partition.length + 8 * partition.probes + 4 * partition.sketcher.width + 600
+        lists = len(partition.centres)
+        size = min(_SHARING * lists // partition.probes, _MOST_QUERIES)
+        size = min(max(size, _FEWEST_QUERIES, 4 * lists), self._place.task_bytes // each)
         size = -(-queries // (threads * -(-queries // (threads * size))))
         return [slice(first, first + size) for first in range(0, queries, size)]
 
@@ -127,42 +143,42 @@ class ListIndex:
         partition, pool, count = self._partition, self._place.pool, len(queries)
         self._read_up_to(int(cuts[-1][-1]) if first is None else first)
         joining = first == self._rows
-        values = np.empty((count, partition.sketcher.width), np.float32)
         probes = np.empty((count, partition.probes), np.int32)
         kept = np.empty((count, partition.length), np.uint64)
+        found = [np.full(kept.shape, -1, np.int32) for _ in cuts]
 
         def prepare(start: int) -> list[Coded]:
             part = slice(start, start + _ROWS_PER_TASK)
             sketches, places = partition.sketched(queries[part])
-            values[part], probes[part], kept[part] = (
-                sketches.values,
-                partition.probed(places),
-                EMPTY,
-            )
+            probes[part], kept[part] = partition.probed(places), EMPTY
             if first is None or not joining:
                 return []
             return [self._coded(first + start, sketches, probes[part, 0].copy())]
 
-        def search(lists: Lists, everyone: Probing, part: slice) -> None:
+        def search(volume: _Volume, part: slice) -> float:
+            """Returns how many pairs of query and row this settles."""
+            start, stop, lists = volume
+            seen = cuts[-1][part].clip(start, stop) - start
+            if not seen.any():
+                return 0
+            values = self._sketched(queries[part])
             # The nearest lists go first, so that few rows of the others survive.
             phases = np.split(probes[part], [max(1, partition.probes // 16)], axis=1)
-            scan(self._tile, lists, Probing._make(a[part] for a in everyone), phases, kept[part])
+            begins = np.zeros(len(values), np.int64)
+            for limits, rows in zip(cuts, found, strict=True):
+                ends = limits[part]
+                if (ends.clip(start, stop) > begins.clip(start, stop)).any():
+                    scan(self._tile, lists, Probing(values, begins, ends), phases, kept[part])
+                # Where a cut is before this volume, the shortlist has already moved on.
+                rows[part][ends > start] = rows_of(kept[part][ends > start])
+                begins = ends
+            return float(seen.sum())
 
         for own in pool.map(prepare, range(0, count, _ROWS_PER_TASK)):
             self._add(own)
         self._read_up_to(int(cuts[-1][-1]))
         volumes = self._closed + ([(self._first, self._rows, self._packed())] if self._open else [])
-        found, begins, chunks = [], np.zeros(count, np.int64), self._chunks(count)
-        for ends in cuts:
-            for start, stop, lists in volumes:
-                rows = ends.clip(start, stop) - begins.clip(start, stop)
-                active = [part for part in chunks if rows[part].any()]
-                jobs = [
-                    pool.submit(search, lists, Probing(values, begins, ends), p) for p in active
-                ]
-                for part, job in zip(active, jobs, strict=True):
-                    job.result()
-                    advance(float(rows[part].sum() / cuts[-1].sum()))
-            found.append(rows_of(kept))
-            begins = ends
+        for volume in volumes:
+            for pairs in pool.map(partial(search, volume), self._chunks(count)):
+                advance(pairs / max(1, int(cuts[-1].sum())))
         return found

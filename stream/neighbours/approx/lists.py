@@ -24,6 +24,21 @@ class Coded(NamedTuple):
     rows: NDArray[np.int32]  # (n,)
 
 
+def joined(parts: list[Coded], pool: Executor) -> Coded:
+    """By all threads, since first touching the memory is the slow part."""
+    if len(parts) == 1:
+        return parts[0]
+    edges = np.cumsum([0, *(len(part.rows) for part in parts)])
+    whole = Coded._make(np.empty((edges[-1], *a.shape[1:]), a.dtype) for a in parts[0])
+
+    def copy(part: Coded, start: int, stop: int) -> None:
+        for out, column in zip(whole, part, strict=True):
+            out[start:stop] = column
+
+    list(pool.map(copy, parts, edges, edges[1:]))
+    return whole
+
+
 class Lists(NamedTuple):
     """Each list is whole panels, its rows in time order."""
 

@@ -39,7 +39,11 @@ class Partition:
     def sketched(self, values: NDArray[np.float32]) -> tuple[Sketches, NDArray[np.float32]]:
         """Rows (n, d) -> their sketches, and the columns that place them."""
         sketches, width = self.sketcher(values), self.placer.width
-        if self.evened or self.sketcher.basis is None or self.sketcher.width < width:
+        if self.sketcher.basis is None:
+            whole = sketches.values
+            narrow = self.placer.basis is not None
+            return sketches, self.placer.projected(whole.copy())[0] if narrow else whole
+        if self.evened or self.sketcher.width < width:
             return sketches, self.placer(values).values
         return sketches, np.ascontiguousarray(sketches.values[:, :width])
 

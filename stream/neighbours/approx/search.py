@@ -82,7 +82,7 @@ class ApproxJoin:
         return self._fitted
 
     def _bytes_per_query(self, partition: Partition, graphs: int) -> int:
-        searching = 4 * (partition.sketcher.width + partition.probes + 2 * partition.length)
+        searching = 4 * (partition.probes + 2 * partition.length)
         each = 4 * self._exact.dim + max(searching, 12 * partition.length) + 64
         return each + graphs * (8 * partition.length + 24 * self._k + 16)
 

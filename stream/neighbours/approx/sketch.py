@@ -101,11 +101,19 @@ class Sketcher:
         # Under cosine a zero row is as far from all as a perpendicular one.
         extras = np.where(weights == 0, min(self.frame.zoom, _LARGEST) ** 2 / 2, 0)
         if self.basis is not None:
-            longest = _longest(len(self.basis))
-            lengths = _to_integers(rows, longest)
-            rows = rows @ self.basis
-            extras += self.rest_weight * _restore(rows, lengths, longest)
+            rows, rests = self.projected(rows)
+            extras += self.rest_weight * rests
         return Sketches(rows, extras.astype(np.float32))
+
+    def projected(
+        self, whole: NDArray[np.float32]
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Sketches of all columns, which are overwritten -> short ones, and what each has lost."""
+        assert self.basis is not None
+        longest = _longest(len(self.basis))
+        lengths = _to_integers(whole, longest)
+        rows = whole @ self.basis
+        return rows, _restore(rows, lengths, longest)
 
 
 def principal_basis(sample: NDArray[np.float32], frame: Frame, width: int) -> NDArray[np.float32]:
