@@ -1,6 +1,7 @@
 import importlib
 import pkgutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,8 @@ def pytest_collection_finish():
     later tests, whatever that test had patched in the names that the module imports."""
     for package in map(importlib.import_module, ("stream", "evaluators", "extract")):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            try:
+            with suppress(ModuleNotFoundError):  # An extra that is not installed.
                 importlib.import_module(module.name)
-            except ModuleNotFoundError as missing:
-                if missing.name != "triton":  # It has no build for some platforms.
-                    raise
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """What each release stored opens whole, and gives the numbers that it gave then."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from evaluators import replay
 from evaluators.identity.cli import main as score_main
 from evaluators.report.cli import main as report_main
 from extract.cli import main as extract_main
 from extract.continual.cli import main as train_main
-from stream import import_split, open_store
+from stream import from_arrays, import_split, open_store
 from tests.compatibility.making import RELEASES, REPLAY, ROWS, TRAINING
 from tests.conftest import Command
 from tests.extract.pictures import assert_same, contents
@@ -76,7 +78,6 @@ def test_a_cached_graph_is_used_and_the_run_comes_out_the_same(replay_stream, ru
         assert Path("again", name).read_text() == Path(run, name).read_text()
 
 
-@pytest.mark.usefixtures("small_blocks")  # Fingerprints outlast a change in the graph's blocks.
 def test_a_run_is_reported_beside_a_new_one(replay_stream):
     replay_stream("store", "--head=knn:k=7", "--ir=10", "--out=new", "--no-report")
     result = Command(report_main)("run", "new", "--out=both")
@@ -85,6 +86,20 @@ def test_a_run_is_reported_beside_a_new_one(replay_stream):
     assert "knn:k=7" in page
     for saved in read("run/summary.json")["results"]:
         assert f"{saved['a_T']:.4f}" in page
+
+
+def test_the_fingerprint_of_a_stream_of_several_blocks_is_the_released_one():
+    def digest(content):
+        plain = content if isinstance(content, bytes) else json.dumps(content).encode()
+        return hashlib.sha256(plain).hexdigest()[:32]
+
+    x, chain = np.arange(70_000, dtype=np.float32)[:, None], ""
+    for block in np.split(x, [65_536]):
+        chain = digest([chain, [digest(b"float32 1 " + block.tobytes())]])
+    replay(from_arrays(x, np.zeros(len(x), int)), "blind", out="long", report=False)
+    assert read("long/summary.json")["data"]["fingerprints"]["features"] == digest(
+        [["train"], [chain]]
+    )
 
 
 def test_a_projector_gives_the_same_features():
