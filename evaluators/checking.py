@@ -14,7 +14,7 @@ from evaluators.heads.interface import Replaying
 from evaluators.protocol import resolve_protocol
 from stream import InputError, from_arrays
 from stream.errors import whole_number
-from stream.progress import log
+from stream.runtime.progress import log
 
 if TYPE_CHECKING:
     from evaluators.driver.trial import Trial
@@ -84,7 +84,7 @@ class _Wrapped:
 
 def _wrapped(plan: "Plan", wrap: Callable[[Call], Call]) -> "Plan":
     from evaluators.heads.interface import Neighbours
-    from stream.view import read_only
+    from stream.rows import read_only
 
     def build(seed: int) -> Any:
         head = plan.build(seed)

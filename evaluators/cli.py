@@ -9,8 +9,8 @@ from evaluators import replay
 from evaluators.protocol import METRICS, PRESETS, SCALES, SCORES
 from evaluators.search_options import search_options
 from evaluators.table import show
-from stream.progress import log
-from stream.terminal import part_of, reporting
+from stream.runtime.progress import log
+from stream.runtime.terminal import part_of, reporting
 
 
 def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -> None:

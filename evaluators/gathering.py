@@ -17,7 +17,7 @@ from evaluators.protocol import departures
 from evaluators.provenance import Fingerprints, versions
 from evaluators.results import Result, Run, differences, over_seeds
 from evaluators.setting_up import Setup, audited_batch, head_departures
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.summary import is_synthetic
 
 _Line = tuple[list[Trial], dict[str, Any] | None]  # A trial for each seed, and how it was tuned.

@@ -18,7 +18,7 @@ from stream import InputError
 from stream.importers.formats import open_input
 from stream.importers.matching import Ids, column_by_ids, id_names
 from stream.importers.source import INDEX_NAME, NO_HINTS, InputFile, Source
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.columns import coded
 from stream.store.model import Split, where
 

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from evaluators.driver.running import Job
 from evaluators.scoring import Scoring
-from stream.neighbours.digests import Digests, digest_of
-from stream.view import Segment
+from stream.neighbours.digests import Digests
+from stream.runtime.hashing import digest_of
+from stream.store.views import segment_of
 
 # Saved runs hold fingerprints, so this never changes. While a graph's blocks are as long, the two
 # share their hashes.
@@ -73,7 +74,7 @@ class Fingerprints:
         used = learned_splits(self.job) | ({"test": len(store["test"])} if "test" in store else {})
         with ThreadPoolExecutor(resources.threads) as pool:
             digests = Digests(resources.cache, pool)
-            chains = [digests.chain(Segment(store[n], None), used[n], _HASHED_ROWS) for n in used]
+            chains = [digests.chain(segment_of(store[n]), used[n], _HASHED_ROWS) for n in used]
         return digest_of(list(used), [chain[-1] for chain in chains])
 
     def all(self) -> dict[str, str]:

@@ -12,11 +12,9 @@ import numpy as np
 
 from evaluators.report.folder import check_ours, check_page, report_paths
 from evaluators.results import Curve, Result, Run
-from stream.atomic import replacing_together
-from stream.cells import as_text_cell
 from stream.errors import InputError
-from stream.formats import json_digest, write_arrays, write_npy
-from stream.locking import claimed
+from stream.runtime.atomic import claimed, replacing_together
+from stream.runtime.formats import as_text_cell, json_digest, write_arrays, write_npy
 
 FORMAT = 1
 SUMMARY, COUNTS = "summary.json", "counts.npz"

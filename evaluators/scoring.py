@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from evaluators.protocol import Protocol
 from stream import InputError, Store
-from stream.compiled import compiled
 from stream.horizon import horizon
-from stream.scratch import Scratch
+from stream.runtime.compiler import compiled
+from stream.runtime.scratch import Scratch
 from stream.store.model import coded_into, where
 
 

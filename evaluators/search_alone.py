@@ -14,9 +14,9 @@ from stream.neighbours import engines
 from stream.neighbours.estimates import estimate
 from stream.neighbours.sharing import search_part
 from stream.neighbours.workplace import thread_pool
-from stream.progress import log
-from stream.scratch import gigabytes
-from stream.terminal import print_table
+from stream.runtime.progress import log
+from stream.runtime.scratch import gigabytes
+from stream.runtime.terminal import print_table
 
 Timings = list[tuple[int, int]]
 

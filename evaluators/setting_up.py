@@ -21,9 +21,9 @@ from evaluators.run_folder import prepare_folder
 from evaluators.scoring import Scoring
 from stream import Store, open_store
 from stream.errors import InputError, whole_number
-from stream.limits import MAX_K
 from stream.neighbours import engines
 from stream.neighbours.settings import Search
+from stream.runtime.limits import MAX_K
 
 _OF_PROTOCOL = (
     "metric",

@@ -9,7 +9,7 @@ import click
 from evaluators.audit.verdict import warnings
 from evaluators.results import Result, Run
 from evaluators.search_notes import search_lines
-from stream.terminal import print_table, printable
+from stream.runtime.terminal import print_table, printable
 
 
 def settings_line(data: dict[str, Any], rules: dict[str, Any]) -> str:

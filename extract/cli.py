@@ -14,7 +14,7 @@ from extract.extracting import MAX_FAILURES, STEPS
 from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PRECISIONS
 from stream import open_store
 from stream.importers.options import time_format_option
-from stream.terminal import part_of, printable, reporting
+from stream.runtime.terminal import part_of, printable, reporting
 
 _USUAL = Settings()
 

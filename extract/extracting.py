@@ -4,11 +4,10 @@ import os
 from pathlib import Path
 
 from extract.settings import Resources, Settings, check_share
-from stream import extras
-from stream.cluster import require_cluster
-from stream.errors import InputError, one_of, whole_number
-from stream.job_array import checked_part
-from stream.machine import usable_threads
+from stream.errors import InputError, checked_part, one_of, whole_number
+from stream.runtime import extras
+from stream.runtime.cluster import require_cluster
+from stream.runtime.machine import usable_threads
 
 MAX_FAILURES = 0.05
 STEPS = ("all", "fetch", "prepare", "finish")

@@ -10,10 +10,10 @@ from extract.network.projector import read_projector
 from extract.plan import PROJECTOR, Job
 from extract.sources.source import digest_of_file, digest_of_texts
 from extract.tally import Tally, report_of
-from stream.atomic import replacing
-from stream.cells import as_text_cell
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import as_text_cell
+from stream.runtime.progress import log
 from stream.store.columns import as_integer
 from stream.store.manifest import MANIFEST
 from stream.store.parts import Parts, listed

@@ -23,12 +23,12 @@ from extract.sources.recognising import open_source
 from extract.sources.source import Source, digest_of_texts
 from extract.stored import StoredSplit, stored_units
 from extract.worker import Work
-from stream.cluster import Cluster, connected
 from stream.errors import InputError
-from stream.formats import reading
-from stream.limits import MAX_SHARDS, check_limit
-from stream.locking import claimed, locked
-from stream.progress import log
+from stream.runtime.atomic import claimed, locked
+from stream.runtime.cluster import Cluster, connected
+from stream.runtime.formats import reading
+from stream.runtime.limits import MAX_SHARDS, check_limit
+from stream.runtime.progress import log
 from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.opening import open_store
 from stream.store.parts import UNFINISHED, announced, discard_unfinished, units_of

@@ -11,9 +11,9 @@ from typing import Any
 from extract.images import Preprocessing
 from extract.settings import Settings
 from extract.sources.source import Location, Row, digest_of_file, digest_of_texts
-from stream.atomic import replacing
 from stream.errors import InputError
-from stream.formats import read_sealed, reading, write_sealed
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import read_sealed, reading, write_sealed
 from stream.store.parts import UNFINISHED, Parts, Unit
 
 FORMAT = 1  # Of the plan, and of the lists and weights beside it.

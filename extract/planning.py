@@ -12,10 +12,10 @@ from extract.plan import PROJECTOR, Plan, weights_path, write_list
 from extract.settings import Settings, changes, flag, projector_file, recorded
 from extract.sources.catalogue import catalogued
 from extract.sources.source import Row, Source
-from stream.atomic import replacing
 from stream.errors import InputError
-from stream.limits import MAX_ROWS
-from stream.progress import log, progress
+from stream.runtime.atomic import replacing
+from stream.runtime.limits import MAX_ROWS
+from stream.runtime.progress import log, progress
 from stream.store.manifest import read_manifest
 from stream.store.model import SPLITS
 from stream.store.parts import UNFINISHED, Unit

@@ -17,8 +17,8 @@ from extract.settings import Resources
 from extract.stored import stored_units
 from extract.tally import Report
 from extract.worker import ImageWorker, Work, do_units
-from stream.cluster import Cluster, unit_threads
-from stream.progress import log
+from stream.runtime.cluster import Cluster, unit_threads
+from stream.runtime.progress import log
 from stream.store.manifest import MANIFEST
 from stream.store.parts import Unit, units_of
 

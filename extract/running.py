@@ -11,10 +11,10 @@ from extract.remote import on_cluster
 from extract.settings import Resources
 from extract.tally import Report, Tally, report_of
 from extract.worker import Work, do_units
-from stream.cluster import Cluster
 from stream.errors import InputError
-from stream.progress import log, progress
-from stream.terminal import reporting
+from stream.runtime.cluster import Cluster
+from stream.runtime.progress import log, progress
+from stream.runtime.terminal import reporting
 
 
 def _child(work: Work, resources: Resources, parent: Connection) -> None:

@@ -32,7 +32,7 @@ from extract.sources.source import Row
 from extract.stored import StoredUnit, stored_units
 from extract.tally import Report, Skipped
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.columns import COLUMNS, as_integer
 from stream.store.parts import Parts, Unit, units_of
 

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, whole_number
-from stream.limits import MAX_CLASSES, MAX_ROWS, MAX_SYNTHETIC_DIM, check_limit
-from stream.machine import usable_memory
-from stream.progress import progress
-from stream.scratch import gigabytes, require_disk
+from stream.runtime.limits import MAX_CLASSES, MAX_ROWS, MAX_SYNTHETIC_DIM, check_limit
+from stream.runtime.machine import usable_memory
+from stream.runtime.progress import progress
+from stream.runtime.scratch import gigabytes, require_disk
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows
 

@@ -92,7 +92,7 @@ _running = {}
 def cluster(request, tmp_path_factory, monkeypatch):
     """Has `address`, `kill_worker()` and `add_workers()`."""
     pytest.importorskip("distributed", reason="the 'cluster' extra is not installed")
-    monkeypatch.setattr("stream.cluster.CONNECT_SECONDS", 120)  # The machine may be loaded.
+    monkeypatch.setattr("stream.runtime.cluster.CONNECT_SECONDS", 120)  # The machine may be loaded.
     module = request.node.getparent(pytest.Module)
     if module not in _running:
         _running[module] = Processes(tmp_path_factory.mktemp("dask"))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stream.neighbours.gpu.probe import obstacle
+from stream.neighbours.cuda.probe import obstacle
 
 _CAUSE = obstacle().partition(". ")[0]
 needs_gpu = pytest.mark.skipif(bool(_CAUSE), reason=f"needs a GPU: {_CAUSE}")

@@ -10,7 +10,7 @@ import pytest
 SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
 STEPS = [
     "python -m pip install --quiet --editable .[test-gpu]",
-    "python -c import sys; from stream.neighbours.gpu.probe import obstacle",
+    "python -c import sys; from stream.neighbours.cuda.probe import obstacle",
     "pytest -m gpu -x",
     "python -m scripts.benchmarks.gpu",
     "python -m scripts.benchmarks.extract",

@@ -18,7 +18,7 @@ from evaluators.heads.specs import Head
 from evaluators.provenance import Fingerprints, learned_splits
 from evaluators.scoring import Scoring
 from stream import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 
 
 def bursts(job: Job, scoring: Scoring, batch: int, delays: Sequence[int]) -> Audit:

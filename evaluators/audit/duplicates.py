@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
+from stream.rows import read_only
+from stream.runtime.compiler import compiled
 from stream.store.features import Features
-from stream.view import read_only
 
 _FIRST_VALUES, _TABLE_BITS, _VALUES_AT_ONCE = 16, 24, 2**23
 

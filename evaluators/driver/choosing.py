@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Choice
-from stream.compiled import compiled
+from stream.runtime.compiler import compiled
 
 
 @compiled

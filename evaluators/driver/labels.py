@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from evaluators.protocol import Protocol
 from stream import Store
-from stream.limits import MAX_CLASSES, check_limit
-from stream.scratch import Scratch
+from stream.runtime.limits import MAX_CLASSES, check_limit
+from stream.runtime.scratch import Scratch
 from stream.store.model import coded_into
 
 

@@ -8,22 +8,22 @@ from threadpoolctl import threadpool_limits
 
 from evaluators.driver.labels import Labels
 from evaluators.driver.learners import PREDICTED_AT_ONCE, Learning
+from evaluators.driver.reader import Reader, seen_by_heads
 from evaluators.driver.resources import Resources
 from evaluators.driver.saving import Checkpoints, Keys
 from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
-from stream.inputs import Inputs
 from stream.neighbours.digests import Digests
 from stream.neighbours.graph import BLOCK_ROWS
-from stream.progress import progress
-from stream.reader import Reader, seen_by_heads
+from stream.rows import StreamRows
+from stream.runtime.progress import progress
 
 STEP_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class LearnerPass:
-    inputs: Inputs
+    inputs: StreamRows
     protocol: Protocol
     labels: Labels
     resources: Resources
@@ -32,8 +32,7 @@ class LearnerPass:
         inputs = self.inputs
 
         def features() -> list[str]:
-            held_out = [inputs.segment("test")] if "test" in inputs.store else []
-            segments = [*inputs.learned_segments, *held_out]
+            segments = inputs.segments.values()
             return [digests.chain(segment, len(segment), BLOCK_ROWS)[-1] for segment in segments]
 
         return Keys(self.protocol, self.labels, features)
@@ -71,7 +70,7 @@ class LearnerPass:
 
     def run(self, trials: list[Trial], keys: Keys) -> Checkpoints | None:
         """The checkpoints are the caller's to remove, once the results are safe."""
-        dim, folder = self.inputs.store["train"].features.shape[1], self.resources.checkpoint
+        dim, folder = self.inputs.dim, self.resources.checkpoint
         checkpoints = Checkpoints(folder, keys, dim) if folder else None
         reader = Reader(self.inputs.learned, dim, self.protocol.metric == "cosine")
         with closing(reader), threadpool_limits(self.resources.threads):

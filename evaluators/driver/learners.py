@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.driver.labels import Labels
+from evaluators.driver.reader import Reader
 from evaluators.driver.schedule import Schedule
 from evaluators.driver.trial import Trial, checked_output, span
 from evaluators.heads.interface import NONE, BlockLearner, Codes, Replaying, Resumable, Rows
 from stream import InputError
-from stream.progress import log
-from stream.reader import Reader
+from stream.runtime.progress import log
 
 PREDICTED_AT_ONCE = 2048
 LONG_SECONDS = 600

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from evaluators.driver.labels import Labels
 from evaluators.heads.interface import NONE, Neighbours
-from stream.compiled import compiled
 from stream.neighbours.cache import Block
-from stream.view import read_only
+from stream.rows import read_only
+from stream.runtime.compiler import compiled
 
 _ROWS_AT_ONCE = 2**16
 

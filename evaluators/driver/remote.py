@@ -16,11 +16,12 @@ from evaluators.driver.resources import Resources
 from evaluators.driver.trial import Trial
 from evaluators.heads.plans import Plan
 from evaluators.protocol import Protocol
-from stream.cluster import Cluster
-from stream.inputs import StoredInputs
 from stream.neighbours.digests import Digests
 from stream.neighbours.workplace import on_worker
-from stream.progress import log, progress
+from stream.rows import RowOptions
+from stream.runtime.cluster import Cluster
+from stream.runtime.progress import log, progress
+from stream.store.views import StoreAddress, stream_rows
 
 
 class Unit(NamedTuple):
@@ -37,15 +38,17 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class _OnWorker:
-    inputs: StoredInputs
+    address: StoreAddress
+    options: RowOptions
     rules: Protocol
     resources: Resources
 
     def _run(self, plan: Plan, delay: int, seed: int) -> Trial:
         place = on_worker(self.resources.memory, self.resources.scratch.folder)
         own = replace(self.resources, threads=place.threads, scratch=place.scratch)
-        inputs = self.inputs.opened(place.scratch)
-        labels = Labels.read(inputs.store, self.rules, place.scratch)
+        store = self.address.open()
+        inputs = stream_rows(store, self.options, place.scratch)
+        labels = Labels.read(store, self.rules, place.scratch)
         learners = LearnerPass(inputs, self.rules, labels, own)
         trial = Trial(plan, delay, seed, self.rules, labels)
         with place.pool:
@@ -101,6 +104,7 @@ def _take_over(trial: Trial, file: Path, facts: dict[str, Any]) -> None:
 
 def learn_on(
     cluster: Cluster,
+    address: StoreAddress,
     learners: LearnerPass,
     trials: list[Trial],
     folder: Path,
@@ -108,7 +112,7 @@ def learn_on(
 ) -> list[Trial]:
     """Returns the trials whose heads cannot travel."""
     there = replace(learners.resources, cache=None, scheduler=None).absolute()
-    worker = _OnWorker(learners.inputs.stored(), learners.protocol, there)
+    worker = _OnWorker(address, learners.inputs.options, learners.protocol, there)
     units, left = {}, list(trials)
     for trial in trials:
         if plan := _packed(trial.plan):

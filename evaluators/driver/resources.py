@@ -8,10 +8,10 @@ from pathlib import Path
 
 from stream import InputError, Store
 from stream.errors import real_number, whole_number
-from stream.machine import usable_memory, usable_threads
 from stream.neighbours.cache import GraphCache
 from stream.neighbours.workplace import row_scratch
-from stream.scratch import Scratch, gigabytes
+from stream.runtime.machine import usable_memory, usable_threads
+from stream.runtime.scratch import Scratch, gigabytes
 
 Location = str | os.PathLike[str]
 LEAST_MEMORY = 10**9

@@ -14,7 +14,7 @@ from stream.neighbours.cache import Block
 from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
 from stream.neighbours.sampling import exact_sample
-from stream.progress import progress
+from stream.runtime.progress import progress
 
 LABELS_AT_ONCE = 2**18
 _ROWS_PER_TASK = 16_384

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from evaluators.driver.labels import Labels
@@ -16,8 +16,6 @@ from evaluators.driver.saving import Checkpoints, Results
 from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
 from stream import Store
-from stream.cluster import Cluster, connected
-from stream.inputs import Inputs
 from stream.neighbours import engines
 from stream.neighbours.digests import Digests
 from stream.neighbours.graph import Graphs
@@ -25,7 +23,10 @@ from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
 from stream.neighbours.sharing import search_on
 from stream.neighbours.workplace import Workplace, thread_pool
-from stream.progress import log
+from stream.rows import RowOptions, StreamRows
+from stream.runtime.cluster import Cluster, connected
+from stream.runtime.progress import log
+from stream.store.views import StoreAddress, stream_rows
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,14 @@ class Job:
     search: Search = field(default_factory=Search)
 
     @cached_property
-    def inputs(self) -> Inputs:
+    def inputs(self) -> StreamRows:
         rules = self.protocol
-        options = rules.warm_start, rules.restore_norms, rules.scale == "online"
-        return Inputs(self.store, *options, self.resources.scratch)
+        options = RowOptions(
+            warm_start=rules.warm_start,
+            restore_norms=rules.restore_norms,
+            scale=rules.scale == "online",
+        )
+        return stream_rows(self.store, options, self.resources.scratch)
 
     def join(self, pool: Executor, digests: Digests | None = None) -> Join:
         inputs, resources = self.inputs, self.resources
@@ -60,7 +65,14 @@ class Job:
         results = Results(cache, keys) if cache else None
         trials = [trial for trial in trials if not (results and results.restore(trial))]
         if trials and cluster and cache and results:
-            trials = learn_on(cluster, learners, trials, cache.reserve(0), results.keep)
+            trials = learn_on(
+                cluster,
+                StoreAddress.of(self.store),
+                learners,
+                trials,
+                cache.reserve(0),
+                results.keep,
+            )
         if not trials:
             return None
         checkpoints = learners.run(trials, keys)
@@ -80,7 +92,12 @@ class Job:
                 search.recall,
             )
         if cluster:
-            search_on(cluster, join, passes)
+            search_on(
+                cluster,
+                join,
+                passes,
+                partial(StoreAddress.of(self.store).rows, self.inputs.options),
+            )
         audit = run_neighbour_rules(voters, join, passes, self.labels)
         found = {
             "mode": search.mode,
@@ -100,7 +117,7 @@ class Job:
         if address is None or cache is None:
             yield None
             return
-        with connected(address, [self.inputs.stored().path, cache.reserve(0)]) as cluster:
+        with connected(address, [StoreAddress.of(self.store).path, cache.reserve(0)]) as cluster:
             yield cluster
 
     def run(self, trials: list[Trial]) -> dict[str, Any]:

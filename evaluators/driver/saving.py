@@ -7,22 +7,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, cached_property
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
-import evaluators
-import stream
 from evaluators.driver.labels import Labels
 from evaluators.driver.learners import Learning
 from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
-from stream.atomic import discard_partials, replacing
-from stream.formats import DAMAGE, Arrays, NewerFormat, read_arrays, write_arrays
 from stream.neighbours.cache import GraphCache
-from stream.neighbours.digests import digest_of
-from stream.progress import log
+from stream.runtime.atomic import discard_partials, replacing
+from stream.runtime.formats import DAMAGE, Arrays, NewerFormat, read_arrays, write_arrays
+from stream.runtime.hashing import digest_of, source_digest
+from stream.runtime.progress import log
 
 FORMAT = 1
 
@@ -30,9 +27,7 @@ FORMAT = 1
 @cache
 def _code_version() -> str:
     """The release and its source, since an install from git can change under one number."""
-    packages = (Path(str(package.__file__)).parent for package in (evaluators, stream))
-    source = b"".join(path.read_bytes() for p in packages for path in sorted(p.rglob("*.py")))
-    return digest_of(version("replay-stream"), np.__version__, hashlib.sha256(source).hexdigest())
+    return digest_of(np.__version__, source_digest())
 
 
 def _save(path: Path, arrays: Arrays) -> None:

@@ -10,7 +10,7 @@ from evaluators.driver.neighbourhood import Neighbourhood
 from evaluators.driver.voter import Voter
 from stream.neighbours.cache import Block
 from stream.neighbours.sampling import Sample, recalls
-from stream.progress import log
+from stream.runtime.progress import log
 
 _Z = 1.96
 _STRETCHES = 10

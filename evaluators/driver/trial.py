@@ -15,9 +15,9 @@ from evaluators.metrics import OnlineAccuracy
 from evaluators.protocol import Protocol
 from evaluators.scoring import Scoring
 from stream import InputError
-from stream.compiled import work_clock
 from stream.horizon import horizons
-from stream.progress import log
+from stream.runtime.compiler import work_clock
+from stream.runtime.progress import log
 
 _ROWS_AT_ONCE = 2**18
 Mask = NDArray[np.bool_]

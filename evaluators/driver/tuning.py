@@ -9,7 +9,7 @@ from evaluators.driver.trial import Trial
 from evaluators.heads.plans import Plan
 from evaluators.scoring import Scoring
 from stream import InputError, Store
-from stream.progress import log
+from stream.runtime.progress import log
 
 Tuned = tuple[Plan, dict[str, Any] | None]
 

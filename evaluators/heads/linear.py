@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from evaluators.heads.interface import Codes, Rows
 from evaluators.heads.state import ArrayState, with_room
 from stream import InputError
-from stream.compiled import compiled_loosely
+from stream.runtime.compiler import compiled_loosely
 
 Scores = NDArray[np.float32]
 _LEAST_EXPONENT = -60.0  # Any lower gives subnormal numbers, which CPUs multiply slowly.

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from stream.errors import InputError
-from stream.own_files import defined_in, file_and_name, run_file
+from stream.runtime.user_code import defined_in, file_and_name, run_file
 
 _OURS = ("evaluators.", "stream.")
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows
 from evaluators.heads.prototypes import InBlocks, Prototypes, offset_rows
-from stream.compiled import compiled_loosely
+from stream.runtime.compiler import compiled_loosely
 
 
 @compiled_loosely

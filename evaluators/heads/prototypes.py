@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows
 from evaluators.heads.state import ArrayState, with_room
-from stream.compiled import compiled
+from stream.runtime.compiler import compiled
 
 _SCORES_AT_ONCE = 2**22
 

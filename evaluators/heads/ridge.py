@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from evaluators.heads.interface import Codes, Rows
 from evaluators.heads.prototypes import InBlocks, Prototypes
 from stream import InputError
-from stream.compiled import compiled_loosely
+from stream.runtime.compiler import compiled_loosely
 
 
 @compiled_loosely

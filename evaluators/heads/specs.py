@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stream.errors import InputError
-from stream.specs import split_spec, value_of, written_options
+from stream.runtime.specs import split_spec, value_of, written_options
 
 
 class Head:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import NONE, Neighbours
-from stream.compiled import compiled
+from stream.runtime.compiler import compiled
 
 _LARGEST_PAIRWISE_K = 32
 _TILE = 128

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from evaluators.identity.embeddings import AP_RULES, Embeddings, comparison
 from stream.errors import InputError, one_of
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.in_place import from_arrays
 
 

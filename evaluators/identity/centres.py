@@ -15,8 +15,8 @@ from evaluators.identity.embeddings import (
     shared_codes,
 )
 from evaluators.identity.ranks import CMC_RANKS, cmc, tie_notes, tops
-from stream.compiled import compiled
 from stream.errors import InputError
+from stream.runtime.compiler import compiled
 from stream.store.features import Features, RandomAccess
 
 BLOCK_VALUES = 2**22

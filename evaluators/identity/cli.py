@@ -17,7 +17,7 @@ from evaluators.identity.showing import step_details
 from stream.errors import InputError
 from stream.importers.identities import JUNK, identity_key
 from stream.importers.pairs import read_pairs
-from stream.terminal import reporting
+from stream.runtime.terminal import reporting
 
 _PATH = click.Path(path_type=Path)
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled, compiled_loosely
-from stream.neighbours.canonical import cosine_distance, dot, inverse_lengths, squared_distance
-from stream.view import read_only
+from stream.kernels.canonical import cosine_distance, dot, inverse_lengths, squared_distance
+from stream.rows import read_only
+from stream.runtime.compiler import compiled, compiled_loosely
 
 Floats = NDArray[np.float64]
 _LONGEST, _LARGEST = 46_000, 32_767  # Of a code, and of its elements. Rounding adds up to 128.

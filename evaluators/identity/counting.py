@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from evaluators.identity.codes import Codes, Floats, Rows, as_rows, centre_of, distance, encoded
 from evaluators.identity.products import QUERIES, Tile, bound_tile, chosen_tile
-from stream.compiled import compiled
-from stream.neighbours.llvm import lowest_bit
+from stream.kernels.llvm import lowest_bit
+from stream.runtime.compiler import compiled
 from stream.store.features import Features
 
 Integers = NDArray[np.int64]

@@ -16,7 +16,7 @@ from evaluators.identity.embeddings import (
 from evaluators.identity.matches import Side, blocks
 from evaluators.identity.ranks import tie_notes
 from stream.errors import InputError, whole_number
-from stream.progress import progress
+from stream.runtime.progress import progress
 
 USUAL_RANKS = (1, 10)
 

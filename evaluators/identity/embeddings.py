@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError, one_of, whole_number
 from stream.importers.identities import JUNK, identity_key
-from stream.machine import usable_threads
+from stream.runtime.machine import usable_threads
 from stream.store.checks import check_row_counts, check_widths
 from stream.store.columns import coded, joined
 from stream.store.features import Features

@@ -21,7 +21,7 @@ from evaluators.identity.retrieval import retrieval
 from stream.errors import InputError
 from stream.importers.experiment import RECORD
 from stream.importers.identities import JUNK, check_unseen, identity_key
-from stream.progress import progress
+from stream.runtime.progress import progress
 
 USUAL_SEEDS = 5
 

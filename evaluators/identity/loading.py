@@ -15,7 +15,7 @@ from stream.importers.locate import address, locate
 from stream.importers.matching import Ids, column_by_ids
 from stream.importers.megaface import read_features, read_listing
 from stream.importers.source import NO_HINTS, Source, whole_column
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.checks import check_feature_shape, check_widths, checked_features, rows_of
 from stream.store.features import Features
 from stream.store.model import Split, where

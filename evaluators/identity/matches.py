@@ -7,7 +7,7 @@ import numpy as np
 
 from evaluators.identity.codes import Floats, Rows, as_rows, distances
 from evaluators.identity.counting import DROPPED, Integers, Matches, shared_out, tiles_of
-from stream.compiled import compiled
+from stream.runtime.compiler import compiled
 from stream.store.features import Features
 
 BLOCK_MATCHES = 2**21  # Fewer beyond eight threads, as each has counters of its own.

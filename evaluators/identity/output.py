@@ -14,9 +14,9 @@ from evaluators.identity.showing import parts_of
 from evaluators.report.folder import check_ours, check_page
 from evaluators.report.page import Alert, Code, Section, write_report
 from evaluators.report.tables import Table
-from stream.locking import claimed
-from stream.progress import log
-from stream.terminal import print_table
+from stream.runtime.atomic import claimed
+from stream.runtime.progress import log
+from stream.runtime.terminal import print_table
 
 FORMAT = 1
 SCORES = "scores.json"

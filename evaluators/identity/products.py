@@ -19,8 +19,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from stream.neighbours.kernels import choose_kernel
-from stream.neighbours.llvm import F64, I16, I32, I64, Emitter, Value
+from stream.kernels.cpu import chosen_kernel_name
+from stream.kernels.llvm import F64, I16, I32, I64, Emitter, Value
 
 QUERIES = 6
 
@@ -60,7 +60,7 @@ Tile = Vnni | Avx2 | Portable
 
 def chosen_tile() -> Tile:
     """For the instructions that the neighbour search uses."""
-    name = choose_kernel()[0]
+    name = chosen_kernel_name()
     return Vnni() if name == "vnni" else Portable() if name == "blas" else Avx2()
 
 

@@ -16,7 +16,7 @@ from evaluators.report.tables import Cell, Table
 from evaluators.run_folder import SUMMARY
 from evaluators.table import settings_line
 from stream.errors import InputError
-from stream.locking import claimed
+from stream.runtime.atomic import claimed
 
 _DELAYS_DRAWN = 3
 _CACHED = "That graph was read from the cache: computing it takes far longer."

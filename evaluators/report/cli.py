@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from stream.progress import log
-from stream.terminal import print_table, printable, reporting
+from stream.runtime.progress import log
+from stream.runtime.terminal import print_table, printable, reporting
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})

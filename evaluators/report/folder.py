@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from stream.atomic import replacing_together
 from stream.errors import InputError
-from stream.formats import DAMAGE, NewerFormat, read_json
+from stream.runtime.atomic import replacing_together
+from stream.runtime.formats import DAMAGE, NewerFormat, read_json
 
 PAGE = "report.html"
 GENERATOR = '<meta name="generator" content="replay-stream">'

@@ -9,7 +9,7 @@ from pathlib import Path
 from evaluators.report.figures import Line, Plot, draw
 from evaluators.report.folder import GENERATOR, PAGE, write_files
 from evaluators.report.tables import Table, as_html
-from stream.terminal import printable
+from stream.runtime.terminal import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MARKERS = {

@@ -10,8 +10,8 @@ from typing import Any
 from evaluators.counts import Counts
 from evaluators.run_folder import COUNTS, FORMAT, PREDICTIONS, SUMMARY
 from stream.errors import InputError
-from stream.formats import Arrays, json_digest, read_arrays, read_json, reading
-from stream.progress import log
+from stream.runtime.formats import Arrays, json_digest, read_arrays, read_json, reading
+from stream.runtime.progress import log
 
 _AGAIN = "Copy it or run it again."
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from stream.cells import as_text_cell
-from stream.terminal import printable
+from stream.runtime.formats import as_text_cell
+from stream.runtime.terminal import printable
 
 
 @dataclass(frozen=True)

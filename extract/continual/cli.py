@@ -12,7 +12,7 @@ import click
 from extract.cli import size_of
 from extract.continual.recipe import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES
 from extract.continual.request import TRAIN, USUAL_SEEDS, train_continual
-from stream.terminal import part_of, printable, reporting
+from stream.runtime.terminal import part_of, printable, reporting
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ from extract.continual.sets import (
 from extract.sources.source import Location
 from stream.errors import InputError
 from stream.importers.identities import check_unseen
-from stream.progress import log
+from stream.runtime.progress import log
 
 
 def _files(part: Part) -> dict[tuple[Path, int], str]:

@@ -20,10 +20,10 @@ from extract.continual.inputs import Inputs, Numbers, read_ahead
 from extract.continual.losses import Batch
 from extract.continual.model import FORMAT, Backbone, Model
 from extract.continual.recipe import Recipe
-from stream.atomic import replacing
 from stream.errors import InputError
-from stream.formats import NewerFormat, check_format
-from stream.progress import progress
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import NewerFormat, check_format
+from stream.runtime.progress import progress
 
 CHECKPOINT_SECONDS = 60.0
 

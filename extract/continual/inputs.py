@@ -15,7 +15,7 @@ from extract.images import Preprocessing, decoded, opened, upright
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.source import Location, Row
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.features import RandomAccess
 from stream.store.model import Split
 

@@ -25,8 +25,8 @@ from extract.network.devices import devices_named, memory_reported
 from extract.settings import flag
 from extract.sources.source import digest_of_texts
 from stream.errors import InputError
-from stream.machine import usable_memory
-from stream.progress import log
+from stream.runtime.machine import usable_memory
+from stream.runtime.progress import log
 from stream.store.columns import coded
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from extract.continual.losses import Finetune, Fkd, Lfl, Lwf
 from extract.continual.own_code import blamed, loaded
 from stream.errors import InputError, one_of
-from stream.specs import split_spec, value_of, written_options
+from stream.runtime.specs import split_spec, value_of, written_options
 
 LOSSES: dict[str, Any] = {
     "first-step": Finetune,

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from extract.continual.own_code import blamed, loaded
 from extract.continual.recipe import Recipe
 from extract.settings import Settings
-from stream.atomic import replacing
 from stream.errors import InputError, suggest
-from stream.formats import DAMAGE, NewerFormat, check_format
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import DAMAGE, NewerFormat, check_format
 
 FORMAT = 1
 _KEY = "replay-stream step"

@@ -8,7 +8,7 @@ from typing import Any
 
 from extract.sources.source import digest_of_file
 from stream.errors import InputError
-from stream.own_files import defined_in, file_and_name, run_file
+from stream.runtime.user_code import defined_in, file_and_name, run_file
 
 
 @contextmanager

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from extract.settings import changes
-from stream.atomic import discard_partials, replacing
 from stream.errors import InputError
 from stream.importers.experiment import FORMAT, RECORD, read_record
-from stream.locking import locked
+from stream.runtime.atomic import discard_partials, locked, replacing
 
 _CHANGED = {
     "recipe": "another --{option}",

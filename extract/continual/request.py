@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stream.errors import InputError, one_of, whole_number
-from stream.extras import require
-from stream.job_array import checked_part
-from stream.machine import usable_threads
+from stream.errors import InputError, checked_part, one_of, whole_number
+from stream.runtime.extras import require
+from stream.runtime.machine import usable_threads
 
 Place = str | os.PathLike[str]
 USUAL_STEPS, USUAL_SEEDS = 5, 5

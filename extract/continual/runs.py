@@ -15,10 +15,9 @@ from extract.continual.model import Model
 from extract.continual.own_code import blamed
 from extract.continual.sets import Part
 from extract.continual.steps import Steps
-from stream.atomic import discard_partials, replacing, sync
 from stream.importers.experiment import step_folder
-from stream.locking import locked
-from stream.progress import progress
+from stream.runtime.atomic import discard_partials, locked, replacing, sync
+from stream.runtime.progress import progress
 from stream.store.checks import checked_features, rows_of
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows

@@ -24,7 +24,7 @@ from extract.sources.source import (
 )
 from stream.errors import InputError
 from stream.importers.identities import JUNK
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.columns import as_integer
 from stream.store.manifest import MANIFEST
 from stream.store.opening import open_store

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stream.errors import InputError
 from stream.importers.identities import JUNK, identity_key
 from stream.importers.text import text_lines
-from stream.progress import log
+from stream.runtime.progress import log
 
 Steps = list[NDArray[np.int64]]  # Each step's identities, as ascending indices into all of them.
 

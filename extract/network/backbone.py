@@ -11,9 +11,9 @@ from torch import nn
 from extract.images import Preprocessing
 from extract.settings import Settings
 from extract.sources.source import digest_of_file
-from stream.atomic import replacing
 from stream.errors import InputError, suggest
-from stream.progress import log
+from stream.runtime.atomic import replacing
+from stream.runtime.progress import log
 
 _USUAL_SIZE = (224, 224)
 

@@ -12,7 +12,7 @@ from extract.images import Preprocessing
 from extract.network.devices import CpuRunner, CudaRunner, fast_precision
 from extract.network.fusing import fold_batch_norm, fuse_for_cpu
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 
 SAMPLE_IMAGES = 16
 # Every row should reach a cosine of 0.999 with float32, so a sample must do twice as well.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from extract.network.projector import Projector
 from stream.errors import InputError
-from stream.progress import log, progress
+from stream.runtime.progress import log, progress
 
 _BATCH, _RATE, _MOMENTUM, _DECAY = 896, 0.2, 0.9, 1e-4
 _LEAST_EPOCHS, _LEAST_UPDATES = 10, 300

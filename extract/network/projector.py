@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stream.atomic import replacing
 from stream.errors import InputError
-from stream.formats import DAMAGE, NewerFormat, check_format
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import DAMAGE, NewerFormat, check_format
 
 FORMAT = 1
 _KEY = "replay-stream projector"

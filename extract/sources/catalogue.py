@@ -16,7 +16,7 @@ from itertools import islice
 
 from extract.sources.source import VALIDATION, Location, Row, Source
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.checks import warn_of_spellings
 from stream.store.columns import as_integer
 from stream.store.model import SPLITS

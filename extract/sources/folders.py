@@ -19,7 +19,7 @@ from extract.sources.source import (
     split_named,
 )
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 
 Files = Iterator[tuple[str, Location]]
 _NEVER_IMAGES = (".h5", ".json", ".gz", ".safetensors", ".xml", ".npy", ".zip")

@@ -31,9 +31,9 @@ from extract.pool import in_order
 from extract.settings import PRECISIONS, Resources
 from extract.worker import ImageWorker, Work
 from scripts.benchmarks.measuring import machine, seconds
-from stream.machine import usable_threads
+from stream.runtime.machine import usable_threads
+from stream.runtime.terminal import print_table
 from stream.store.parts import units_of
-from stream.terminal import print_table
 
 Contender = Callable[[], object]
 _DISTINCT = 32

@@ -24,16 +24,16 @@ from torch import Tensor
 from scripts.benchmarks import datasets
 from scripts.benchmarks.measuring import machine, seconds
 from stream import open_store
-from stream.inputs import Inputs
-from stream.machine import usable_threads
-from stream.neighbours.gpu import engine
-from stream.neighbours.gpu.choosing import Trial, devices_named, fastest_fused, sound_plain
-from stream.neighbours.gpu.codes import Asked, Filter, Proposal
-from stream.neighbours.gpu.devices import Device, Room
-from stream.neighbours.gpu.search import GpuSearch
+from stream.neighbours.cuda import engine
+from stream.neighbours.cuda.choosing import Trial, devices_named, fastest_fused, sound_plain
+from stream.neighbours.cuda.codes import Asked, Filter, Proposal
+from stream.neighbours.cuda.devices import Device, Room
+from stream.neighbours.cuda.search import GpuSearch
 from stream.neighbours.graph import BLOCK_ROWS
-from stream.terminal import print_table, reporting
-from stream.view import View
+from stream.rows import View
+from stream.runtime.machine import usable_threads
+from stream.runtime.terminal import print_table, reporting
+from stream.store.views import stream_rows
 
 K = 16
 _SHARE, _GAIN = 0.5, 3  # The targets.
@@ -108,7 +108,7 @@ def _faiss_pairs_a_second(store: Path, gpu: int | None) -> float:
     """
     import faiss
 
-    view = Inputs(open_store(store)).learned
+    view = stream_rows(open_store(store)).learned
     middle, rates = len(view) // 2, []
     queries = view.read(middle, min(middle + BLOCK_ROWS, len(view)))
     resources = None if gpu is None else faiss.StandardGpuResources()
@@ -172,7 +172,7 @@ def main(rows: int) -> None:
         first = devices[0]
         card = torch.cuda.get_device_name(first.where) if first.is_gpu else "No GPU, a dry run"
         click.echo(f"{card}; {machine('torch', 'triton')}")
-        view = Inputs(datasets.synthetic(store := Path(folder, "store"), rows)).learned
+        view = stream_rows(datasets.synthetic(store := Path(folder, "store"), rows)).learned
         pairs = len(view) * (len(view) - 1) // 2
         flops = 2 * datasets.DIM * pairs
         times = {PRODUCT: flops / _product_flops(first)} | _measured(view, devices)

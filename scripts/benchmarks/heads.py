@@ -19,7 +19,7 @@ from scripts.benchmarks import datasets, head_peers
 from scripts.benchmarks.datasets import DIM
 from scripts.benchmarks.measuring import machine, seconds
 from stream import Store, import_split, open_store
-from stream.progress import log
+from stream.runtime.progress import log
 
 Timer = Callable[[], float]  # Runs a job, and returns its seconds a row.
 

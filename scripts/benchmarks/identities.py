@@ -21,7 +21,7 @@ from evaluators.identity import score_retrieval
 from evaluators.identity.distractors import distractors
 from evaluators.identity.embeddings import Embeddings, comparison
 from scripts.benchmarks.measuring import machine, seconds
-from stream.machine import usable_threads
+from stream.runtime.machine import usable_threads
 from stream.store.features import Features
 
 MARKET, MSMT17 = (3_368, 15_913, 750), (11_659, 82_161, 3_060)  # Queries, gallery, identities.

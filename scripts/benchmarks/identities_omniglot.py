@@ -13,7 +13,7 @@ from zipfile import ZipFile
 import click
 
 from extract import train_continual
-from stream.terminal import reporting
+from stream.runtime.terminal import reporting
 
 QUERY_DRAWERS = 4
 RECIPE: dict[str, Any] = {

@@ -17,8 +17,9 @@ from scripts.benchmarks import datasets, join_peers
 from scripts.benchmarks.joining import K, neighbours
 from scripts.benchmarks.measuring import machine, seconds
 from stream import Store
+from stream.kernels.cpu import KERNEL_VARIABLE
 from stream.neighbours.digests import SETTLED_NANOSECONDS
-from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels, choose_kernel
+from stream.neighbours.kernels import available_kernels, choose_kernel
 
 ROWS = {"fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
 

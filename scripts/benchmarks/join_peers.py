@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from scripts.benchmarks.measuring import seconds
-from stream.machine import usable_threads
+from stream.runtime.machine import usable_threads
 
 Rows = NDArray[np.float32]
 Neighbours = NDArray[np.int64]

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream import Store
-from stream.inputs import Inputs
-from stream.machine import usable_threads
 from stream.neighbours.graph import Wanted
 from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
 from stream.neighbours.workplace import Workplace
-from stream.progress import progress
+from stream.runtime.machine import usable_threads
+from stream.runtime.progress import progress
+from stream.store.views import stream_rows
 
 K = 16
 
@@ -22,7 +22,7 @@ def neighbours(store: Store, rows: int, search: Search | None = None) -> NDArray
     with ThreadPoolExecutor(usable_threads()) as pool:
         place = Workplace(pool, usable_threads())
         join = Join(
-            Inputs(store),
+            stream_rows(store),
             "cosine",
             K,
             search or Search(),

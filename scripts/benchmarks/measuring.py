@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from stream.machine import usable_threads
+from stream.runtime.machine import usable_threads
 
 
 def seconds(job: Callable[[], object]) -> float:

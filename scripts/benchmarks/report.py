@@ -20,8 +20,8 @@ from evaluators import replay
 from evaluators.audit.duplicates import count_duplicates
 from scripts.benchmarks.measuring import machine, seconds
 from stream import open_store, synthesise
-from stream.machine import usable_threads
-from stream.terminal import print_table
+from stream.runtime.machine import usable_threads
+from stream.runtime.terminal import print_table
 
 _CLASSES, _HEADS = 712, 5
 _TIMED_REPORT = """

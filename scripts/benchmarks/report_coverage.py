@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from evaluators import Run, replay
 from evaluators.intervals import difference
 from stream import Store, from_arrays
-from stream.terminal import print_table
+from stream.runtime.terminal import print_table
 
 _CLASSES, _DIM = 10, 8
 _CENTRES = np.random.default_rng(0).normal(size=(_CLASSES, _DIM))

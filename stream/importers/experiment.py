@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from stream.errors import InputError
-from stream.formats import read_json, reading
-from stream.limits import check_limit
+from stream.runtime.formats import read_json, reading
+from stream.runtime.limits import check_limit
 
 FORMAT = 1
 RECORD = "experiment.json"

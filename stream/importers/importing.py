@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stream.errors import InputError, whole_number
 from stream.importers.locate import locate
 from stream.importers.source import Hints, Source, check_comparable_times, joined_chunks
-from stream.progress import log, progress
+from stream.runtime.progress import log, progress
 from stream.store.checks import check_row_counts, check_widths, warn_of_spellings
 from stream.store.columns import coded
 from stream.store.manifest import MANIFEST, read_manifest

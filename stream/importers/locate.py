@@ -19,7 +19,7 @@ from stream.importers.matching import (
 )
 from stream.importers.source import NO_HINTS, Hints, InputFile, Source, usual_name, whole_column
 from stream.importers.table import Table
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.columns import COLUMNS
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stream.errors import InputError
 from stream.importers.identities import identity_key
 from stream.importers.source import InputFile, Source, usual_name, whole_column
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.columns import coded, joined
 
 Rows = NDArray[np.intp]

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.limits import MAX_DIM, MAX_JSON_BYTES, check_limit
-from stream.progress import progress
+from stream.runtime.limits import MAX_DIM, MAX_JSON_BYTES, check_limit
+from stream.runtime.progress import progress
 from stream.store.checks import check_widths, checked_column, checked_features, rows_of
 
 _HEADER = struct.Struct("<4i")

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.extras import require
 from stream.importers.arrays import Array, ArrayFile, Chunks, check_expansion, chunk_rows, reading
 from stream.importers.source import INDEX_NAME, Source, spare_names, usual_name
+from stream.runtime.extras import require
 
 
 def _opened(path: Path) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from stream.errors import InputError
-from stream.extras import require
 from stream.importers.arrays import (
     Array,
     ArrayFile,
@@ -23,6 +22,7 @@ from stream.importers.arrays import (
     sliced,
     zip_entries,
 )
+from stream.runtime.extras import require
 
 OLD_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # Before PyTorch 1.6.
 _DEEPEST, _MOST_PARTS = 4, 10_000

@@ -26,7 +26,7 @@ from stream.importers.source import (
     usual_name,
 )
 from stream.importers.text import records, text_lines
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import ExactSearch, Known, Tiling
 from stream.neighbours.workplace import Workplace
-from stream.view import View
+from stream.rows import View
 
 _QUERIES_PER_FIT, _QUERIES_PER_TASK = 65_536, 8192
 _TILES_AT_ONCE = 4

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
 from stream.neighbours.confirm import confirm, room_for_pairs, span_start, visible_rows
 from stream.neighbours.frame import Frame
 from stream.neighbours.operands import WORD, Memory, Queries
+from stream.runtime.compiler import compiled
 
 Placed = tuple[NDArray[np.float32], NDArray[np.float32]]  # Rows (n, d) and their halves (n,).
 

@@ -21,11 +21,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.atomic import replacing
 from stream.errors import InputError
-from stream.formats import NewerFormat, check_format
-from stream.machine import user_cache_folder
-from stream.progress import log
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import NewerFormat, check_format
+from stream.runtime.machine import user_cache_folder
+from stream.runtime.progress import log
 
 FORMAT = 1
 GRAPHS = "graphs"

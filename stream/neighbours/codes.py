@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stream.compiled import compiled_loosely
 from stream.neighbours.frame import SHORTEST, squared_length
+from stream.runtime.compiler import compiled_loosely
 
 
 class Codes(NamedTuple):

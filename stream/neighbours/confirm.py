@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
-from stream.neighbours.canonical import (
+from stream.kernels.canonical import (
     cosine_distance,
     dot,
     key_of,
     replace_worst,
     squared_distance,
 )
+from stream.kernels.llvm import count_bits, int16_product, lowest_bit, prefetch_row
 from stream.neighbours.frame import Frame
-from stream.neighbours.llvm import count_bits, int16_product, lowest_bit, prefetch_row
 from stream.neighbours.operands import HIGH, LOW, SCALE, WORD, Memory, Queries
+from stream.runtime.compiler import compiled
 
 WIDEST_SPAN = 256
 _AHEAD = np.uint64(4)

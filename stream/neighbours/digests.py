@@ -6,25 +6,21 @@ change times of the files it came from.
 """
 
 import hashlib
-import json
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path
 
-from stream.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.neighbours.cache import FORMAT, GraphCache
-from stream.progress import log
+from stream.rows import Segment
+from stream.runtime.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
+from stream.runtime.hashing import digest_of
+from stream.runtime.progress import log
 from stream.store.features import Features, MappedArray, pieces_of
-from stream.view import Segment
 
 _MEMO = "digests.json"
 _ROWS_AT_ONCE = 8192
 SETTLED_NANOSECONDS = 2 * 10**9  # A newer file could change again within one tick of its clock.
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
 def _stamp(features: Features, start: int, stop: int) -> str | None:
@@ -77,7 +73,7 @@ class Digests:
 
         def of_block(start: int) -> list[str]:
             stop = min(start + block_rows, rows)
-            digests = [self._of_features(segment.split.features, start, stop)]
+            digests = [self._of_features(segment.features, start, stop)]
             if segment.norms is not None:
                 digests.append(hashlib.sha256(segment.norms[start:stop].data).hexdigest())
             return digests

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from stream import extras
 from stream.neighbours.cache import Block
+from stream.neighbours.cuda import engine as cuda
 from stream.neighbours.exact import Exact
-from stream.neighbours.gpu import engine as cuda
 from stream.neighbours.searching import CpuEngine, ExactJoin, Searcher
 from stream.neighbours.settings import Search
 from stream.neighbours.workplace import Workplace
-from stream.view import View
+from stream.rows import View
+from stream.runtime import extras
 
 AFFORDABLE = 2**46  # Pairs times columns: about 740,000 rows of 256, a minute or two on two cores.
 
@@ -72,7 +72,7 @@ def exact_join(engine: str, memory: View, k: int, cosine: bool, place: Workplace
     if engine == "cuda":
         other = _Cuda(memory, k, cosine, place)
     if engine == "faiss":
-        from stream.neighbours.faiss_engine.flat import FlatEngine
+        from stream.neighbours.faiss.flat import FlatEngine
 
         other = FlatEngine(cpu)
     return ExactJoin(cpu, k, other)
@@ -84,7 +84,7 @@ def searcher(search: Search, exact: ExactJoin) -> Searcher:
     from stream.neighbours.approx.search import ApproxJoin
 
     if search.engine == "faiss":
-        from stream.neighbours.faiss_engine.ivf import IvfIndex
+        from stream.neighbours.faiss.ivf import IvfIndex
 
         return ApproxJoin(exact, search, IvfIndex)
     return ApproxJoin(exact, search)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.kernels.canonical import merged, ranked
 from stream.neighbours.cache import Block
-from stream.neighbours.canonical import merged, ranked
 from stream.neighbours.frame import (
     Frame,
     cheapest_basis,
@@ -35,8 +35,7 @@ from stream.neighbours.operands import (
     weights_of,
 )
 from stream.neighbours.register_tile import QUERIES
-from stream.scaler import CHECKPOINT_ROWS
-from stream.view import View, read_only
+from stream.rows import CHECKPOINT_ROWS, View, read_only
 
 _SAMPLED_QUERIES, _SAMPLED_MEMORY = 512, 2048
 _PAIRS_WORTH_NARROWING = 2**26

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled, compiled_loosely
+from stream.runtime.compiler import compiled, compiled_loosely
 
 SHORTEST, _LONGEST = 1e-15, 1e15  # Beyond these lengths, squares leave float32's range.
 _WIDTHS = (16, 24, 32, 48, 64, 96, 128, 192, 256)

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.horizon import horizons
-from stream.inputs import Inputs
 from stream.neighbours.cache import FORMAT
-from stream.neighbours.digests import Digests, digest_of
+from stream.neighbours.digests import Digests
 from stream.neighbours.searching import Horizons, Queries
 from stream.neighbours.settings import APPROX_METHOD, Search
+from stream.rows import StreamRows
+from stream.runtime.hashing import digest_of
 
 BLOCK_ROWS = 65_536
 
@@ -41,7 +42,7 @@ class Graphs:
     """Graphs of the same queries, which one search serves."""
 
     wanted: Wanted
-    inputs: Inputs
+    inputs: StreamRows
     each: list[Graph]
 
     @property
@@ -50,7 +51,7 @@ class Graphs:
 
     @property
     def rows(self) -> int:
-        return len(self.inputs.store["test"]) if self.held_out else self.wanted.rows
+        return self.inputs.test_rows if self.held_out else self.wanted.rows
 
     def queries(self, which: tuple[int, ...]) -> Queries:
         limits = [self.each[index].horizons for index in which]
@@ -67,7 +68,7 @@ class Graphs:
 class Naming:
     """Without digests, graphs have no keys."""
 
-    inputs: Inputs
+    inputs: StreamRows
     metric: str
     k: int
     search: Search
@@ -76,16 +77,16 @@ class Naming:
     def _chain(self, split: str, rows: int | None = None) -> list[str]:
         if self.digests is None:
             return []
-        segment = self.inputs.segment(split)
+        segment = self.inputs.segments[split]
         return self.digests.chain(segment, min(rows or len(segment), len(segment)), BLOCK_ROWS)
 
     @cached_property
     def _settings(self) -> tuple[object, ...]:
         """An exact graph is the same from any engine, and holds every narrower one."""
-        warm = self._chain("pretrain")[-1:] if self.inputs.warm_start else []
+        warm = self._chain("pretrain")[-1:] if self.inputs.warm_rows else []
         approx = self.search.mode == "approx"
         mode = (self._method, APPROX_METHOD, self.k) if approx else self._method
-        return FORMAT, mode, self.metric, self.inputs.scale, warm
+        return FORMAT, mode, self.metric, self.inputs.options.scale, warm
 
     @property
     def _method(self) -> str:
@@ -95,7 +96,7 @@ class Naming:
         return f"approx{search.recall}-seed{search.seed}" + "-faiss" * (search.engine == "faiss")
 
     def _name(self, which: str) -> str:
-        inputs = self.inputs
+        inputs = self.inputs.options
         options = {"warm": inputs.warm_start, "norms": inputs.restore_norms, "scaled": inputs.scale}
         return "-".join([which, self._method, self.metric, *filter(options.get, options)])
 

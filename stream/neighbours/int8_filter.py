@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
 from stream.neighbours.codes import Format, aligned_zeros, quantised
 from stream.neighbours.confirm import (
     WIDEST_SPAN,
@@ -18,6 +17,7 @@ from stream.neighbours.confirm import (
 from stream.neighbours.frame import Frame
 from stream.neighbours.operands import WORD, Memory, Queries
 from stream.neighbours.register_tile import QUERIES, UNROLL, Tile, filter_tile
+from stream.runtime.compiler import compiled
 
 
 class QueryCodes(NamedTuple):

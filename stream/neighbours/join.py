@@ -12,9 +12,7 @@ from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
-from stream.compiled import work_clock
 from stream.errors import InputError
-from stream.inputs import Inputs
 from stream.neighbours import graph as sizes
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
@@ -23,8 +21,10 @@ from stream.neighbours.graph import Graph, Graphs, Naming, Wanted
 from stream.neighbours.searching import ExactJoin, Searcher, joined_blocks
 from stream.neighbours.settings import Search
 from stream.neighbours.workplace import Workplace
-from stream.progress import Task
-from stream.scratch import gigabytes, require_disk
+from stream.rows import StreamRows
+from stream.runtime.compiler import work_clock
+from stream.runtime.progress import Task
+from stream.runtime.scratch import gigabytes, require_disk
 
 _BLOCKS_HELD = 4  # One being read, one in use, and their copies.
 
@@ -45,11 +45,11 @@ def runs(gaps: Iterable[Gap]) -> Iterator[list[Gap]]:
 
 
 class Join:
-    """The k nearest learned rows of each query. Rows are numbered as in `Inputs`."""
+    """The k nearest learned rows of each query. Rows are numbered as in `StreamRows`."""
 
     def __init__(
         self,
-        inputs: Inputs,
+        inputs: StreamRows,
         metric: str,
         k: int,
         search: Search,
@@ -107,7 +107,7 @@ class Join:
             delays = tuple(delay for _, delay in group)
             firsts = range(0, len(delays), together)
             wanted += [Wanted(rows, batch, delays[at : at + together]) for at in firsts]
-        return [self.graphs(w) for w in wanted + [Wanted(rows)] * ("test" in self.inputs.store)]
+        return [self.graphs(w) for w in wanted + [Wanted(rows)] * (self.inputs.test_rows > 0)]
 
     def _holds(self, graph: Graph, number: int) -> bool:
         cache = self.cache
@@ -134,7 +134,7 @@ class Join:
         blocks = 8 * self.k * sum((gap.stop - gap.start) * len(gap.lacking) for gap in gaps)
         if not gaps or self.search.mode == "exact" or self.search.engine == "faiss":
             return blocks, 0
-        dim = self.inputs.store["train"].features.shape[1]
+        dim = self.inputs.dim
         lists = (self.inputs.warm_rows + passes[0].wanted.rows) * (dim + 36) * 5 // 4
         return blocks, lists if 2 * lists > self.place.index_bytes else 0
 

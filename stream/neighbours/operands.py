@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled_loosely
-from stream.neighbours.canonical import NO_NEIGHBOUR, inverse_lengths, key_of
+from stream.kernels.canonical import NO_NEIGHBOUR, inverse_lengths, key_of
+from stream.kernels.llvm import INT16_STEP
 from stream.neighbours.codes import aligned_zeros, round_up
 from stream.neighbours.frame import SHORTEST, Frame, gaps_at, placed
-from stream.neighbours.llvm import INT16_STEP
+from stream.runtime.compiler import compiled_loosely
 
 WORD = 64  # Survivors are bits, in words of this many rows.
 SCALE, LOW, HIGH = range(3)

@@ -23,7 +23,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from stream.neighbours.llvm import F32, I8, I16, I32, I64, Emitter, Value
+from stream.kernels.llvm import F32, I8, I16, I32, I64, Emitter, Value
 
 QUERIES = 6
 UNROLL = 2  # Steps of four columns per turn of the loop; codes are padded to match.

@@ -5,9 +5,7 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled, compiled_bare
-from stream.neighbours.cache import Block
-from stream.neighbours.canonical import (
+from stream.kernels.canonical import (
     NO_NEIGHBOUR,
     cosine_distance,
     dot,
@@ -15,10 +13,11 @@ from stream.neighbours.canonical import (
     ranked,
     squared_distance,
 )
-from stream.neighbours.llvm import prefetch_row
+from stream.kernels.llvm import prefetch_row
+from stream.neighbours.cache import Block
 from stream.neighbours.operands import weights_of
-from stream.scaler import CHECKPOINT_ROWS
-from stream.view import View
+from stream.rows import CHECKPOINT_ROWS, View
+from stream.runtime.compiler import compiled, compiled_bare
 
 _TILE = CHECKPOINT_ROWS
 _QUERIES_PER_TASK = 8192

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
-from stream.neighbours.digests import digest_of
 from stream.neighbours.exact import Known
 from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
-from stream.progress import progress
-from stream.view import read_only, spread_rows, taken
+from stream.rows import read_only, spread_rows, taken
+from stream.runtime.hashing import digest_of
+from stream.runtime.progress import progress
 
 LEAST_ROWS, _MOST_ROWS = 2000, 8192
 NAME = "audits"

@@ -13,7 +13,7 @@ from stream.neighbours.cache import Block
 from stream.neighbours.exact import Exact, ExactSearch, Known, Tiling
 from stream.neighbours.kernels import choose_kernel
 from stream.neighbours.workplace import Workplace
-from stream.view import View
+from stream.rows import View
 
 Advance = Callable[[float], None]
 Horizons = Callable[[int, int], NDArray[np.int64]]

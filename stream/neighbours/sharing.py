@@ -3,6 +3,7 @@
 Either way the blocks meet in the cache, and a replay then reads them as any others.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.cluster import Cluster
-from stream.inputs import StoredInputs
 from stream.neighbours.cache import GraphCache
 from stream.neighbours.graph import Graphs, Wanted
 from stream.neighbours.join import Gap, Join, runs
 from stream.neighbours.sampling import exact_sample
 from stream.neighbours.settings import Search
 from stream.neighbours.workplace import on_worker
-from stream.progress import Task, progress
+from stream.rows import StreamRows
+from stream.runtime.cluster import Cluster
+from stream.runtime.progress import Task, progress
+from stream.runtime.scratch import Scratch
 
 _UNITS_PER_WORKER = 2  # Of an approximate join, each of which reads all earlier rows again.
 
@@ -84,7 +86,7 @@ def search_part(join: Join, passes: list[Graphs], part: int, parts: int) -> int:
 class _OnWorker:
     """A worker opens the store and keys the blocks itself, and keeps its lists between units."""
 
-    inputs: StoredInputs
+    open_rows: Callable[[Scratch], StreamRows]
     metric: str
     k: int
     search: Search
@@ -95,7 +97,7 @@ class _OnWorker:
     @cached_property
     def _join(self) -> Join:
         place = on_worker(self.memory, self.scratch)
-        inputs = self.inputs.opened(place.scratch)
+        inputs = self.open_rows(place.scratch)
         return Join(inputs, self.metric, self.k, self.search, GraphCache(self.folders), place)
 
     def __call__(self, unit: Unit) -> list[str]:
@@ -106,8 +108,10 @@ class _OnWorker:
         return list(join.kernels)
 
 
-def search_on(cluster: Cluster, join: Join, passes: list[Graphs]) -> None:
-    """Have the workers cache all that is lacking."""
+def search_on(
+    cluster: Cluster, join: Join, passes: list[Graphs], open_rows: Callable[[Scratch], StreamRows]
+) -> None:
+    """Have the workers cache all that is lacking. `open_rows` gives a worker the join's rows."""
     assert join.cache
     costs: dict[Unit, float] = {}
     for graphs in passes:
@@ -126,7 +130,7 @@ def search_on(cluster: Cluster, join: Join, passes: list[Graphs]) -> None:
         units.sort(key=costs.__getitem__, reverse=True)
     folders = [folder.absolute() for folder in join.cache.folders]
     settings = join.metric, join.k, join.search, folders, join.place.memory
-    worker = _OnWorker(join.inputs.stored(), *settings, join.place.scratch.folder.absolute())
+    worker = _OnWorker(open_rows, *settings, join.place.scratch.folder.absolute())
     with join.timed(), progress("Neighbours, on the cluster", sum(costs.values())) as task:
         for unit, kernels in cluster.run(worker, units + _audits(join, passes)):
             join.kernels |= dict.fromkeys(kernels)

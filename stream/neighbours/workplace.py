@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stream.cluster_worker import unit_threads
-from stream.machine import usable_memory
-from stream.scratch import Scratch
+from stream.runtime.cluster_worker import unit_threads
+from stream.runtime.machine import usable_memory
+from stream.runtime.scratch import Scratch
 
 INTERPRETER = 400 * 10**6  # Python, numpy and the compiler.
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.limits import MAX_DIM, MAX_MAGNITUDE
-from stream.progress import log
+from stream.runtime.limits import MAX_DIM, MAX_MAGNITUDE
+from stream.runtime.progress import log
 from stream.store.columns import Place
 from stream.store.features import stored_type
 from stream.store.times import settled_clock

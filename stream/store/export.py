@@ -4,11 +4,10 @@ from pathlib import Path
 
 from numpy.lib import format as npy_format
 
-from stream.atomic import replacing_together
 from stream.errors import InputError
-from stream.formats import write_npy
-from stream.locking import claimed
-from stream.progress import progress
+from stream.runtime.atomic import claimed, replacing_together
+from stream.runtime.formats import write_npy
+from stream.runtime.progress import progress
 from stream.store.columns import COLUMNS
 from stream.store.model import SPLITS, Split, Store
 from stream.store.writer import usual_shard_rows

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.machine import allow_open_files
+from stream.runtime.machine import allow_open_files
 
 
 @dataclass(frozen=True)

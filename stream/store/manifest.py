@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from stream.atomic import replacing
-from stream.formats import read_json, reading
-from stream.limits import MAX_DIM, MAX_ROWS, MAX_SHARDS
+from stream.runtime.atomic import replacing
+from stream.runtime.formats import read_json, reading
+from stream.runtime.limits import MAX_DIM, MAX_ROWS, MAX_SHARDS
 from stream.store.columns import COLUMNS
 from stream.store.model import SPLITS
 

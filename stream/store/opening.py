@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from stream.errors import InputError
-from stream.progress import progress
+from stream.runtime.progress import progress
 from stream.store.checks import checked_features, rows_of
 from stream.store.export import EXPORTING
 from stream.store.features import Features

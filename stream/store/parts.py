@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stream.atomic import PARTIAL, partial_name, sync_folder
 from stream.errors import InputError
-from stream.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
+from stream.runtime.atomic import PARTIAL, partial_name, sync_folder
+from stream.runtime.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.store.manifest import (
     MANIFEST,
     Manifest,

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.progress import log
+from stream.runtime.progress import log
 from stream.store.columns import Place
 
 Floats = NDArray[np.float64]

@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stream.atomic import PARTIAL, discard_partials, partial_name, sync_folder
 from stream.errors import InputError, one_of
-from stream.limits import MAX_ROWS, MAX_SHARDS, check_limit
-from stream.locking import claimed
+from stream.runtime.atomic import PARTIAL, claimed, discard_partials, partial_name, sync_folder
+from stream.runtime.limits import MAX_ROWS, MAX_SHARDS, check_limit
 from stream.store.checks import check_widths
 from stream.store.manifest import (
     MANIFEST,

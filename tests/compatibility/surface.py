@@ -8,6 +8,8 @@ from pathlib import Path
 
 import click
 
+from replay_stream_commands import MODULES
+
 ROOT = Path(__file__).resolve().parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = "stream", "extract", "evaluators", "evaluators.identity"
@@ -92,8 +94,8 @@ def current():
     for package in PACKAGES:
         facts |= set(of_package(package))
     for name, entry in project["scripts"].items():
-        module, function = entry.split(":")
-        facts |= set(of_command(name, getattr(importlib.import_module(module), function)))
+        module = importlib.import_module(MODULES[entry.partition(":")[2]])
+        facts |= set(of_command(name, module.main))
     return facts
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from evaluators import replay
 from stream import InputError, from_arrays
-from stream.cluster import Cluster
 from stream.neighbours.searching import ExactJoin
+from stream.runtime.cluster import Cluster
 from tests.cluster import cluster  # noqa: F401
 from tests.evaluators.test_search import assert_same_predictions
 from tests.stream.neighbours.joining import manifold

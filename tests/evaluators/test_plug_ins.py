@@ -10,7 +10,8 @@ import pytest
 
 from evaluators import Head, replay
 from evaluators.driver import learners, neighbourhood
-from stream import from_arrays, view
+from stream import from_arrays
+from stream import rows as view
 from tests import reference
 from tests.evaluators.heads import examples as e
 from tests.evaluators.heads.plain import batches

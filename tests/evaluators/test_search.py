@@ -17,7 +17,7 @@ from stream import InputError, from_arrays
 from stream.neighbours import cache, engines, join
 from stream.neighbours.sampling import recalls
 from stream.neighbours.workplace import Workplace
-from stream.scratch import Scratch
+from stream.runtime.scratch import Scratch
 from tests import reference
 from tests.stream.neighbours.joining import graphs, manifold
 from tests.streams import named, stored

@@ -9,7 +9,7 @@ import pytest
 
 from extract import tally
 from stream import InputError, open_store
-from stream.cluster import Cluster
+from stream.runtime.cluster import Cluster
 from stream.store.parts import Parts, Unit
 from tests.cluster import cluster  # noqa: F401
 from tests.extract.pictures import assert_same

@@ -19,7 +19,7 @@ import extract as extract_package
 from extract import Settings, extract_features, worker
 from extract.cli import main
 from stream import InputError, open_store, synthesise
-from stream.locking import claimed
+from stream.runtime.atomic import claimed
 from tests.extract.pictures import SMALL, assert_same, write_pictures
 from tests.test_project import COMMANDS, ROOT
 

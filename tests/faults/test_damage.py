@@ -15,8 +15,8 @@ from evaluators.report.cli import main as report_main
 from evaluators.report.figures import Drawn
 from evaluators.report.folder import write_files
 from stream import InputError, open_store
-from stream.formats import DAMAGE, NewerFormat, read_arrays, write_arrays
 from stream.neighbours.cache import Block, GraphCache
+from stream.runtime.formats import DAMAGE, NewerFormat, read_arrays, write_arrays
 from tests.conftest import Command
 from tests.faults.disk import state_of
 from tests.faults.writers import WRITERS, W, rows_of

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from stream import InputError
-from stream.limits import MAX_JSON_BYTES
+from stream.runtime.limits import MAX_JSON_BYTES
 from tests.faults.writers import WRITERS, W
 from tests.streams import labelled, stored
 

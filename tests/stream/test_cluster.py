@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from stream import InputError
-from stream.cluster import Cluster, connected, unit_threads
-from stream.progress import log
+from stream.runtime.cluster import Cluster, connected, unit_threads
+from stream.runtime.progress import log
 from tests.cluster import LOOPBACK, ROOT, Processes, cluster, until  # noqa: F401
 
 # ruff: noqa: F811
@@ -116,7 +116,7 @@ def test_a_worker_with_other_code_is_named_even_if_it_joins_late(cluster, tmp_pa
         (odd,) = cluster.add_workers(path=tmp_path)
         with pytest.raises(InputError, match=f"{odd}: It has another version"):
             list(workers.run(time.sleep, [0.1] * 6))
-    (tmp_path / "stream/cluster_worker.py").unlink()
+    (tmp_path / "stream/runtime/cluster_worker.py").unlink()
     (old,) = cluster.add_workers(path=tmp_path)
     with pytest.raises(InputError) as error, connected(cluster.address, []):
         pass
@@ -127,8 +127,8 @@ def test_a_worker_with_other_code_is_named_even_if_it_joins_late(cluster, tmp_pa
 
 
 def test_no_workers_and_a_lost_scheduler(tmp_path, monkeypatch):
-    monkeypatch.setattr("stream.cluster.WORKER_SECONDS", 0.1)
-    monkeypatch.setattr("stream.cluster.CONNECT_SECONDS", 120)
+    monkeypatch.setattr("stream.runtime.cluster.WORKER_SECONDS", 0.1)
+    monkeypatch.setattr("stream.runtime.cluster.CONNECT_SECONDS", 120)
     own = Processes(tmp_path)
     try:
         with pytest.raises(InputError, match="no workers"), connected(own.address, []):
@@ -146,13 +146,13 @@ def test_no_workers_and_a_lost_scheduler(tmp_path, monkeypatch):
 
 
 def test_no_scheduler_and_no_dask(monkeypatch):
-    monkeypatch.setattr("stream.cluster.CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("stream.runtime.cluster.CONNECT_SECONDS", 0.3)
     with socket.socket() as closed:
         closed.bind((LOOPBACK, 0))  # Ours, and not listening.
         port = closed.getsockname()[1]
         for address in (f"tcp://{LOOPBACK}:{port}", f"tpc://{LOOPBACK}:{port}", ""):
             with pytest.raises(InputError, match="No Dask scheduler"), connected(address, []):
                 pass
-    monkeypatch.setattr("stream.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("stream.runtime.extras.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"'replay-stream\[cluster\]'"), connected("", []):
         pass

@@ -1,6 +1,6 @@
 from numba.core.compiler_lock import global_compiler_lock
 
-from stream import compiled
+from stream.runtime import compiler as compiled
 
 
 def test_the_clock_stands_still_in_the_compiler(monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from stream import InputError
-from stream.job_array import checked_part
+from stream.errors import checked_part
 
 
 def test_an_array_may_count_from_0_or_from_1():

@@ -11,8 +11,8 @@ from signal import ITIMER_REAL, SIG_IGN, SIGINT, SIGTERM, getitimer, getsignal, 
 import pytest
 
 from stream import InputError
-from stream.progress import log
-from stream.terminal import reporting
+from stream.runtime.progress import log
+from stream.runtime.terminal import reporting
 
 pytestmark = pytest.mark.usefixtures("interruptible")
 
@@ -56,7 +56,7 @@ def blamed_on_the_input(send):
 )
 def test_a_stop_is_never_lost(place, number, capfd, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)
-    monkeypatch.setattr("stream.stopping._PATIENT_SECONDS", 600)
+    monkeypatch.setattr("stream.runtime.signals._PATIENT_SECONDS", 600)
     before, steps = getsignal(number), []
 
     def command():
@@ -76,7 +76,7 @@ def test_a_stop_is_never_lost(place, number, capfd, monkeypatch):
 
 
 def test_a_stop_that_is_caught_at_the_very_end_still_sets_the_status(monkeypatch):
-    monkeypatch.setattr("stream.stopping._AGAIN_SECONDS", 600)
+    monkeypatch.setattr("stream.runtime.signals._AGAIN_SECONDS", 600)
     with pytest.raises(SystemExit, match="143"), reporting():
         caught(lambda: raise_signal(SIGTERM))
 
@@ -92,7 +92,7 @@ def test_an_ignored_signal_stays_ignored_and_other_faults_in_finalisers_are_show
 
 STUCK = """
 import signal, time
-from stream import stopping
+from stream.runtime import signals as stopping
 
 stopping._PATIENT_SECONDS = 0
 with stopping.Stoppable():

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from stream import from_arrays, scaler
-from stream.inputs import Inputs
-from stream.machine import usable_threads
-from stream.view import _widened
+from stream import from_arrays
+from stream import rows as scaler
+from stream.rows import RowOptions, _widened
+from stream.runtime.machine import usable_threads
+from stream.store.views import stream_rows
 from tests import reference
 from tests.streams import labelled
 
@@ -19,7 +20,7 @@ def test_the_scaler_follows_its_definition_from_any_start(monkeypatch):
     x, y = labelled(0, 100)
     x[:, 0], x[:, 1] = 0.1, x[:, 1] + 1e4
     test = labelled(1, 9)
-    inputs = Inputs(from_arrays(x, y, test=test), scale=True)
+    inputs = stream_rows(from_arrays(x, y, test=test), RowOptions(scale=True))
     late = inputs.learned.read(70, 91)
     whole = inputs.learned.read(0, 100)
     np.testing.assert_array_equal(late, whole[70:91])

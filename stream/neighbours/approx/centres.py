@@ -5,11 +5,11 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
 from stream.neighbours.approx.gap_tile import GapTile
 from stream.neighbours.approx.lists import Coded, packed, records_of
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
+from stream.runtime.compiler import compiled
 
 _PER_GROUP, _LEAST_GROUPS = 384, 24
 _ROWS_PER_TASK = 2048

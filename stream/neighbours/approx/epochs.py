@@ -24,7 +24,7 @@ from stream.neighbours.approx.shortlist import gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketcher
 from stream.neighbours.frame import frame_around
 from stream.neighbours.operands import weights_of
-from stream.view import View, spread_rows, taken
+from stream.rows import View, spread_rows, taken
 
 _LANDMARKS, _SAMPLED = 1024, 64
 _STRANGE_SHARE, _CROWDING = 0.25, 3.0

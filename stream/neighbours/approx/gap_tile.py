@@ -20,7 +20,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from stream.neighbours.llvm import F32, I16, I32, I64, Emitter, Value
+from stream.kernels.llvm import F32, I16, I32, I64, Emitter, Value
 from stream.neighbours.register_tile import QUERIES, Tile
 
 PANEL = 64

@@ -18,9 +18,8 @@ from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
 from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.workplace import Workplace
-from stream.scaler import CHECKPOINT_ROWS
-from stream.scratch import Scratch
-from stream.view import View
+from stream.rows import CHECKPOINT_ROWS, View
+from stream.runtime.scratch import Scratch
 
 _ROWS_PER_TASK, _ROWS_IN_CACHE = 2048, 256
 _FEWEST_QUERIES, _MOST_QUERIES = 8192, 32_768  # Of a task, ...

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
+from stream.kernels.llvm import prefetch_row
 from stream.neighbours.approx.gap_tile import HALF, PANEL, QUERY_OFFSET, SCALE, START
 from stream.neighbours.approx.residuals import encode_residual
 from stream.neighbours.codes import aligned_zeros
-from stream.neighbours.llvm import prefetch_row
+from stream.runtime.compiler import compiled
 
 TERMS = 3
 _LISTS_PER_TASK = 256

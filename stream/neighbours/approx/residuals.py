@@ -11,8 +11,8 @@ from numba.core import cgutils, types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
+from stream.kernels.llvm import F32, I8, I32, I64, Emitter, Value
 from stream.neighbours.approx.gap_tile import LARGEST_CODE
-from stream.neighbours.llvm import F32, I8, I32, I64, Emitter, Value
 
 LANES = 16  # Widths are multiples of this.
 _FLOATS = ir.VectorType(F32, LANES)

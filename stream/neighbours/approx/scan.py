@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled_bare
+from stream.kernels.llvm import count_bits, lowest_bit, prefetch_row
 from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, GapTile, gap_tile
 from stream.neighbours.approx.lists import Lists, grouped
 from stream.neighbours.approx.residuals import encode_residual
 from stream.neighbours.approx.shortlist import Shortlists, close, key_of_gap, reopened, thin
 from stream.neighbours.codes import aligned_zeros
-from stream.neighbours.llvm import count_bits, lowest_bit, prefetch_row
 from stream.neighbours.register_tile import QUERIES
+from stream.runtime.compiler import compiled_bare
 
 _SPAN = 512  # Rows between looks at the survivors.
 _AHEAD = 6

@@ -24,8 +24,8 @@ from stream.neighbours.rescoring import rescored
 from stream.neighbours.searching import Advance, ExactJoin, Queries
 from stream.neighbours.settings import Search
 from stream.neighbours.workplace import Workplace
-from stream.progress import log
-from stream.view import View, read_whole
+from stream.rows import View, read_whole
+from stream.runtime.progress import log
 
 LENGTHS = Lengths()
 _LEAST_BATCH = 2**19

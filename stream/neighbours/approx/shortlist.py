@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled, compiled_bare
+from stream.runtime.compiler import compiled, compiled_bare
 
 EMPTY = np.uint64(0xFF800000_FFFFFFFF)  # An infinite gap, and row -1.
 _SHIFT, _SIGN = np.uint64(32), np.uint32(0x80000000)

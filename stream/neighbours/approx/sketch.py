@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
+from stream.kernels.canonical import dot
 from stream.neighbours.approx.residuals import LANES
-from stream.neighbours.canonical import dot
 from stream.neighbours.codes import round_up
 from stream.neighbours.frame import Frame
 from stream.neighbours.operands import weights_of
+from stream.runtime.compiler import compiled
 
 _LENGTH = 4095.0
 _LARGEST = 1e12  # Sums of squares stay within float32.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.exact import Exact
-from stream.view import View, read_only, spread_rows, taken
+from stream.rows import View, read_only, spread_rows, taken
 
 
 class Truth(NamedTuple):

@@ -22,7 +22,7 @@ from stream.neighbours.approx.widths import WIDTHS, sufficient
 from stream.neighbours.exact import Exact
 from stream.neighbours.frame import frame_around
 from stream.neighbours.operands import weights_of
-from stream.view import View, read_only, spread_rows, taken
+from stream.rows import View, read_only, spread_rows, taken
 
 _LEADING, _EVENED = 64, 128  # Columns that place a row in a list, plainly or evened out.
 _WORTH_EVENING = 12  # Rows scanned for each list that there is.

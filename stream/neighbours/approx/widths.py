@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.compiled import compiled
 from stream.neighbours.approx.residuals import LANES
 from stream.neighbours.approx.sketch import Sketcher
 from stream.neighbours.approx.truth import Truth
 from stream.neighbours.frame import unrounded_gaps
-from stream.view import View, taken
+from stream.rows import View, taken
+from stream.runtime.compiler import compiled
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
 _FAINTEST = 1e-30

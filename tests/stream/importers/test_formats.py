@@ -112,7 +112,7 @@ def test_a_parquet_file_that_expands_past_the_limit(feature_store, save_parquet,
 
 
 def test_a_missing_extra_is_named(feature_store, monkeypatch):
-    monkeypatch.setattr("stream.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("stream.runtime.extras.find_spec", lambda name: None)
     Path("d.parquet").write_bytes(b"PAR1")
     assert "[parquet]" in feature_store.error("import", "s", "--features=d.parquet")
     torch.save(TX, "x.pt")

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from stream.neighbours.llvm import I8, I32
+from stream.kernels.llvm import I8, I32
 from stream.neighbours.register_tile import Vnni
 
 

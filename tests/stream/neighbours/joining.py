@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from stream import from_arrays
-from stream.inputs import Inputs
 from stream.neighbours.join import Join
 from stream.neighbours.searching import joined_blocks
 from stream.neighbours.settings import Search
 from stream.neighbours.workplace import Workplace
-from stream.progress import Task
+from stream.rows import RowOptions
+from stream.runtime.progress import Task
+from stream.store.views import stream_rows
 
 
 def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=None, **options):
@@ -18,7 +19,9 @@ def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=Non
     splits = {"test": test, "pretrain": warm}
     splits = {name: (v, np.zeros(len(v), int)) for name, v in splits.items() if v is not None}
     store = from_arrays(x, np.zeros(len(x), int), **splits)
-    inputs = Inputs(store, warm_start=warm is not None, scale=options.pop("scale", False))
+    inputs = stream_rows(
+        store, RowOptions(warm_start=warm is not None, scale=options.pop("scale", False))
+    )
     threads, memory = options.pop("threads", 1), options.pop("memory", 10**9)
     with ThreadPoolExecutor(threads) as pool:
         join = Join(inputs, metric, k, Search(**options), None, Workplace(pool, threads, memory))

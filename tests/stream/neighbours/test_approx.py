@@ -27,7 +27,7 @@ TILES = [k.tile for k in kernels.available_kernels().values() if isinstance(k, I
 def approx(request, monkeypatch):
     if request.param == "faiss":
         pytest.importorskip("faiss", reason="the 'faiss' extra is not installed")
-        monkeypatch.setattr("stream.neighbours.faiss_engine.ivf.VOLUME_VALUES", 50_000)
+        monkeypatch.setattr("stream.neighbours.faiss.ivf.VOLUME_VALUES", 50_000)
     return lambda x, *k, **options: graphs(x, *k, mode="approx", engine=request.param, **options)
 
 

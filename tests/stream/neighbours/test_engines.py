@@ -16,8 +16,8 @@ from tests.streams import KINDS, features
 def engine(request, monkeypatch, small_blocks):
     if request.param == "faiss":
         pytest.importorskip("faiss", reason="the 'faiss' extra is not installed")
-        monkeypatch.setattr("stream.neighbours.faiss_engine.flat.STEP", 32)
-        monkeypatch.setattr("stream.neighbours.faiss_engine.flat._VOLUME_VALUES", 1500)
+        monkeypatch.setattr("stream.neighbours.faiss.flat.STEP", 32)
+        monkeypatch.setattr("stream.neighbours.faiss.flat._VOLUME_VALUES", 1500)
     if request.param == "cuda":
         monkeypatch.setenv("REPLAY_STREAM_DEVICES", "cpu")
         monkeypatch.setattr(searching, "_BAND_ON_CPU", 50)
@@ -88,7 +88,7 @@ def test_auto(monkeypatch, gpu, rows, expected):
 
 
 def test_an_absent_engine_is_named_with_its_remedy(monkeypatch):
-    monkeypatch.setattr("stream.extras.find_spec", lambda _: None)
+    monkeypatch.setattr("stream.runtime.extras.find_spec", lambda _: None)
     monkeypatch.setattr(engines.cuda, "obstacle", lambda: "this machine has no NVIDIA driver")
     assert engines.installed() == ["cpu"]
     with pytest.raises(InputError, match=r"pip install 'replay-stream\[faiss\]'"):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from stream import InputError, from_arrays
-from stream.inputs import Inputs
+from stream.kernels.cpu import KERNEL_VARIABLE
 from stream.neighbours import exact
 from stream.neighbours.codes import quantised
 from stream.neighbours.exact import ExactSearch, Tiling
 from stream.neighbours.int8_filter import Int8Filter
-from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels, choose_kernel
+from stream.neighbours.kernels import available_kernels, choose_kernel
 from stream.neighbours.register_tile import Avx2
+from stream.store.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.emulation import EmulatedVnni
 from tests.streams import KINDS, features
@@ -27,7 +28,7 @@ def kernel(request):
 
 
 def search(x, horizons, k, metric, kernel, tiling, threads=1):
-    view = Inputs(from_arrays(x, np.zeros(len(x)))).learned
+    view = stream_rows(from_arrays(x, np.zeros(len(x)))).learned
     with ThreadPoolExecutor(threads) as pool:
         join = ExactSearch(view, k, metric == "cosine", kernel, tiling, pool)
         return join(view.read(0, len(x)), np.asarray(horizons), lambda pairs: None)

@@ -1,0 +1,1 @@
+"""Compiled arithmetic that the neighbour search and identity scoring share."""

@@ -1,0 +1,91 @@
+"""How functions are compiled: on first call, without the GIL, and once per installation."""
+
+from collections.abc import Callable
+from pathlib import Path
+from threading import Lock
+from time import perf_counter
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+from stream.runtime.hashing import source_digest
+from stream.runtime.progress import log
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Explains the wait, once, when one of our functions is not in numba's cache."""
+
+    said = False
+    kept = True
+
+    def on_start(self, happening: Any) -> None:
+        package = str(happening.data["dispatcher"].py_func.__module__).partition(".")[0]
+        if not self.said and package in ("stream", "evaluators"):
+            self.said = True
+            if self.kept:
+                log.info("Compiling for this CPU. Each part is compiled only once.")
+            else:
+                log.warning(
+                    "Compiling for this CPU, as every run will, since neither the installation nor "
+                    "the home folder can be written. Set NUMBA_CACHE_DIR to a folder that can."
+                )
+
+    def on_end(self, happening: Any) -> None:
+        """numba requires it."""
+
+
+class _Clock(event.Listener):  # type: ignore[misc]
+    """Stands still while any thread compiles a function, or loads one from the cache."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._stopped_at, self._lost = Lock(), 0, 0.0, 0.0
+
+    def on_start(self, happening: Any) -> None:
+        with self._lock:
+            self._stopped_at = self._stopped_at if self._inside else perf_counter()
+            self._inside += 1
+
+    def on_end(self, happening: Any) -> None:
+        with self._lock:
+            if self._inside == 1:
+                self._lost += perf_counter() - self._stopped_at
+            self._inside = max(0, self._inside - 1)
+
+    def __call__(self) -> float:
+        with self._lock:
+            return (self._stopped_at if self._inside else perf_counter()) - self._lost
+
+
+work_clock = _Clock()  # In seconds.
+event.register("numba:compiler_lock", work_clock)
+event.register("numba:compile", _Announcer())
+
+
+def _compile(function: F, **options: Any) -> F:
+    # numba's cache notices edits to the function's own file only. Its entries are filed under the
+    # function's name, so a digest there of all that its file imports covers the callees too.
+    function.__qualname__ += "_" + source_digest(Path(function.__code__.co_filename))[:12]
+    options |= {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(function, cache=True, **options))
+    except RuntimeError:  # No writable folder for the cache: compile in every process.
+        _Announcer.kept = False
+        return cast(F, numba.njit(function, **options))
+
+
+def compiled(function: F) -> F:
+    """Compile with strict floating point: the same bits on every CPU."""
+    return _compile(function)
+
+
+def compiled_bare(function: F) -> F:
+    """As `compiled`, for inner loops that allocate nothing: inlined, and no reference counts."""
+    return _compile(function, _nrt=False, forceinline=True)
+
+
+def compiled_loosely(function: F) -> F:
+    """Compile with sums in any order, for values that only propose candidates."""
+    return _compile(function, fastmath={"reassoc", "contract", "nsz"})

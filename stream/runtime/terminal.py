@@ -1,0 +1,95 @@
+"""What every command shares: notes on stderr, and one message in place of a traceback."""
+
+import errno
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+from stream.errors import InputError, checked_part
+from stream.runtime.atomic import final_names
+from stream.runtime.progress import log
+from stream.runtime.signals import Stoppable
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or choose a folder on another disk.",
+    errno.EDQUOT: "Free some space, or choose a folder on another disk.",
+    errno.EACCES: "Check its permissions, or choose another place.",
+    errno.EROFS: "Choose a place that can be written.",
+}
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+class _ToStderr(logging.Handler):
+    def __init__(self, stop: Stoppable) -> None:
+        super().__init__()
+        self._stop = stop
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._stop.asked:  # What fails from now on fails because of that.
+            return
+        prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Wraps a command's body."""
+    stop = Stoppable()
+    handler, level = _ToStderr(stop), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with stop:
+            yield
+    except InputError as error:
+        raise click.ClickException(printable(str(error))) from None
+    except BrokenPipeError:
+        raise  # click exits quietly.
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        place = f"{final_names(str(error.filename))}: " if error.filename else ""
+        remedy = _REMEDIES.get(error.errno or 0, "Check the path and run the command again.")
+        raise click.ClickException(printable(f"{place}{cause}. {remedy}")) from None
+    except MemoryError:
+        raise click.ClickException("Out of memory. Try fewer rows, heads or neighbours.") from None
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def part_of(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
+    """The callback of a --part I/N option. Part 0 is part N, for arrays that count from 0."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r" *([0-9]{1,9}) */ *([0-9]{1,9}) *", text)):
+        raise click.BadParameter(
+            f"'{printable(text)}' is not a part. Write 2/8 for the second of eight."
+        )
+    try:
+        return checked_part((int(match[1]), int(match[2])))
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+    """Columns other than those in `left` align right. Cells are plain text and are never cut."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, name in enumerate(header):
+        table.add_column(Text(name), justify="left" if column in left else "right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=100_000).print(table)
