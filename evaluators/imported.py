@@ -16,8 +16,8 @@ from evaluators.protocol import PAPER_UNSCORED
 from evaluators.scoring import Scoring
 from stream import InputError
 from stream.importers.formats import open_input
-from stream.importers.matching import Ids, column_by_ids, id_names
-from stream.importers.source import INDEX_NAME, NO_HINTS, InputFile, Source
+from stream.importers.ids import Ids, column_by_ids, id_names
+from stream.importers.interface import INDEX_NAME, NO_HINTS, InputArray, InputFile
 from stream.runtime.progress import log
 from stream.store.columns import coded
 from stream.store.model import Split, where
@@ -55,7 +55,7 @@ def _files(given: str, tested: bool) -> _Files:
     )
 
 
-def _column(path: Path, names: Sequence[str] = ()) -> Source:
+def _column(path: Path, names: Sequence[str] = ()) -> InputArray:
     file = open_input(path, NO_HINTS, True, names)
     return file.column("labels", _part(file, names))
 
@@ -70,7 +70,7 @@ def _part(file: InputFile, names: Sequence[str]) -> str | None:
     return name or (parts[0] if len(parts) == 1 else None)
 
 
-def _predictions(path: Path, split: Split, first: int) -> Source:
+def _predictions(path: Path, split: Split, first: int) -> InputArray:
     """Of the rows of `split` from `first`. Where both have ids, those decide the order."""
     file = open_input(path, NO_HINTS, True, _NAMES)
     source = file.column("labels", name := _part(file, _NAMES))
@@ -80,7 +80,7 @@ def _predictions(path: Path, split: Split, first: int) -> Source:
     return column_by_ids([file], "labels", name, ids)[0]
 
 
-def _pieces(source: Source, first: int, stop: int) -> Iterator[tuple[slice, list[str], Any]]:
+def _pieces(source: InputArray, first: int, stop: int) -> Iterator[tuple[slice, list[str], Any]]:
     """Of a file that starts at row `first`: rows before `stop`, distinct values, and codes."""
     for chunk in source.chunks():
         if len(chunk := chunk[: max(stop - first, 0)]):
@@ -114,7 +114,9 @@ def _first_row(path: Path, rows: int, job: Job) -> int:
     raise InputError(f"{path} has {rows:,} predictions, and the stream {total:,} rows. {remedy}")
 
 
-def _fill(predictions: NDArray[np.int32], source: Source, first: int, meanings: Meanings) -> None:
+def _fill(
+    predictions: NDArray[np.int32], source: InputArray, first: int, meanings: Meanings
+) -> None:
     total = unknown = 0
     for rows, values, codes in _pieces(source, first, len(predictions)):
         predictions[rows] = np.array([meanings.get(value, NONE) for value in values])[codes]

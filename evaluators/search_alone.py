@@ -11,9 +11,9 @@ from evaluators.driver.running import Job
 from evaluators.setting_up import set_up
 from stream import InputError
 from stream.neighbours import engines
+from stream.neighbours.budget import thread_pool
 from stream.neighbours.estimates import estimate
-from stream.neighbours.sharing import search_part
-from stream.neighbours.workplace import thread_pool
+from stream.neighbours.shares import search_part
 from stream.runtime.progress import log
 from stream.runtime.scratch import gigabytes
 from stream.runtime.terminal import print_table

@@ -29,8 +29,8 @@ from stream.runtime.cluster import Cluster, connected
 from stream.runtime.formats import reading
 from stream.runtime.limits import MAX_SHARDS, check_limit
 from stream.runtime.progress import log
+from stream.store.folder import open_store
 from stream.store.manifest import MANIFEST, read_manifest
-from stream.store.opening import open_store
 from stream.store.parts import UNFINISHED, announced, discard_unfinished, units_of
 from stream.store.shard import SHARDS
 

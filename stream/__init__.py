@@ -1,10 +1,10 @@
 """Stored streams of features: open them, import them, or wrap arrays as one."""
 
 from stream.errors import InputError
-from stream.importers.importing import import_split
+from stream.importers.api import import_split
+from stream.store.folder import open_store
 from stream.store.in_place import from_arrays
 from stream.store.model import Split, Store
-from stream.store.opening import open_store
 from stream.synth import synthesise
 
 __all__ = [

@@ -9,13 +9,12 @@ import click
 from stream import import_split, open_store, synthesise
 from stream.importers.decimals import DECIMALS
 from stream.importers.options import time_format_option
-from stream.neighbours.cache import GRAPHS
-from stream.neighbours.holdings import holdings, remove
+from stream.neighbours.cache import GRAPHS, holdings, remove
 from stream.runtime.scratch import gigabytes
 from stream.runtime.terminal import print_table, printable, reporting
 from stream.store.export import export_store
+from stream.store.folder import verify_store
 from stream.store.model import SPLITS
-from stream.store.opening import verify_store
 from stream.store.summary import describe
 
 _store = click.argument("store", type=click.Path(path_type=Path))

@@ -16,8 +16,8 @@ from evaluators.driver.resources import Resources
 from evaluators.driver.trial import Trial
 from evaluators.heads.plans import Plan
 from evaluators.protocol import Protocol
+from stream.neighbours.budget import on_worker
 from stream.neighbours.digests import Digests
-from stream.neighbours.workplace import on_worker
 from stream.rows import RowOptions
 from stream.runtime.cluster import Cluster
 from stream.runtime.progress import log, progress

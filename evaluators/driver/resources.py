@@ -8,8 +8,8 @@ from pathlib import Path
 
 from stream import InputError, Store
 from stream.errors import real_number, whole_number
+from stream.neighbours.budget import row_scratch
 from stream.neighbours.cache import GraphCache
-from stream.neighbours.workplace import row_scratch
 from stream.runtime.machine import usable_memory, usable_threads
 from stream.runtime.scratch import Scratch, gigabytes
 

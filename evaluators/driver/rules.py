@@ -13,7 +13,7 @@ from evaluators.heads.interface import NONE
 from stream.neighbours.cache import Block
 from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
-from stream.neighbours.sampling import exact_sample
+from stream.neighbours.sample import exact_sample
 from stream.runtime.progress import progress
 
 LABELS_AT_ONCE = 2**18

@@ -17,12 +17,12 @@ from evaluators.driver.trial import Trial
 from evaluators.protocol import Protocol
 from stream import Store
 from stream.neighbours import engines
+from stream.neighbours.budget import Budget, thread_pool
 from stream.neighbours.digests import Digests
 from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
-from stream.neighbours.sharing import search_on
-from stream.neighbours.workplace import Workplace, thread_pool
+from stream.neighbours.shares import search_on
 from stream.rows import RowOptions, StreamRows
 from stream.runtime.cluster import Cluster, connected
 from stream.runtime.progress import log
@@ -53,7 +53,7 @@ class Job:
         learned, dim = len(self.labels.learned), self.store["train"].features.shape[1]
         held_out = 0 if self.labels.test is None else len(self.labels.test)
         search = engines.resolved(self.search, learned, held_out, dim)
-        place = Workplace(pool, resources.threads, resources.memory, resources.scratch)
+        place = Budget(pool, resources.threads, resources.memory, resources.scratch)
         metric = self.protocol.metric
         return Join(inputs, metric, self.graph_k, search, resources.cache, place, digests)
 

@@ -9,7 +9,7 @@ from evaluators.driver.labels import Labels
 from evaluators.driver.neighbourhood import Neighbourhood
 from evaluators.driver.voter import Voter
 from stream.neighbours.cache import Block
-from stream.neighbours.sampling import Sample, recalls
+from stream.neighbours.sample import Sample, recalls
 from stream.runtime.progress import log
 
 _Z = 1.96

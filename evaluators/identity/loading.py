@@ -11,15 +11,15 @@ from evaluators.identity.embeddings import Column, Embeddings
 from stream.errors import InputError
 from stream.importers.arrays import ArrayFile
 from stream.importers.formats import open_input
+from stream.importers.ids import Ids, column_by_ids
+from stream.importers.interface import NO_HINTS, InputArray, whole_column
 from stream.importers.locate import address, locate
-from stream.importers.matching import Ids, column_by_ids
 from stream.importers.megaface import read_features, read_listing
-from stream.importers.source import NO_HINTS, Source, whole_column
 from stream.runtime.progress import log
 from stream.store.checks import check_feature_shape, check_widths, checked_features, rows_of
 from stream.store.features import Features
+from stream.store.folder import open_store
 from stream.store.model import Split, where
-from stream.store.opening import open_store
 
 ONLY = "only"  # The name of a file's set when it has just one.
 TRAINED = ("pretrain", "train")
@@ -38,7 +38,7 @@ def _named(names: Iterable[str], pattern: str) -> str | None:
     return next((name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)), None)
 
 
-def _matrix(sources: Sequence[Source]) -> Features:
+def _matrix(sources: Sequence[InputArray]) -> Features:
     check_widths({source.name: source.shape[1] for source in sources})
     values, first = np.empty(0), 0
     for chunk in (chunk for source in sources for chunk in source.chunks()):

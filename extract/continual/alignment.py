@@ -12,8 +12,8 @@ from PIL import Image
 
 from extract.sources.source import is_image_name
 from stream.errors import InputError
-from stream.importers.source import whole_column
-from stream.importers.table import Table
+from stream.importers.delimited import DelimitedFile
+from stream.importers.interface import whole_column
 
 # ArcFace's places for them in an image of 112 x 112, as x + iy, each pair from the image's left.
 TEMPLATE = np.array([38.2946, 73.5318, 56.0252, 41.5493, 70.7299]) + 1j * np.array(
@@ -42,7 +42,7 @@ class Landmarks:
 
 def read_landmarks(file: Path) -> Landmarks:
     """A table with each image's path and x1, y1, ... x5, y5, by these names or in this order."""
-    table = Table(file, wanted={"path", "x1"}, is_data=is_image_name)
+    table = DelimitedFile(file, wanted={"path", "x1"}, is_data=is_image_name)
     first = table.first_rows()[:1]
     paths = [c for row in first for c, text in enumerate(row) if is_image_name(text)]
     numbers = [c for c in table.free_columns if c not in paths]

@@ -26,8 +26,8 @@ from stream.errors import InputError
 from stream.importers.identities import JUNK
 from stream.runtime.progress import log
 from stream.store.columns import as_integer
+from stream.store.folder import open_store
 from stream.store.manifest import MANIFEST
-from stream.store.opening import open_store
 
 UNDIVIDED = "all"
 

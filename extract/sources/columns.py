@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from stream.importers.source import USUAL_NAMES
+from stream.importers.interface import USUAL_NAMES
 
 ROLE_NAMES = {
     "path": (

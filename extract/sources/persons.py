@@ -9,8 +9,8 @@ from extract.sources.folders import Files, walk, zip_files
 from extract.sources.listed import below, listed_source
 from extract.sources.source import Location, Row, Source, digest_of_texts, is_image_name, readable
 from stream.errors import InputError
-from stream.importers.source import whole_column
-from stream.importers.table import Table
+from stream.importers.delimited import DelimitedFile
+from stream.importers.interface import whole_column
 from stream.store.checks import rows_of
 
 _FOLDERS = {
@@ -72,7 +72,7 @@ def open_named_zip(archive: Path, inside: str) -> Source | None:
 
 
 def _msmt_rows(root: Path, listing: Path, folder: str, split: str) -> Iterator[Row]:
-    table, place = Table(listing, is_data=is_image_name), rows_of(str(listing))
+    table, place = DelimitedFile(listing, is_data=is_image_name), rows_of(str(listing))
     advice = "Write each line as in '0000/0000_000_01_0303morning_0015_0.jpg 0'."
     if len(columns := table.free_columns) != 2:
         raise InputError(f"{listing} does not give a path and an identity. {advice}")

@@ -12,7 +12,7 @@ from extract.sources.source import Source, is_image_name
 from extract.sources.tables import open_table, open_tables
 from extract.sources.webdataset import open_webdataset
 from stream.errors import InputError
-from stream.importers.source import Hints
+from stream.importers.interface import Hints
 from stream.store.parts import refuse_unfinished
 
 _NO_SOURCES = (".hdf5", ".h5", ".npy", ".parquet", ".pt")

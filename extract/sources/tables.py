@@ -11,9 +11,9 @@ from extract.sources.columns import ROLE_NAMES, column_for
 from extract.sources.listed import below, listed_source, zips_at
 from extract.sources.source import Row, Source, is_image_name, split_in, split_named
 from stream.errors import InputError, suggest
-from stream.importers.source import Hints, check_comparable_times
-from stream.importers.source import Source as Column
-from stream.importers.table import TOTALS, Table
+from stream.importers.delimited import TOTALS, DelimitedFile
+from stream.importers.interface import Hints, check_comparable_times
+from stream.importers.interface import InputArray as Column
 from stream.store.checks import rows_of
 from stream.store.model import SPLITS
 
@@ -22,7 +22,7 @@ _SUFFIXES = (".csv", ".tsv", ".txt")
 
 @dataclass(frozen=True)
 class _List:
-    table: Table
+    table: DelimitedFile
     columns: dict[str, int]  # By role.
 
     def described(self) -> str:
@@ -65,7 +65,7 @@ def _by_position(path: int, width: int) -> dict[str, int]:
 def _open_list(path: Path, chosen: Mapping[str, str], hints: Hints) -> _List:
     wanted = {name.lower() for name in chosen.values() if name and not name.lstrip("-").isdigit()}
     usual = set(chain.from_iterable(ROLE_NAMES.values()))
-    table = Table(path, hints, False, wanted | usual, is_data=is_image_name)
+    table = DelimitedFile(path, hints, False, wanted | usual, is_data=is_image_name)
     names = {role: column_for(role, table.names, chosen) for role in ROLE_NAMES}
     columns = {role: table.position(name) for role, name in names.items() if name}
     cells = list(zip(*table.first_rows(), strict=False))

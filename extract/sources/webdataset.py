@@ -24,8 +24,8 @@ from extract.sources.source import (
     split_named,
 )
 from stream.errors import InputError, suggest
+from stream.importers.interface import Hints
 from stream.importers.locate import in_number_order
-from stream.importers.source import Hints
 from stream.store.checks import checked_column
 from stream.store.columns import Place
 from stream.store.model import SPLITS

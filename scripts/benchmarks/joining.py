@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream import Store
+from stream.neighbours.budget import Budget
 from stream.neighbours.graph import Wanted
 from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import Workplace
 from stream.runtime.machine import usable_threads
 from stream.runtime.progress import progress
 from stream.store.views import stream_rows
@@ -20,7 +20,7 @@ K = 16
 def neighbours(store: Store, rows: int, search: Search | None = None) -> NDArray[np.int32]:
     """(rows, K), at batch 1 and delay 0."""
     with ThreadPoolExecutor(usable_threads()) as pool:
-        place = Workplace(pool, usable_threads())
+        place = Budget(pool, usable_threads())
         join = Join(
             stream_rows(store),
             "cosine",

@@ -13,7 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
-from stream.importers.source import CHUNK_VALUES, NO_HINTS, Hints, Source, column_source, usual_name
+from stream.importers.interface import (
+    CHUNK_VALUES,
+    NO_HINTS,
+    Hints,
+    InputArray,
+    column_source,
+    usual_name,
+)
 from stream.store.checks import check_feature_shape, checked_features, column_rows, rows_of
 from stream.store.columns import Place
 
@@ -106,7 +113,7 @@ class ArrayFile:
             raise InputError(f"{self.path} has no array '{name}'. {choices}")
         return name if name in self._arrays else spellings[name.lower()]
 
-    def features(self, name: str | None) -> Source:
+    def features(self, name: str | None) -> InputArray:
         name = self.choose("features", name)
         label, array = _label(self.path, name), self.array(name)
         check_feature_shape(label, array.shape, array.dtype)
@@ -117,9 +124,9 @@ class ArrayFile:
                 yield checked_features(chunk, rows_of(label, first))
                 first += len(chunk)
 
-        return Source(label, array.shape, chunks)
+        return InputArray(label, array.shape, chunks)
 
-    def column(self, role: str, name: str | None) -> Source:
+    def column(self, role: str, name: str | None) -> InputArray:
         name = self.choose(role, name)
         label, array = _label(self.path, name), self.array(name)
 

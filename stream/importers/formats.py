@@ -8,13 +8,13 @@ import h5py
 
 from stream.errors import InputError
 from stream.importers.arrays import ArrayFile, zip_entries
+from stream.importers.delimited import DelimitedFile
 from stream.importers.hdf5 import open_hdf5
+from stream.importers.interface import NO_HINTS, Hints, InputFile
 from stream.importers.matlab import open_matlab
 from stream.importers.npz import open_npy, open_npz
 from stream.importers.parquet import open_parquet
 from stream.importers.pytorch import OLD_MAGIC, open_pytorch
-from stream.importers.source import NO_HINTS, Hints, InputFile
-from stream.importers.table import Table
 
 
 def _open_zip(path: Path) -> ArrayFile:
@@ -50,4 +50,4 @@ def open_input(
     """For a text file, `one_column` and the `wanted` column names help to find its layout."""
     if arrays := _open_arrays(path):
         return replace(arrays, hints=hints)
-    return Table(path, hints, one_column, wanted)
+    return DelimitedFile(path, hints, one_column, wanted)

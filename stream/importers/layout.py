@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stream.importers.decimals import find_decimal, is_number
-from stream.importers.source import USUAL_NAMES, Hints
+from stream.importers.interface import USUAL_NAMES, Hints
 from stream.importers.text import NO_SEPARATOR, WHITESPACE, Line, records
 
 IsData = Callable[[str], bool]  # Knows a field that only a row of data has, such as a file name.

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stream.errors import InputError
+from stream.importers.delimited import DelimitedFile
 from stream.importers.formats import open_input
-from stream.importers.matching import (
+from stream.importers.ids import (
     Ids,
     check_same_index,
     id_names,
@@ -17,8 +18,14 @@ from stream.importers.matching import (
     in_order,
     matched_rows,
 )
-from stream.importers.source import NO_HINTS, Hints, InputFile, Source, usual_name, whole_column
-from stream.importers.table import Table
+from stream.importers.interface import (
+    NO_HINTS,
+    Hints,
+    InputArray,
+    InputFile,
+    usual_name,
+    whole_column,
+)
 from stream.runtime.progress import log
 from stream.store.columns import COLUMNS
 
@@ -62,9 +69,9 @@ def _columns(
     home: list[InputFile],
     files: list[InputFile],
     parts: Mapping[str, str | None],
-    ids: list[Source],
+    ids: list[InputArray],
     id_part: str | None,
-) -> dict[str, list[Source]]:
+) -> dict[str, list[InputArray]]:
     """The `parts` of `files` by role, in the order of the features in `home`.
 
     `ids` are the features' own, if they are in a third file, and `id_part` is the name given them.
@@ -86,7 +93,7 @@ def _columns(
 
 def locate(
     given: Mapping[str, str], hints: Hints = NO_HINTS, labelled: bool = True
-) -> dict[str, list[Source]]:
+) -> dict[str, list[InputArray]]:
     """For "features" and each column, its sources in order."""
     home = address("features", given["features"], [])
     addresses = {r: address(r, text, home.paths) for r, text in given.items() if r != "features"}
@@ -105,7 +112,7 @@ def locate(
             addresses[role] = _Address(home.paths, name)
             log.info("Taking the %s from '%s' in %s.", role, name, home.paths[0])
     if labelled and "labels" not in addresses:
-        if isinstance(feature_files[0], Table) or len(feature_files[0].names) < 2:
+        if isinstance(feature_files[0], DelimitedFile) or len(feature_files[0].names) < 2:
             raise InputError(
                 f"No labels were given, and {home.paths[0]} has no part named 'label'. "
                 "Pass --labels FILE, or --labels COLUMN for a column of that file."
@@ -114,7 +121,7 @@ def locate(
     by_files: dict[tuple[Path, ...], dict[str, str | None]] = {}
     for role in sorted(addresses, key=lambda role: role != "ids"):  # The others may need them.
         by_files.setdefault(tuple(addresses[role].paths), {})[role] = addresses[role].name
-    columns: dict[str, list[Source]] = {}
+    columns: dict[str, list[InputArray]] = {}
     id_part = addresses["ids"].name if "ids" in addresses else None
     for paths, parts in by_files.items():
         apart = (

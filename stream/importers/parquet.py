@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.importers.arrays import Array, ArrayFile, Chunks, check_expansion, chunk_rows, reading
-from stream.importers.source import INDEX_NAME, Source, spare_names, usual_name
+from stream.importers.interface import INDEX_NAME, InputArray, spare_names, usual_name
 from stream.runtime.extras import require
 
 
@@ -78,14 +78,14 @@ def _array(path: Path, names: list[str]) -> Array:
 class _Parquet(ArrayFile):
     free: dict[str, Any] = field(default_factory=dict)  # The types of the columns not yet taken.
 
-    def column(self, role: str, name: str | None) -> Source:
+    def column(self, role: str, name: str | None) -> InputArray:
         single = [n for n, kind in self.free.items() if not _is_list(kind)]
         name = name or usual_name(role, self.names) or (single[0] if len(single) == 1 else None)
         name = self.choose(role, name)
         self.free.pop(name, None)
         return super().column(role, name)
 
-    def features(self, name: str | None) -> Source:
+    def features(self, name: str | None) -> InputArray:
         from pyarrow import types
 
         if name or any(map(_is_list, self.free.values())):

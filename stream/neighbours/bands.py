@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import ExactSearch, Known, Tiling
-from stream.neighbours.workplace import Workplace
 from stream.rows import View
 
 _QUERIES_PER_FIT, _QUERIES_PER_TASK = 65_536, 8192
@@ -42,7 +42,7 @@ def searched_bands(
     horizons: NDArray[np.int64],
     known: Known,
     tile: int,
-    place: Workplace,
+    place: Budget,
 ) -> Block:
     """As `search`, in tiles of `tile` rows."""
     alone = replace(search, tiling=Tiling(tile, _TILES_AT_ONCE, tile), pool=None)

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.cuda import engine as cuda
 from stream.neighbours.exact import Exact
 from stream.neighbours.searching import CpuEngine, ExactJoin, Searcher
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import Workplace
 from stream.rows import View
 from stream.runtime import extras
 
@@ -45,7 +45,7 @@ def resolved(search: Search, learned: int, held_out: int, dim: int) -> Search:
 class _Cuda:
     """A device's search is made for one k, and keeps rows there. So only the last is kept."""
 
-    def __init__(self, memory: View, k: int, cosine: bool, place: Workplace) -> None:
+    def __init__(self, memory: View, k: int, cosine: bool, place: Budget) -> None:
         self._make = partial(
             cuda.exact_search, memory, cosine=cosine, pool=place.pool, threads=place.threads
         )
@@ -65,7 +65,7 @@ class _Cuda:
         return Block(*self._searches[k](values, horizons, advance))
 
 
-def exact_join(engine: str, memory: View, k: int, cosine: bool, place: Workplace) -> ExactJoin:
+def exact_join(engine: str, memory: View, k: int, cosine: bool, place: Budget) -> ExactJoin:
     require(engine)
     cpu = CpuEngine(memory, cosine, place)
     other: Exact | None = None

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream.neighbours.budget import INTERPRETER
 from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
-from stream.neighbours.sampling import sample_size
+from stream.neighbours.sample import sample_size
 from stream.neighbours.searching import Queries
-from stream.neighbours.workplace import INTERPRETER
 
 _FURTHEST = 2**21
 _FEW = 192

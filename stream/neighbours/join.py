@@ -14,13 +14,13 @@ from threadpoolctl import ThreadpoolController
 
 from stream.errors import InputError
 from stream.neighbours import graph as sizes
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
 from stream.neighbours.engines import exact_join, searcher
 from stream.neighbours.graph import Graph, Graphs, Naming, Wanted
 from stream.neighbours.searching import ExactJoin, Searcher, joined_blocks
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import Workplace
 from stream.rows import StreamRows
 from stream.runtime.compiler import work_clock
 from stream.runtime.progress import Task
@@ -54,7 +54,7 @@ class Join:
         k: int,
         search: Search,
         cache: GraphCache | None,
-        place: Workplace,
+        place: Budget,
         digests: Digests | None = None,
     ) -> None:
         """`search` has no "auto" left."""

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.bands import searched_bands
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import Exact, ExactSearch, Known, Tiling
 from stream.neighbours.kernels import choose_kernel
-from stream.neighbours.workplace import Workplace
 from stream.rows import View
 
 Advance = Callable[[float], None]
@@ -58,7 +58,7 @@ def joined_blocks(blocks: Sequence[Block]) -> Block:
 class CpuEngine:
     memory: View
     cosine: bool
-    place: Workplace
+    place: Budget
 
     @property
     def kernel_name(self) -> str:

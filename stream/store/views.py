@@ -7,8 +7,8 @@ import numpy as np
 
 from stream.rows import RowOptions, Segment, StreamRows
 from stream.runtime.scratch import Scratch
+from stream.store.folder import open_store
 from stream.store.model import Split, Store, column_into, where
-from stream.store.opening import open_store
 
 
 def segment_of(split: Split, scratch: Scratch | None = None) -> Segment:

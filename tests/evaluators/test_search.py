@@ -15,8 +15,8 @@ from evaluators import replay
 from evaluators.driver.search_audit import paired_change
 from stream import InputError, from_arrays
 from stream.neighbours import cache, engines, join
-from stream.neighbours.sampling import recalls
-from stream.neighbours.workplace import Workplace
+from stream.neighbours.budget import Budget
+from stream.neighbours.sample import recalls
 from stream.runtime.scratch import Scratch
 from tests import reference
 from tests.stream.neighbours.joining import graphs, manifold
@@ -116,7 +116,7 @@ def test_labels_beyond_the_horizon_change_no_prediction():
 def test_a_cached_run_searches_nothing_and_other_settings_do(store, searched, monkeypatch):
     first = replay(store, "acm", **ROUGH)
     with monkeypatch.context() as patch:
-        patch.delattr("stream.neighbours.sampling._searched")
+        patch.delattr("stream.neighbours.sample._searched")
         again = replay(store, "acm", **ROUGH)
     assert again.search["cached"]
     assert again.search["audit"] == first.search["audit"]
@@ -220,10 +220,10 @@ def test_a_lack_of_disk_or_memory_is_found_before_any_work(store, searched, monk
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
     with pytest.raises(InputError, match=r"The graph will take 0\.3 MB.*0\.1 MB free.*--cache"):
         replay(store)
-    monkeypatch.setattr(Workplace, "index_bytes", 1000)
+    monkeypatch.setattr(Budget, "index_bytes", 1000)
     with pytest.raises(InputError, match=r"Working files will take.*--scratch"):
         replay(store, cache=False, **ROUGH)
-    monkeypatch.setattr(Workplace, "block_bytes", 1000)
+    monkeypatch.setattr(Budget, "block_bytes", 1000)
     with pytest.raises(InputError, match="Raise --memory"):
         replay(store)
     assert not searched
@@ -238,9 +238,9 @@ def test_with_little_memory_rows_go_to_scratch_and_results_stay(tmp_path, monkey
     monkeypatch.setattr(Scratch, "file", lambda s, size: folders.add(s.folder) or file(s, size))
     monkeypatch.setattr("evaluators.driver.resources.LEAST_MEMORY", 0)
     monkeypatch.setattr("evaluators.driver.rules.LABELS_AT_ONCE", 111)
-    monkeypatch.setattr(Workplace, "block_bytes", 800_000)  # Two delays a pass.
-    monkeypatch.setattr(Workplace, "batch_bytes", 800_000)
-    monkeypatch.setattr(Workplace, "task_bytes", 200_000)
+    monkeypatch.setattr(Budget, "block_bytes", 800_000)  # Two delays a pass.
+    monkeypatch.setattr(Budget, "batch_bytes", 800_000)
+    monkeypatch.setattr(Budget, "task_bytes", 200_000)
     run = replay(store, heads, memory=50_000, scratch=tmp_path / "local", **options)
     assert_same_predictions(run, usual)
     blind = [reference.blind(Y[: max(i - 4, 0)].tolist(), 25) for i in range(len(Y))]

@@ -13,7 +13,7 @@ from evaluators.report.cli import main as replay_report
 from evaluators.report.saved import read_runs
 from stream import InputError, open_store, synthesise
 from stream.cli import main as feature_store
-from stream.store.opening import verify_store
+from stream.store.folder import verify_store
 from tests.conftest import Command
 from tests.evaluators.identity.plain import people
 from tests.streams import labelled, stored

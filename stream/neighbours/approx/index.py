@@ -17,7 +17,7 @@ from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
 from stream.neighbours.approx.sketch import Sketches
-from stream.neighbours.workplace import Workplace
+from stream.neighbours.budget import Budget
 from stream.rows import CHECKPOINT_ROWS, View
 from stream.runtime.scratch import Scratch
 
@@ -73,7 +73,7 @@ def bytes_per_row(width: int) -> int:
 class ListIndex:
     nested = True
 
-    def __init__(self, memory: View, partition: Partition, tile: GapTile, place: Workplace) -> None:
+    def __init__(self, memory: View, partition: Partition, tile: GapTile, place: Budget) -> None:
         self._memory, self._partition, self._tile, self._place = memory, partition, tile, place
         # The open volume is held twice: in time order, and in lists.
         room = place.index_bytes // (2 * bytes_per_row(partition.sketcher.width))

@@ -16,6 +16,7 @@ from stream.neighbours.approx.gap_tile import GapTile, Portable
 from stream.neighbours.approx.index import Index, ListIndex, bytes_per_row
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.tuning import Tuner
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import Known
 from stream.neighbours.int8_filter import Int8Filter
@@ -23,7 +24,6 @@ from stream.neighbours.kernels import choose_kernel
 from stream.neighbours.rescoring import rescored
 from stream.neighbours.searching import Advance, ExactJoin, Queries
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import Workplace
 from stream.rows import View, read_whole
 from stream.runtime.progress import log
 
@@ -31,7 +31,7 @@ LENGTHS = Lengths()
 _LEAST_BATCH = 2**19
 # Times the allowed misses. Lists are tuned at their sparsest, and the recent rows miss nothing.
 _MARGIN = 1.0
-MakeIndex = Callable[[View, Partition, GapTile, Workplace], Index]
+MakeIndex = Callable[[View, Partition, GapTile, Budget], Index]
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
 from stream.neighbours.approx.partition import Partition
+from stream.neighbours.budget import Budget
 from stream.neighbours.faiss import growing
-from stream.neighbours.workplace import Workplace
 from stream.rows import CHECKPOINT_ROWS, View
 
 VOLUME_VALUES = 2**24
@@ -36,7 +36,7 @@ def _among_the_earliest(rows: NDArray[np.float32], count: int) -> NDArray[np.boo
 class IvfIndex:
     nested = False  # faiss breaks ties by the order of scanning.
 
-    def __init__(self, memory: View, partition: Partition, _: GapTile, place: Workplace) -> None:
+    def __init__(self, memory: View, partition: Partition, _: GapTile, place: Budget) -> None:
         if partition.sketcher.width < partition.placer.width:
             partition = replace(partition, sketcher=partition.placer)
         self._memory, self._partition, self._place = memory, partition, place

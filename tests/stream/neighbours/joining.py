@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from stream import from_arrays
+from stream.neighbours.budget import Budget
 from stream.neighbours.join import Join
 from stream.neighbours.searching import joined_blocks
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import Workplace
 from stream.rows import RowOptions
 from stream.runtime.progress import Task
 from stream.store.views import stream_rows
@@ -24,7 +24,7 @@ def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=Non
     )
     threads, memory = options.pop("threads", 1), options.pop("memory", 10**9)
     with ThreadPoolExecutor(threads) as pool:
-        join = Join(inputs, metric, k, Search(**options), None, Workplace(pool, threads, memory))
+        join = Join(inputs, metric, k, Search(**options), None, Budget(pool, threads, memory))
         found = {}
         for one in join.passes(len(x), [(batch, delay) for delay in delays]):
             blocks = [blocks for _, blocks in join.blocks(one, Task(1, lambda *_: None))]

@@ -9,10 +9,10 @@ from stream.neighbours.approx.gap_tile import Portable
 from stream.neighbours.approx.lists import Coded, packed, records_of
 from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
 from stream.neighbours.approx.tuning import Tuner
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.int8_filter import Int8Filter
-from stream.neighbours.sampling import recalls
-from stream.neighbours.workplace import Workplace
+from stream.neighbours.sample import recalls
 from tests import reference
 from tests.stream.neighbours.joining import assert_same, graphs, manifold
 from tests.streams import KINDS, features
@@ -88,9 +88,9 @@ def test_only_the_seed_moves_the_graph(approx, monkeypatch):
     assert (approx(x, seed=1, **options)[0].rows != usual[0].rows).any()
     on_disk, real = [], index._on_disk
     monkeypatch.setattr(index, "_on_disk", lambda *a: on_disk.append(1) or real(*a))
-    monkeypatch.setattr(Workplace, "index_bytes", 60_000)
-    monkeypatch.setattr(Workplace, "batch_bytes", 400_000)
-    monkeypatch.setattr(Workplace, "task_bytes", 50_000)
+    monkeypatch.setattr(Budget, "index_bytes", 60_000)
+    monkeypatch.setattr(Budget, "batch_bytes", 400_000)
+    monkeypatch.setattr(Budget, "task_bytes", 50_000)
     monkeypatch.setattr("stream.neighbours.graph.BLOCK_ROWS", 333)
     assert_same(approx(x, **options), usual)
     graphs(x, mode="approx")

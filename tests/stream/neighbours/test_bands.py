@@ -7,10 +7,10 @@ import pytest
 
 from stream import from_arrays
 from stream.neighbours import bands, exact
+from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import Known
 from stream.neighbours.searching import CpuEngine, ExactJoin
-from stream.neighbours.workplace import Workplace
 from stream.store.views import stream_rows
 from tests import reference
 from tests.streams import KINDS, features
@@ -19,7 +19,7 @@ from tests.streams import KINDS, features
 def completed(x, starts, horizons, k, metric, tile, threads=1):
     view, cosine = stream_rows(from_arrays(x, np.zeros(len(x)))).learned, metric == "cosine"
     with ThreadPoolExecutor(threads) as pool:
-        cpu, values = CpuEngine(view, cosine, Workplace(pool, threads)), view.read(0, len(x))
+        cpu, values = CpuEngine(view, cosine, Budget(pool, threads)), view.read(0, len(x))
         known = Known(starts, cpu(values, starts, k))
         return ExactJoin(cpu, k).completed(values, horizons, known, tile)
 

@@ -14,7 +14,7 @@ INTERPRETER = 400 * 10**6  # Python, numpy and the compiler.
 
 
 @dataclass(frozen=True)
-class Workplace:
+class Budget:
     """The shares of the memory leave room for that of `row_scratch`."""
 
     pool: Executor
@@ -50,11 +50,11 @@ def row_scratch(folder: Path | None, memory: int) -> Scratch:
     return Scratch(folder, memory // 8)
 
 
-def on_worker(memory: int, scratch: Path) -> Workplace:
+def on_worker(memory: int, scratch: Path) -> Budget:
     """What the calling unit of a cluster's work may use, given the command's options."""
     memory, threads = min(memory, usable_memory()), unit_threads()
     scratch.mkdir(parents=True, exist_ok=True)
-    return Workplace(ThreadPoolExecutor(threads), threads, memory, row_scratch(scratch, memory))
+    return Budget(ThreadPoolExecutor(threads), threads, memory, row_scratch(scratch, memory))
 
 
 @contextmanager

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
 from stream.importers.decimals import is_ambiguous, is_number, plain
-from stream.importers.layout import IsData, find_layout
-from stream.importers.source import (
+from stream.importers.interface import (
     CHUNK_VALUES,
     INDEX_NAME,
     NO_HINTS,
     Hints,
-    Source,
+    InputArray,
     column_source,
     spare_names,
     usual_name,
 )
+from stream.importers.layout import IsData, find_layout
 from stream.importers.text import records, text_lines
 from stream.runtime.progress import log
 from stream.store.checks import check_feature_shape, checked_features
@@ -40,7 +40,7 @@ _SETTLE_MARKS = (
 )
 
 
-class Table:
+class DelimitedFile:
     def __init__(
         self,
         path: Path,
@@ -165,7 +165,7 @@ class Table:
         spare = spare_names(self.names) if self._layout.width > 1 else set()
         return [c for c in self.free_columns if not self.names or self.names[c] not in spare]
 
-    def features(self, name: str | None) -> Source:
+    def features(self, name: str | None) -> InputArray:
         if name is not None:
             raise InputError(
                 f"{self.path} is a text table, whose features are all the columns not used for "
@@ -186,7 +186,7 @@ class Table:
         )
         return self.numbers(columns, remedy)
 
-    def numbers(self, columns: list[int], remedy: str = "Correct it.") -> Source:
+    def numbers(self, columns: list[int], remedy: str = "Correct it.") -> InputArray:
         """`remedy` is for a field that is no number, and may name its column as {0}."""
 
         def chunks() -> Iterator[NDArray[Any]]:
@@ -195,7 +195,7 @@ class Table:
                 yield checked_features(values.reshape(len(rows), -1), place)
 
         names = [self.names[column] for column in columns] if self.names else []
-        return Source(str(self.path), (self._rows, len(columns)), chunks, tuple(names))
+        return InputArray(str(self.path), (self._rows, len(columns)), chunks, tuple(names))
 
     def _index(self, role: str, name: str | None) -> int:
         name = name if name is not None else usual_name(role, self.names)
@@ -223,12 +223,12 @@ class Table:
         choices = suggest(name, self.names) if self.names else choices
         raise InputError(f"{self.path} has no column '{name}'. {choices}")
 
-    def column(self, role: str, name: str | None) -> Source:
+    def column(self, role: str, name: str | None) -> InputArray:
         index = self._index(role, name)
         self.free_columns = [column for column in self.free_columns if column != index]
         return self.column_at(role, index, f"{self.path}:{name}" if name else str(self.path))
 
-    def column_at(self, role: str, index: int, label: str) -> Source:
+    def column_at(self, role: str, index: int, label: str) -> InputArray:
         """The role "paths" takes every character as it is written."""
 
         def texts() -> Iterator[tuple[list[str], Place]]:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream.neighbours.budget import on_worker
 from stream.neighbours.cache import GraphCache
 from stream.neighbours.graph import Graphs, Wanted
 from stream.neighbours.join import Gap, Join, runs
-from stream.neighbours.sampling import exact_sample
+from stream.neighbours.sample import exact_sample
 from stream.neighbours.settings import Search
-from stream.neighbours.workplace import on_worker
 from stream.rows import StreamRows
 from stream.runtime.cluster import Cluster
 from stream.runtime.progress import Task, progress

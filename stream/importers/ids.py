@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.importers.identities import identity_key
-from stream.importers.source import InputFile, Source, usual_name, whole_column
+from stream.importers.interface import InputArray, InputFile, usual_name, whole_column
 from stream.runtime.progress import log
 from stream.store.columns import coded, joined
 
@@ -134,7 +134,9 @@ def check_same_index(ours: Sequence[InputFile], theirs: Sequence[InputFile]) -> 
             )
 
 
-def in_order(sources: list[Source], rows: Rows | None, theirs: Sequence[Ids]) -> list[Source]:
+def in_order(
+    sources: list[InputArray], rows: Rows | None, theirs: Sequence[Ids]
+) -> list[InputArray]:
     """`sources` are of the files that hold `theirs`, and `rows` is from `matched_rows`."""
     if rows is None:
         return sources
@@ -151,7 +153,7 @@ def in_order(sources: list[Source], rows: Rows | None, theirs: Sequence[Ids]) ->
 
 def column_by_ids(
     files: Sequence[InputFile], role: str, name: str | None, ids: Ids | None
-) -> list[Source]:
+) -> list[InputArray]:
     """A column of `files`, in the order of `ids` if the files have those too."""
     names = [n for n in id_names(files[0], ["image_id"]) if n.lower() != (name or "").lower()]
     theirs = ids_in(files, names)

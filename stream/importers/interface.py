@@ -59,7 +59,7 @@ def spare_names(names: Sequence[str]) -> set[str | None]:
 
 
 @dataclass(frozen=True)
-class Source:
+class InputArray:
     """Features (rows, dim) or a column (rows,), checked as they are read."""
 
     name: str
@@ -71,7 +71,7 @@ class Source:
 
 def column_source(
     name: str, rows: int, role: str, raw: RawChunks, part: str, hints: Hints
-) -> Source:
+) -> InputArray:
     """`part` is the name of the array or column in its file."""
     clock = settled_clock(raw(), hints.time_format, part) if role == "times" else None
 
@@ -79,7 +79,7 @@ def column_source(
         for values, place in raw():
             yield checked_column(clock.read(values, place) if clock else values, role, place)
 
-    return Source(name, (rows,), chunks, dated=bool(clock and clock.dated))
+    return InputArray(name, (rows,), chunks, dated=bool(clock and clock.dated))
 
 
 def check_comparable_times(dated: Mapping[str, bool], hints: Hints) -> None:
@@ -99,7 +99,7 @@ def joined_chunks(chunks: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(chunks) if chunks else np.empty(0, np.int64)
 
 
-def whole_column(sources: Iterable[Source]) -> NDArray[Any]:
+def whole_column(sources: Iterable[InputArray]) -> NDArray[Any]:
     return joined_chunks([chunk for source in sources for chunk in source.chunks() if len(chunk)])
 
 
@@ -116,7 +116,7 @@ class InputFile(Protocol):
     def index(self) -> str | None:
         """The part that holds a pandas index, as `column` takes it."""
 
-    def features(self, name: str | None) -> Source:
+    def features(self, name: str | None) -> InputArray:
         """With no name: the only matrix, or a table's columns that `column` has not taken."""
 
-    def column(self, role: str, name: str | None) -> Source: ...
+    def column(self, role: str, name: str | None) -> InputArray: ...

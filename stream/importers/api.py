@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, whole_number
+from stream.importers.interface import Hints, InputArray, check_comparable_times, joined_chunks
 from stream.importers.locate import locate
-from stream.importers.source import Hints, Source, check_comparable_times, joined_chunks
 from stream.runtime.progress import log, progress
 from stream.store.checks import check_row_counts, check_widths, warn_of_spellings
 from stream.store.columns import coded
@@ -22,11 +22,11 @@ from stream.store.writer import editing, usual_shard_rows
 Location = str | os.PathLike[str]
 
 
-def _name(sources: list[Source]) -> str:
+def _name(sources: list[InputArray]) -> str:
     return sources[0].name if len(sources) == 1 else f"{sources[0].name} ... {sources[-1].name}"
 
 
-def _check_sizes(sources: dict[str, list[Source]]) -> None:
+def _check_sizes(sources: dict[str, list[InputArray]]) -> None:
     features = sources["features"]
     check_widths({source.name: source.shape[1] for source in features})
     for role, column in sources.items():
@@ -53,7 +53,7 @@ def _origins(store: Path, replaced: str | None) -> list[tuple[str, dict[str, Any
     return [(f"'{n}' in {store}", origin) for n, split in kept.items() for origin in split.origins]
 
 
-def _check_column_order(features: list[Source], headers: dict[str, list[str]]) -> None:
+def _check_column_order(features: list[InputArray], headers: dict[str, list[str]]) -> None:
     """Columns are matched by position, so tables that name the same ones must agree on order."""
     for source in features:
         for other, header in headers.items():
@@ -65,7 +65,7 @@ def _check_column_order(features: list[Source], headers: dict[str, list[str]]) -
         headers.setdefault(features[0].name, list(features[0].header))
 
 
-def _recut(sources: list[Source], rows: int) -> Iterator[NDArray[Any]]:
+def _recut(sources: list[InputArray], rows: int) -> Iterator[NDArray[Any]]:
     held: list[NDArray[Any]] = []
     missing = rows
     for chunk in chain.from_iterable(source.chunks() for source in sources):
@@ -98,7 +98,7 @@ def _warn_of_doubts(batch: Batch, first: int, latest: float) -> bool:
     return labels.dtype == object and warn_of_spellings(coded(labels).values)
 
 
-def _shards(sources: dict[str, list[Source]], rows: int, label: str) -> Iterator[Batch]:
+def _shards(sources: dict[str, list[InputArray]], rows: int, label: str) -> Iterator[Batch]:
     first, latest, warned = 0, -np.inf, False
     with progress(label, sum(source.shape[0] for source in sources["features"])) as task:
         for parts in zip(*(_recut(column, rows) for column in sources.values()), strict=True):
