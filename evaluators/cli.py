@@ -9,6 +9,7 @@ from evaluators import replay
 from evaluators.protocol import METRICS, PRESETS, SCALES, SCORES
 from evaluators.search_options import search_options
 from evaluators.table import show
+from stream.runtime.machine import project_version
 from stream.runtime.progress import log
 from stream.runtime.terminal import part_of, reporting
 
@@ -36,7 +37,7 @@ class _Delay(click.IntRange):
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="replay-stream")
+@click.version_option(project_version())
 @click.argument("store", type=click.Path(path_type=Path))
 @click.option(
     "--head",

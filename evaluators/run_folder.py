@@ -10,19 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from evaluators.report.folder import check_ours, check_page, report_paths
+from evaluators.report.folder import (
+    COUNTS,
+    SUMMARY,
+    check_folder,
+    check_ours,
+    our_files,
+    replacing_ours,
+)
 from evaluators.results import Curve, Result, Run
 from stream.errors import InputError
-from stream.runtime.atomic import claimed, replacing_together
+from stream.runtime.atomic import claimed
 from stream.runtime.formats import as_text_cell, json_digest, write_arrays, write_npy
 
 FORMAT = 1
-SUMMARY, COUNTS = "summary.json", "counts.npz"
 _FIELDS = (
     *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
     *("updates", "seconds", "reused", "tuned", "error", "kind", "intervals", "balanced"),
 )
 PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test)\.npy")
+_FILES = re.compile(rf"counts\.npz|a_t\.csv|ir_h\.csv|{PREDICTIONS.pattern}")
 
 
 def prepare_folder(folder: Path) -> None:
@@ -30,7 +37,7 @@ def prepare_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a run is a folder. Choose another --out.")
     check_ours(folder / SUMMARY, FORMAT, "results", "a run")
-    check_page(folder)
+    check_folder(folder, _FILES)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -78,12 +85,6 @@ def _write_counts(path: Path, results: list[Result], summary: object) -> None:
     write_arrays(path, FORMAT, arrays | {"summary": np.array(json_digest(summary))})
 
 
-def _replaced(folder: Path) -> list[Path]:
-    names = (f"predictions/{path.name}" for path in folder.glob("predictions/*"))
-    own = [folder / name for name in ("ir_h.csv", *filter(PREDICTIONS.fullmatch, names))]
-    return [folder / SUMMARY, *report_paths(folder), *own]
-
-
 def save_run(run: Run, folder: Path, *, report: bool) -> None:
     """An earlier run in `folder` is replaced only once all new files are complete."""
     entries = [_entry(index, result) for index, result in enumerate(run.results)]
@@ -105,16 +106,23 @@ def save_run(run: Run, folder: Path, *, report: bool) -> None:
     }
     with claimed(folder, wait=True):
         prepare_folder(folder)  # The run may have taken days.
-        with replacing_together(_replaced(folder)) as staged:
-            _write_counts(staged(folder / COUNTS), run.results + run.baselines, summary)
+        names = [
+            COUNTS,
+            "a_t.csv",
+            "ir_h.csv",
+            *(e[s] for e in entries for s in ("online", "test") if e[s]),
+            SUMMARY,
+        ]
+        with replacing_ours(folder, names, our_files(folder)) as staged:
+            _write_counts(staged(COUNTS), run.results + run.baselines, summary)
             online = [(r, r.a_t) for r in run.results if r.a_t]
-            _write_curves(staged(folder / "a_t.csv"), ("t", "a_t"), online)
+            _write_curves(staged("a_t.csv"), ("t", "a_t"), online)
             if retention := [(r, r.IR_h) for r in run.results if r.IR_h]:
-                _write_curves(staged(folder / "ir_h.csv"), ("h_test_rows", "IR_h"), retention)
+                _write_curves(staged("ir_h.csv"), ("h_test_rows", "IR_h"), retention)
             for entry, result in zip(entries, run.results, strict=True):
                 for split in filter(entry.get, ("online", "test")):
-                    write_npy(staged(folder / entry[split]), getattr(result, split))
-            staged(folder / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
+                    write_npy(staged(entry[split]), getattr(result, split))
+            staged(SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
     if report:  # Last, so that nothing is lost if it fails.
         from evaluators.report.building import build_report
 

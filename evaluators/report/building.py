@@ -1,5 +1,6 @@
 """The report of one run or of several, section by section."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,16 +9,21 @@ from evaluators.report import curves, rankings
 from evaluators.report.alerts import alerts, incomparable
 from evaluators.report.boards import Board, boards_of
 from evaluators.report.curves import Looks
-from evaluators.report.folder import report_paths, write_files
+from evaluators.report.folder import SUMMARY, check_folder, check_page, write_files
 from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
 from evaluators.report.saved import SavedRun, blaming_edits, read_runs
 from evaluators.report.searches import search_parts
 from evaluators.report.tables import Cell, Table
-from evaluators.run_folder import SUMMARY
 from evaluators.table import settings_line
 from stream.errors import InputError
 from stream.runtime.atomic import claimed
 
+_NUMBERED = r"(-data\d+)?(-run\d+|-delay\d+)?"
+_FILES = re.compile(
+    rf"figures/(a_t|windowed|ir_h|delay|blind|cost|recall){_NUMBERED}\.(pdf|png)"
+    rf"|tables/(leaderboard|differences|paper|classes|worst_classes|blind|search){_NUMBERED}"
+    r"\.(csv|md|tex)"
+)
 _DELAYS_DRAWN = 3
 _CACHED = "That graph was read from the cache: computing it takes far longer."
 _INTERVALS = (
@@ -126,12 +132,19 @@ def _write_report(runs: list[SavedRun], out: Path) -> list[Board]:
     sections += [side_by_side] * (not several and bool(paper.rows))
     sections.append(Section("To reproduce", [p for run in runs for p in _reproduction(run)]))
     title = f"Replay of {boards[0].name}" if len(runs) == 1 else f"{len(runs)} replays compared"
-    write_files(out, report_files(title, sections), report_paths(out))
+    write_files(out, report_files(title, sections))
     return boards
+
+
+def check_report_folder(out: Path) -> None:
+    """Raise if a report in `out` could replace one of the user's files."""
+    check_page(out, identities=False)
+    check_folder(out, _FILES)
 
 
 def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
     with claimed(out, wait=True):  # From the reading on, since `out` may be the run itself.
+        check_report_folder(out)
         runs = read_runs(folders)
         if (out / SUMMARY).exists() and [run.folder for run in runs] != [out.resolve()]:
             raise InputError(f"{out} holds a run, whose own report would be lost. Change --out.")

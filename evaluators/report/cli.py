@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
+from stream.runtime.machine import project_version
 from stream.runtime.progress import log
 from stream.runtime.terminal import print_table, printable, reporting
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="replay-stream")
+@click.version_option(project_version())
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option(
     "--out",
@@ -26,11 +27,10 @@ def main(runs: tuple[Path, ...], out: Path) -> None:
     """
     from evaluators.report.alerts import alerts, incomparable
     from evaluators.report.building import build_report
-    from evaluators.report.folder import PAGE, check_page
+    from evaluators.report.folder import PAGE
     from evaluators.report.rankings import leaderboard
 
     with reporting():
-        check_page(out)
         boards = build_report(runs, out)
         for warning in incomparable(boards):
             log.warning("%s", warning)

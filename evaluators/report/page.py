@@ -120,6 +120,9 @@ def report_files(title: str, sections: Sequence[Section]) -> dict[str, bytes]:
 def write_report(
     folder: Path, title: str, sections: Sequence[Section], more: dict[str, bytes] | None = None
 ) -> Path:
-    """Write `more` and all of `report_files` under `folder`, and return the page's path."""
-    write_files(folder, (more or {}) | report_files(title, sections), [folder / PAGE])
+    """Write `more` and all of `report_files` under `folder`, and return the page's path.
+
+    The caller has checked that any files named as in `more` are its own.
+    """
+    write_files(folder, (more or {}) | report_files(title, sections), checked=more or ())
     return folder / PAGE

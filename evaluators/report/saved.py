@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from evaluators.counts import Counts
-from evaluators.run_folder import COUNTS, FORMAT, PREDICTIONS, SUMMARY
+from evaluators.report.folder import COUNTS, SUMMARY
+from evaluators.run_folder import FORMAT, PREDICTIONS
 from stream.errors import InputError
 from stream.runtime.formats import Arrays, json_digest, read_arrays, read_json, reading
 from stream.runtime.progress import log

@@ -1,9 +1,11 @@
-"""What this process may use of the machine."""
+"""What this process may use of the machine, and which version of the project it runs."""
 
 import math
 import os
 import resource
+import tomllib
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 
@@ -61,3 +63,12 @@ def allow_open_files(count: int) -> None:
 
 def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "replay-stream"
+
+
+def project_version() -> str:
+    """That of the installed project, or of the checkout that is run without installing it."""
+    try:
+        return metadata.version("replay-stream")
+    except metadata.PackageNotFoundError:
+        with (Path(__file__).parents[2] / "pyproject.toml").open("rb") as file:
+            return str(tomllib.load(file)["project"]["version"])
