@@ -25,10 +25,10 @@ from scripts.benchmarks import datasets
 from scripts.benchmarks.measuring import machine, seconds
 from stream import open_store
 from stream.neighbours.cuda import engine
-from stream.neighbours.cuda.choosing import Trial, devices_named, fastest_fused, sound_plain
-from stream.neighbours.cuda.codes import Asked, Filter, Proposal
+from stream.neighbours.cuda.codes import Asked, DeviceFilter, Proposal
 from stream.neighbours.cuda.devices import Device, Room
 from stream.neighbours.cuda.search import GpuSearch
+from stream.neighbours.cuda.selection import SelfTest, devices_named, fastest_fused, sound_plain
 from stream.neighbours.graph import BLOCK_ROWS
 from stream.rows import View
 from stream.runtime.machine import usable_threads
@@ -45,7 +45,7 @@ FUSED, ALONE, PLAIN = "join, fused kernel", "  the kernel alone", "join, torch p
 class _Clocked:
     """A filter that adds up the time it takes."""
 
-    kernel: Filter
+    kernel: DeviceFilter
     device: Device
     seconds: float = 0
 
@@ -89,7 +89,9 @@ def _product_flops(device: Device) -> float:
     return max(rate(side, 2**48 // side**3) for side in (4096, 8192, 16384))
 
 
-def _join(view: View, devices: Sequence[Device], kernels: Sequence[Filter], room: Room) -> _Joined:
+def _join(
+    view: View, devices: Sequence[Device], kernels: Sequence[DeviceFilter], room: Room
+) -> _Joined:
     graph = np.empty((2, len(view), K), np.int32)
     with ThreadPoolExecutor(usable_threads()) as pool:
         search = GpuSearch(view, K, True, devices, kernels, room, pool, usable_threads())
@@ -141,12 +143,12 @@ def _measured(view: View, devices: Sequence[Device]) -> dict[str, float]:
     """Seconds, on the first device unless the name says otherwise."""
     first, room = devices[0], Room.fitting(devices, datasets.DIM)
     with ThreadPoolExecutor(usable_threads()) as pool:
-        trial = Trial(datasets.DIM, True, pool)
-        fused = [fastest_fused(device, datasets.DIM, room, trial) for device in devices]
-        plain = sound_plain(first, room, trial)
+        self_test = SelfTest(datasets.DIM, True, pool)
+        fused = [fastest_fused(device, datasets.DIM, room, self_test) for device in devices]
+        plain = sound_plain(first, room, self_test)
     click.echo(f"Chosen: {fused[0]}, {plain}")
     clocked = _Clocked(fused[0], first)
-    runs: dict[str, tuple[Sequence[Device], Sequence[Filter]]] = {FUSED: ([first], fused[:1])}
+    runs: dict[str, tuple[Sequence[Device], Sequence[DeviceFilter]]] = {FUSED: ([first], fused[:1])}
     runs[ALONE] = [first], [clocked]
     if len(devices) > 1:
         runs[f"{FUSED}, {len(devices)} devices"] = devices, fused
@@ -167,7 +169,7 @@ def _verdict(what: str, found: float, target: float) -> None:
 @click.option("--rows", type=click.IntRange(100), default=4_000_000, show_default=True)
 def main(rows: int) -> None:
     with reporting(), tempfile.TemporaryDirectory() as folder:
-        engine.require()
+        engine.CudaEngine().require()
         devices = devices_named(os.environ.get(engine.DEVICES_VARIABLE, ""))
         first = devices[0]
         card = torch.cuda.get_device_name(first.where) if first.is_gpu else "No GPU, a dry run"

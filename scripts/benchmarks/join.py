@@ -19,7 +19,7 @@ from scripts.benchmarks.measuring import machine, seconds
 from stream import Store
 from stream.kernels.cpu import KERNEL_VARIABLE
 from stream.neighbours.digests import SETTLED_NANOSECONDS
-from stream.neighbours.kernels import available_kernels, choose_kernel
+from stream.neighbours.exact.filters import available_kernels, choose_kernel
 
 ROWS = {"fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
 

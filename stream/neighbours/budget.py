@@ -15,7 +15,7 @@ INTERPRETER = 400 * 10**6  # Python, numpy and the compiler.
 
 @dataclass(frozen=True)
 class Budget:
-    """The shares of the memory leave room for that of `row_scratch`."""
+    """A join's threads, memory and scratch folder. The shares leave room for `row_scratch`."""
 
     pool: Executor
     threads: int
@@ -59,7 +59,7 @@ def on_worker(memory: int, scratch: Path) -> Budget:
 
 @contextmanager
 def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Unlike a plain one, it drops the waiting tasks when the block is left early."""
+    """A pool of threads that drops its waiting tasks when the block is left early."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield pool

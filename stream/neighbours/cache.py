@@ -1,4 +1,4 @@
-"""Where graph blocks are kept, and their file format.
+"""The cache of graph blocks: their file format, their folders, and listing and removing them.
 
 A block is `<name>.<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum),
 then int32 neighbours and float32 distances, each (rows, width), little-endian. The name is for
@@ -36,6 +36,7 @@ BLOCK_NAME = re.compile(r"(?P<name>[a-z0-9.-]+)\.(?P<key>[0-9a-f]{32})\.k(?P<wid
 UNFINISHED_NAME = re.compile(
     r"\.(.+\.(graph|result|handover)|digests\.json)\.[0-9a-f]{12}\.partial"
 )
+_RESULT_NAME = re.compile(r"[0-9a-f]{32}\.result")  # A learner's predictions.
 _ABANDONED_SECONDS = 86_400
 
 
@@ -53,6 +54,7 @@ class Block(NamedTuple):
 
 
 def files_in(folder: Path) -> list[Path]:
+    """A folder's entries, or none if it is missing or cannot be read."""
     try:
         return list(folder.iterdir())
     except OSError:
@@ -75,6 +77,7 @@ def _checksum(key: str, body: NDArray[np.uint8]) -> int:
 
 
 def _read_block(path: Path, key: str, width: int) -> Block | None:
+    """The block in a file, or None if the file is damaged."""
     try:
         content = np.fromfile(path, np.uint8)
         magic, version, rows, found, checksum = _HEADER.unpack_from(content.data)
@@ -101,7 +104,7 @@ def _can_write(folder: Path) -> bool:
 
 
 class GraphCache:
-    """Reads from all its folders, and writes to the first that allows it."""
+    """Blocks by key. It reads from all its folders, and writes to the first that allows it."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self.folders = list(folders)
@@ -163,6 +166,7 @@ class GraphCache:
         return None
 
     def save(self, name: str, key: str, block: Block) -> None:
+        """Write a block. After a write has failed, the run goes on and nothing more is saved."""
         if self.failure or self.writable is None:
             return
         rows, width = block.rows.shape
@@ -184,14 +188,14 @@ class GraphCache:
 
 
 def _by_name(folder: Path) -> dict[str, list[Path]]:
-    """Only our own files, since --cache may name a folder that holds others."""
+    """The cache's files under the names that a user sees. --cache may hold others' files too."""
     found = defaultdict(list)
     for path in files_in(folder):
         if match := BLOCK_NAME.fullmatch(path.name):
             found[f"{match['name']}-k{match['width']}"].append(path)
         elif UNFINISHED_NAME.fullmatch(path.name):
             found["unfinished"].append(path)
-        elif path.suffix == ".result" and len(path.stem) == 32:
+        elif _RESULT_NAME.fullmatch(path.name):
             found["results"].append(path)
     return dict(sorted(found.items()))
 
@@ -203,6 +207,7 @@ def _size(path: Path) -> int:
 
 
 def holdings(folder: Path) -> list[dict[str, Any]]:
+    """What a cache folder holds, as `feature-store info` lists it."""
     return [
         {"name": name, "files": len(paths), "bytes": sum(map(_size, paths))}
         for name, paths in _by_name(folder).items()
@@ -210,7 +215,7 @@ def holdings(folder: Path) -> list[dict[str, Any]]:
 
 
 def remove(folder: Path, names: Sequence[str]) -> int:
-    """Those named, or else all. Returns the bytes freed."""
+    """Remove the named holdings, or all if none is named, and return the bytes freed."""
     held = _by_name(folder)
     for name in names:
         if name not in held:

@@ -13,9 +13,9 @@ import numpy as np
 
 from stream.neighbours.budget import INTERPRETER
 from stream.neighbours.graph import Graphs
+from stream.neighbours.interface import Queries
 from stream.neighbours.join import Join
 from stream.neighbours.sample import sample_size
-from stream.neighbours.searching import Queries
 
 _FURTHEST = 2**21
 _FEW = 192
@@ -25,7 +25,9 @@ _STEEPEST = {"exact": 1.0, "approx": 0.7}
 _ENOUGH_SECONDS = 1.0
 
 
-class Estimate(NamedTuple):
+class Forecast(NamedTuple):
+    """A join's time, and the bytes that it takes of memory, of the cache and of scratch space."""
+
     seconds: float
     memory: int
     cache: int
@@ -56,7 +58,7 @@ def _times(join: Join, queries: Queries, row: int) -> list[float]:
 
 
 def _audit_seconds(join: Join, graphs: Graphs, row: int) -> float:
-    """From an exact search of as many rows as are sampled, among a few learned ones."""
+    """The audit's time, from an exact search of as many rows as it samples among a few rows."""
     memory, started = join.inputs.learned, time.perf_counter()
     values = memory.read(0, min(sample_size(graphs), row))
     with join.searching():
@@ -99,10 +101,10 @@ def _total_seconds(join: Join, passes: list[Graphs]) -> float:
     return total
 
 
-def estimate(join: Join, passes: list[Graphs]) -> Estimate:
-    """Of what is not cached yet. Nothing is saved."""
+def estimate(join: Join, passes: list[Graphs]) -> Forecast:
+    """What searching the blocks that are not cached yet will take. Nothing is saved."""
     blocks, working = join.disk(passes)
     learned, graphs = join.inputs.warm_rows + passes[0].rows, len(passes[0].each)
     seconds = _total_seconds(join, passes) if blocks else 0.0
     memory = INTERPRETER + (join.searcher.bytes_held(learned, graphs) if blocks else 0)
-    return Estimate(seconds, min(memory, join.place.memory), blocks * bool(join.cache), working)
+    return Forecast(seconds, min(memory, join.place.memory), blocks if join.cache else 0, working)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stream.horizon import horizons
 from stream.neighbours.cache import FORMAT
 from stream.neighbours.digests import Digests
-from stream.neighbours.searching import Horizons, Queries
+from stream.neighbours.interface import Horizons, Queries
 from stream.neighbours.settings import APPROX_METHOD, Search
 from stream.rows import StreamRows
 from stream.runtime.hashing import digest_of
@@ -29,8 +29,11 @@ class Wanted(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """Where the graph stops short of the split's end, its last block has a second key: that of
-    the whole block."""
+    """The neighbours of one split's rows at one delay, and each block's keys in the cache.
+
+    A block is saved under its first key. Where the graph stops short of the split's end, its last
+    block has a second one: that of the whole block, which a longer run may have cached.
+    """
 
     name: str  # As `feature-store info` lists it.
     horizons: Horizons
@@ -54,27 +57,31 @@ class Graphs:
         return self.inputs.test_rows if self.held_out else self.wanted.rows
 
     def queries(self, which: tuple[int, ...]) -> Queries:
+        """The queries, with the horizons of the graphs at these indexes."""
         limits = [self.each[index].horizons for index in which]
         if self.held_out:
             return Queries(self.inputs.test(self.wanted.rows), 0, limits, held_out=True)
         return Queries(self.inputs.learned, self.inputs.warm_rows, limits, held_out=False)
 
     def spans(self) -> Iterator[tuple[int, int]]:
+        """The first query of each block, and the one after its last."""
         for start in range(0, self.rows, BLOCK_ROWS):
             yield start, min(start + BLOCK_ROWS, self.rows)
 
 
 @dataclass(frozen=True)
-class Naming:
-    """Without digests, graphs have no keys."""
+class GraphKeys:
+    """Gives graphs their names, and their blocks keys. Without digests there are no keys."""
 
     inputs: StreamRows
     metric: str
     k: int
     search: Search
+    method: str  # From `engines.method`.
     digests: Digests | None
 
     def _chain(self, split: str, rows: int | None = None) -> list[str]:
+        """For each block of the split's first `rows` rows, a hash of all rows up to its end."""
         if self.digests is None:
             return []
         segment = self.inputs.segments[split]
@@ -82,23 +89,17 @@ class Naming:
 
     @cached_property
     def _settings(self) -> tuple[object, ...]:
-        """An exact graph is the same from any engine, and holds every narrower one."""
+        """What every key depends on. An exact graph is the same from any engine, and holds every
+        narrower one, so neither the engine nor k is among them."""
         warm = self._chain("pretrain")[-1:] if self.inputs.warm_rows else []
         approx = self.search.mode == "approx"
-        mode = (self._method, APPROX_METHOD, self.k) if approx else self._method
+        mode = (self.method, APPROX_METHOD, self.k) if approx else self.method
         return FORMAT, mode, self.metric, self.inputs.options.scale, warm
 
-    @property
-    def _method(self) -> str:
-        search = self.search
-        if search.mode == "exact":
-            return "exact"
-        return f"approx{search.recall}-seed{search.seed}" + "-faiss" * (search.engine == "faiss")
-
     def _name(self, which: str) -> str:
-        inputs = self.inputs.options
-        options = {"warm": inputs.warm_start, "norms": inputs.restore_norms, "scaled": inputs.scale}
-        return "-".join([which, self._method, self.metric, *filter(options.get, options)])
+        options = self.inputs.options
+        used = {"warm": options.warm_start, "norms": options.restore_norms, "scaled": options.scale}
+        return "-".join([which, self.method, self.metric, *(word for word in used if used[word])])
 
     def _of_stream(self, rows: int, batch: int, delays: tuple[int, ...]) -> Iterator[Graph]:
         whole = -(-rows // BLOCK_ROWS) * BLOCK_ROWS

@@ -1,6 +1,6 @@
 """Neighbour graphs a block at a time: from the cache, or searched for and then cached.
 
-Nothing here or below it can reach a label.
+The join is given `StreamRows`, which hold features only, so it cannot reach a label.
 """
 
 from bisect import bisect_right
@@ -13,13 +13,14 @@ from typing import NamedTuple
 from threadpoolctl import ThreadpoolController
 
 from stream.errors import InputError
+from stream.neighbours import engines
 from stream.neighbours import graph as sizes
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
-from stream.neighbours.engines import exact_join, searcher
-from stream.neighbours.graph import Graph, Graphs, Naming, Wanted
-from stream.neighbours.searching import ExactJoin, Searcher, joined_blocks
+from stream.neighbours.exact.join import ExactJoin
+from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
+from stream.neighbours.interface import Searcher, joined_blocks
 from stream.neighbours.settings import Search
 from stream.rows import StreamRows
 from stream.runtime.compiler import work_clock
@@ -44,6 +45,14 @@ def runs(gaps: Iterable[Gap]) -> Iterator[list[Gap]]:
         yield [gap for _, gap in run]
 
 
+def _cut(pieces: list[list[Block]], gaps: list[Gap]) -> tuple[list[list[Block]], list[list[Block]]]:
+    """Cut pieces that start at the first gap into each gap's blocks, and one piece of the rest."""
+    found, first = [joined_blocks(own) for own in zip(*pieces, strict=True)], gaps[0].start
+    spans = [slice(gap.start - first, gap.stop - first) for gap in gaps]
+    rest = [block.at(slice(spans[-1].stop, None)).copy() for block in found]
+    return [[block.at(span) for block in found] for span in spans], [rest]
+
+
 class Join:
     """The k nearest learned rows of each query. Rows are numbered as in `StreamRows`."""
 
@@ -57,22 +66,25 @@ class Join:
         place: Budget,
         digests: Digests | None = None,
     ) -> None:
-        """`search` has no "auto" left."""
+        """`search` comes from `engines.resolved`. Without a `cache`, every block is searched."""
         self.inputs, self.metric, self.k, self.search = inputs, metric, k, search
         self.cache, self.place = cache, place
-        digests = (digests or Digests(cache, place.pool)) if cache else None
-        self._naming = Naming(inputs, metric, k, search, digests)
-        self.kernels: dict[str, None] = {}  # Those that have searched.
+        if cache is None:
+            digests = None
+        elif digests is None:
+            digests = Digests(cache, place.pool)
+        self._keys = GraphKeys(inputs, metric, k, search, engines.method(search), digests)
+        self.kernels: dict[str, None] = {}  # The names of those that have searched, in order.
         self.seconds = 0.0
 
     @cached_property
     def exact(self) -> ExactJoin:
-        cosine = self.metric == "cosine"
-        return exact_join(self.search.engine, self.inputs.learned, self.k, cosine, self.place)
+        memory, cosine = self.inputs.learned, self.metric == "cosine"
+        return engines.exact_join(self.search, memory, self.k, self.place, cosine=cosine)
 
     @cached_property
     def searcher(self) -> Searcher:
-        return searcher(self.search, self.exact)
+        return engines.searcher(self.search, self.exact)
 
     @cached_property
     def _libraries(self) -> ThreadpoolController:
@@ -86,18 +98,22 @@ class Join:
 
     @contextmanager
     def searching(self) -> Iterator[None]:
-        """Each of our threads makes its own BLAS calls."""
+        """Times a search, and keeps BLAS to one thread, as each of ours makes its own calls."""
         with self.timed(), self._libraries.limit(limits=1, user_api="blas"):
             yield
 
     def graphs(self, wanted: Wanted) -> Graphs:
         with self.timed():
-            return self._naming.graphs(wanted)
+            return self._keys.graphs(wanted)
 
     def passes(self, rows: int, timings: Iterable[tuple[int, int]]) -> list[Graphs]:
-        """For these (batch, delay) and the test split. Delays share a pass while memory allows."""
+        """The graphs of `rows` rows at each (batch, delay), and of the test split, by pass.
+
+        The delays of one batch share a pass over the stream while memory allows.
+        """
         block = 8 * self.k * min(sizes.BLOCK_ROWS, rows)
-        if not (together := self.place.block_bytes // (_BLOCKS_HELD * block)):
+        together = self.place.block_bytes // (_BLOCKS_HELD * block)
+        if not together:
             raise InputError(
                 f"{gigabytes(self.place.memory)} of memory is too little for {self.k:,} neighbours "
                 "a row. Raise --memory, or take a smaller k."
@@ -107,14 +123,16 @@ class Join:
             delays = tuple(delay for _, delay in group)
             firsts = range(0, len(delays), together)
             wanted += [Wanted(rows, batch, delays[at : at + together]) for at in firsts]
-        return [self.graphs(w) for w in wanted + [Wanted(rows)] * (self.inputs.test_rows > 0)]
+        if self.inputs.test_rows:
+            wanted.append(Wanted(rows))
+        return [self.graphs(one) for one in wanted]
 
     def _holds(self, graph: Graph, number: int) -> bool:
         cache = self.cache
         return bool(cache and any(cache.holds(key, self.k) for key in graph.keys[number]))
 
     def gaps(self, graphs: Graphs) -> list[Gap]:
-        """The blocks that are not all cached."""
+        """The blocks that the cache lacks for at least one of the graphs."""
         gaps = []
         for number, span in enumerate(graphs.spans()):
             held = [self._holds(graph, number) for graph in graphs.each]
@@ -132,11 +150,10 @@ class Join:
         """The bytes of new blocks, and at most those of working files."""
         gaps = [gap for graphs in passes for gap in self.gaps(graphs)]
         blocks = 8 * self.k * sum((gap.stop - gap.start) * len(gap.lacking) for gap in gaps)
-        if not gaps or self.search.mode == "exact" or self.search.engine == "faiss":
-            return blocks, 0
-        dim = self.inputs.dim
-        lists = (self.inputs.warm_rows + passes[0].wanted.rows) * (dim + 36) * 5 // 4
-        return blocks, lists if 2 * lists > self.place.index_bytes else 0
+        if not gaps:
+            return 0, 0
+        rows = self.inputs.warm_rows + passes[0].wanted.rows
+        return blocks, engines.working_bytes(self.search, rows, self.inputs.dim, self.place)
 
     def reserve(self, passes: list[Graphs]) -> None:
         """Check, before any work, that what will be written has somewhere to go."""
@@ -145,9 +162,10 @@ class Join:
             require_disk(scratch, working, "Working files", "pass --scratch DIR")
         if self.cache and blocks:
             folder = self.cache.reserve(blocks)
-            shared = folder.stat().st_dev == scratch.stat().st_dev
-            what = "The graph and its working files" if shared and working else "The graph"
-            require_disk(folder, blocks + shared * working, what, "pass --cache DIR or --no-cache")
+            what, size = "The graph", blocks
+            if working and folder.stat().st_dev == scratch.stat().st_dev:
+                what, size = "The graph and its working files", blocks + working
+            require_disk(folder, size, what, "pass --cache DIR or --no-cache")
 
     def searched(self, graphs: Graphs, run: list[Gap], task: Task) -> Iterator[list[Block]]:
         """The lacking blocks of a run, which are cached as soon as they are whole."""
@@ -157,42 +175,37 @@ class Join:
         pieces = self.searcher.pieces(
             queries, run[0].start, run[-1].stop, lambda cost: task.advance(0, cost)
         )
-        left, held = list(run), list[list[Block]]()
-        while left:
+        waiting = list(run)
+        held: list[list[Block]] = []  # The pieces from the first waiting block's start on.
+        while waiting:
             with self.searching():
                 held.append(next(pieces))
-                end = left[0].start + sum(len(piece[0].rows) for piece in held)
-                if not (whole := left[: bisect_right(left, end, key=lambda gap: gap.stop)]):
+                end = waiting[0].start + sum(len(piece[0].rows) for piece in held)
+                count = bisect_right(waiting, end, key=lambda gap: gap.stop)
+                if not count:
                     continue
-                found, first = (
-                    [joined_blocks(own) for own in zip(*held, strict=True)],
-                    left[0].start,
-                )
-                done = [
-                    [b.at(slice(g.start - first, g.stop - first)) for b in found] for g in whole
-                ]
-                rest = [block.at(slice(whole[-1].stop - first, None)) for block in found]
-                left, held = left[len(whole) :], [[block.copy() for block in rest]]
-                for gap, blocks in zip(whole, done, strict=True):
-                    self._save(graphs, gap, blocks)
-                del found, rest, blocks
+                whole, waiting = waiting[:count], waiting[count:]
+                done, held = _cut(held, whole)
+                for index, gap in enumerate(whole):
+                    self._save(graphs, gap, done[index])
             while done:  # Copies, so that the piece is freed before the next is searched.
                 yield [block.copy() for block in done.pop(0)]
 
     def _save(self, graphs: Graphs, gap: Gap, blocks: list[Block]) -> None:
-        for index, block in zip(gap.lacking, blocks, strict=True):
-            if self.cache:
+        if self.cache:
+            for index, block in zip(gap.lacking, blocks, strict=True):
                 graph = graphs.each[index]
                 self.cache.save(graph.name, graph.keys[gap.number][0], block)
 
     def _load(self, graphs: Graphs, gap: Gap) -> list[Block | None]:
+        """Each graph's cached block, or None where it is lacking or damaged."""
+
         def load(graph: Graph) -> Block | None:
-            if not (cache := self.cache):
-                return None
-            loads = (
-                cache.load(key, gap.stop - gap.start, self.k) for key in graph.keys[gap.number]
-            )
-            return next(filter(None, loads), None)
+            assert self.cache
+            for key in graph.keys[gap.number]:
+                if block := self.cache.load(key, gap.stop - gap.start, self.k):
+                    return block
+            return None
 
         return [None if i in gap.lacking else load(graph) for i, graph in enumerate(graphs.each)]
 

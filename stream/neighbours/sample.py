@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
-from stream.neighbours.exact import Known
+from stream.neighbours.exact.search import Known
 from stream.neighbours.graph import Graphs
 from stream.neighbours.join import Join
 from stream.rows import read_only, spread_rows, taken
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 
 
 def _searched(join: Join, graphs: Graphs, chosen: NDArray[np.int64]) -> list[Block]:
-    """Two passes over the learned rows, however many the delays."""
+    """The chosen queries' neighbours in each graph, in two passes however many the delays."""
     queries, exact = graphs.queries(tuple(range(len(graphs.each)))), join.exact
     with join.searching():
         values = taken(queries.view, queries.first + chosen)
@@ -37,7 +37,8 @@ def _searched(join: Join, graphs: Graphs, chosen: NDArray[np.int64]) -> list[Blo
         )
         with progress("Auditing the search", float(least.sum())) as task:
             first = exact.engine(values, least, join.k, lambda pairs: task.advance(0, pairs))
-        if not (count := len(others)):
+        count = len(others)
+        if not count:
             return [first]
         known = Known(least.repeat(count), first.at(np.arange(len(least)).repeat(count)))
         repeated = read_only(values.repeat(count, axis=0))
@@ -46,11 +47,12 @@ def _searched(join: Join, graphs: Graphs, chosen: NDArray[np.int64]) -> list[Blo
 
 
 def sample_size(graphs: Graphs) -> int:
-    return min(max(LEAST_ROWS, isqrt(graphs.rows)), _MOST_ROWS) // (1 + graphs.held_out)
+    size = min(max(LEAST_ROWS, isqrt(graphs.rows)), _MOST_ROWS)
+    return size // 2 if graphs.held_out else size
 
 
 def exact_sample(join: Join, graphs: Graphs) -> Sample:
-    """It is cached as the graphs are."""
+    """The audit's sampled queries with their exact neighbours, which are cached as graphs are."""
     rng = np.random.default_rng([join.search.seed, 3])
     chosen = spread_rows(rng, 0, graphs.rows, sample_size(graphs))
     if not (cache := join.cache):

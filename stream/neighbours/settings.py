@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from stream.errors import InputError, one_of, real_number, whole_number
 
 MODES = ("auto", "exact", "approx")
-ENGINES = ("auto", "cpu", "faiss", "cuda")
+ENGINES = ("auto", "cpu", "faiss", "cuda")  # Those of `engines`, which --help must not import.
 USUAL_RECALL = 0.98
 APPROX_METHOD = 1  # Part of the cache's keys. Raise it with any change to an approximate graph.
 
 
 @dataclass(frozen=True)
 class Search:
-    """`recall` and `seed` matter only to an approximate search."""
+    """How neighbours are found. `recall` and `seed` matter only to an approximate search."""
 
     mode: str = "exact"
     recall: float = USUAL_RECALL
@@ -23,7 +23,7 @@ class Search:
     engine: str = "cpu"
 
     def cost(self, horizons: NDArray[np.int64]) -> float:
-        """In proportion to the time that queries with these horizons take."""
+        """A figure in proportion to the time that queries with these horizons take."""
         return float((horizons if self.mode == "exact" else np.cbrt(horizons + 2.0**18)).sum())
 
     @classmethod

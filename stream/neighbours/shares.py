@@ -25,8 +25,8 @@ from stream.runtime.scratch import Scratch
 _UNITS_PER_WORKER = 2  # Of an approximate join, each of which reads all earlier rows again.
 
 
-class Unit(NamedTuple):
-    """Blocks `first`..`stop`; with none, the audit's sample."""
+class BlockRange(NamedTuple):
+    """A piece of a join's work: blocks `first`..`stop`, or with none the audit's sample."""
 
     wanted: Wanted
     first: int = 0
@@ -36,11 +36,11 @@ class Unit(NamedTuple):
         return f"graph blocks {self.first} to {self.stop - 1}" if self.stop else "the audit"
 
 
-def _gaps(join: Join, graphs: Graphs, unit: Unit) -> list[Gap]:
+def _gaps(join: Join, graphs: Graphs, unit: BlockRange) -> list[Gap]:
     return [gap for gap in join.gaps(graphs) if unit.first <= gap.number < unit.stop]
 
 
-def _do(join: Join, unit: Unit, task: Task) -> None:
+def _do(join: Join, unit: BlockRange, task: Task) -> None:
     assert join.cache
     graphs = join.graphs(unit.wanted)
     if not unit.stop:
@@ -58,8 +58,8 @@ def _shares(costs: list[float], count: int) -> list[int]:
     return list(map(int, (each.cumsum() - each / 2) / each.sum() * count))
 
 
-def _audits(join: Join, passes: list[Graphs]) -> list[Unit]:
-    return [Unit(graphs.wanted) for graphs in passes if join.search.mode == "approx"]
+def _audits(join: Join, passes: list[Graphs]) -> list[BlockRange]:
+    return [BlockRange(graphs.wanted) for graphs in passes] if join.search.mode == "approx" else []
 
 
 def search_part(join: Join, passes: list[Graphs], part: int, parts: int) -> int:
@@ -74,7 +74,7 @@ def search_part(join: Join, passes: list[Graphs], part: int, parts: int) -> int:
     units, work = [], 0.0
     for graphs in passes:
         if numbers := [gap.number for of, gap in own if of is graphs]:
-            units.append(Unit(graphs.wanted, numbers[0], numbers[-1] + 1))
+            units.append(BlockRange(graphs.wanted, numbers[0], numbers[-1] + 1))
             work += sum(join.cost(graphs, gap) for gap in _gaps(join, graphs, units[-1]))
     with progress(f"Neighbours, part {part}", work) as task:
         for unit in units + _audits(join, passes)[part - 1 :: parts]:
@@ -83,7 +83,7 @@ def search_part(join: Join, passes: list[Graphs], part: int, parts: int) -> int:
 
 
 @dataclass
-class _OnWorker:
+class _JoinOnWorker:
     """A worker opens the store and keys the blocks itself, and keeps its lists between units."""
 
     open_rows: Callable[[Scratch], StreamRows]
@@ -100,7 +100,7 @@ class _OnWorker:
         inputs = self.open_rows(place.scratch)
         return Join(inputs, self.metric, self.k, self.search, GraphCache(self.folders), place)
 
-    def __call__(self, unit: Unit) -> list[str]:
+    def __call__(self, unit: BlockRange) -> list[str]:
         join = self._join
         assert join.cache
         join.cache.refresh()
@@ -113,7 +113,7 @@ def search_on(
 ) -> None:
     """Have the workers cache all that is lacking. `open_rows` gives a worker the join's rows."""
     assert join.cache
-    costs: dict[Unit, float] = {}
+    costs: dict[BlockRange, float] = {}
     for graphs in passes:
         gaps = join.gaps(graphs)
         each = [join.cost(graphs, gap) for gap in gaps]
@@ -122,7 +122,7 @@ def search_on(
             owners = _shares(each, _UNITS_PER_WORKER * cluster.workers)
         for owner in dict.fromkeys(owners):
             first, stop = owners.index(owner), owners.index(owner) + owners.count(owner)
-            unit = Unit(graphs.wanted, gaps[first].number, gaps[stop - 1].number + 1)
+            unit = BlockRange(graphs.wanted, gaps[first].number, gaps[stop - 1].number + 1)
             costs[unit] = sum(each[first:stop])
     if not (units := list(costs)):
         return
@@ -130,7 +130,7 @@ def search_on(
         units.sort(key=costs.__getitem__, reverse=True)
     folders = [folder.absolute() for folder in join.cache.folders]
     settings = join.metric, join.k, join.search, folders, join.place.memory
-    worker = _OnWorker(open_rows, *settings, join.place.scratch.folder.absolute())
+    worker = _JoinOnWorker(open_rows, *settings, join.place.scratch.folder.absolute())
     with join.timed(), progress("Neighbours, on the cluster", sum(costs.values())) as task:
         for unit, kernels in cluster.run(worker, units + _audits(join, passes)):
             join.kernels |= dict.fromkeys(kernels)

@@ -18,12 +18,12 @@ from math import isqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.centres import Centres
 from stream.neighbours.approx.gap_tile import GapTile
+from stream.neighbours.approx.partition import Centres
 from stream.neighbours.approx.shortlist import gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketcher
-from stream.neighbours.frame import frame_around
-from stream.neighbours.operands import weights_of
+from stream.neighbours.exact.frame import frame_around
+from stream.neighbours.exact.operands import weights_of
 from stream.rows import View, spread_rows, taken
 
 _LANDMARKS, _SAMPLED = 1024, 64
@@ -33,7 +33,7 @@ _LOOKS_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Lengths:
-    """In rows. Tests shrink them."""
+    """The lengths, in rows, that shape epochs and cuts. Tests shrink them."""
 
     exact: int = 32_768  # The first epoch, which is searched exactly.
     step: int = 512  # Lists end at a multiple of this, ...
@@ -55,7 +55,7 @@ class Epoch:
 class _Watch:
     """Follows the rows after `fitted`, a look at a time."""
 
-    def __init__(self, schedule: "Schedule", fitted: int) -> None:
+    def __init__(self, schedule: "EpochSchedule", fitted: int) -> None:
         self._memory, self._look = schedule.memory, schedule.lengths.look
         self._seed, self.looked = schedule.seed, fitted
         rng = np.random.default_rng([self._seed, fitted, 0])
@@ -91,7 +91,9 @@ class _Watch:
                 yield strange, crowd > _CROWDING * self._usual_crowd
 
 
-class Schedule:
+class EpochSchedule:
+    """Finds where epochs end, reading no further than it is asked about."""
+
     def __init__(
         self, memory: View, cosine: bool, seed: int, lengths: Lengths, tile: GapTile
     ) -> None:

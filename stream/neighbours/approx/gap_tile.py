@@ -21,7 +21,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from stream.kernels.llvm import F32, I16, I32, I64, Emitter, Value
-from stream.neighbours.register_tile import QUERIES, Tile
+from stream.neighbours.exact.register_tile import QUERIES, Tile
 
 PANEL = 64
 START, SCALE, HALF = range(3)

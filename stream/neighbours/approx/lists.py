@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stream.kernels.llvm import prefetch_row
 from stream.neighbours.approx.gap_tile import HALF, PANEL, QUERY_OFFSET, SCALE, START
 from stream.neighbours.approx.residuals import encode_residual
-from stream.neighbours.codes import aligned_zeros
+from stream.neighbours.exact.codes import aligned_zeros
 from stream.runtime.compiler import compiled
 
 TERMS = 3

@@ -10,8 +10,8 @@ from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, GapTile, gap_
 from stream.neighbours.approx.lists import Lists, grouped
 from stream.neighbours.approx.residuals import encode_residual
 from stream.neighbours.approx.shortlist import Shortlists, close, key_of_gap, reopened, thin
-from stream.neighbours.codes import aligned_zeros
-from stream.neighbours.register_tile import QUERIES
+from stream.neighbours.exact.codes import aligned_zeros
+from stream.neighbours.exact.register_tile import QUERIES
 from stream.runtime.compiler import compiled_bare
 
 _SPAN = 512  # Rows between looks at the survivors.

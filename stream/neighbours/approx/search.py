@@ -11,18 +11,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from stream.neighbours.approx.epochs import Epoch, Lengths, Schedule
+from stream.neighbours.approx.epochs import Epoch, EpochSchedule, Lengths
 from stream.neighbours.approx.gap_tile import GapTile, Portable
 from stream.neighbours.approx.index import Index, ListIndex, bytes_per_row
 from stream.neighbours.approx.partition import Partition
-from stream.neighbours.approx.tuning import Tuner
+from stream.neighbours.approx.tuner import Tuner
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
-from stream.neighbours.exact import Known
-from stream.neighbours.int8_filter import Int8Filter
-from stream.neighbours.kernels import choose_kernel
-from stream.neighbours.rescoring import rescored
-from stream.neighbours.searching import Advance, ExactJoin, Queries
+from stream.neighbours.exact.filters import choose_kernel
+from stream.neighbours.exact.int8_filter import Int8Filter
+from stream.neighbours.exact.join import ExactJoin
+from stream.neighbours.exact.rerank import rescored
+from stream.neighbours.exact.search import Known
+from stream.neighbours.interface import Advance, Queries, Searcher
 from stream.neighbours.settings import Search
 from stream.rows import View, read_whole
 from stream.runtime.progress import log
@@ -42,15 +43,23 @@ class _Fitted:
 
 
 class ApproxJoin:
-    def __init__(self, exact: ExactJoin, wanted: Search, make_index: MakeIndex = ListIndex) -> None:
+    """A `Searcher` that keeps the earlier rows in the lists of `make_index`."""
+
+    def __init__(
+        self,
+        exact: ExactJoin,
+        wanted: Search,
+        make_index: MakeIndex,
+        kernel_name: str,
+        *,
+        may_even: bool,
+    ) -> None:
+        """`may_even`: whether the index lets the columns that place a row be rescaled."""
         self._exact, self._make_index, self._cost = exact, make_index, wanted.cost
         self._memory, self._k, self._place = exact.memory, exact.k, exact.place
-        name, kernel = choose_kernel()
-        self.kernel_name = (
-            exact.kernel_name.replace("flat", "ivf") if wanted.engine == "faiss" else name
-        )
+        self.kernel_name, kernel = kernel_name, choose_kernel()[1]
         self._tile: GapTile = kernel.tile if isinstance(kernel, Int8Filter) else Portable()
-        self._schedule = Schedule(self._memory, exact.cosine, wanted.seed, LENGTHS, self._tile)
+        self._schedule = EpochSchedule(self._memory, exact.cosine, wanted.seed, LENGTHS, self._tile)
         self._tuner = Tuner(
             self._memory,
             exact.engine,
@@ -61,7 +70,7 @@ class ApproxJoin:
             LENGTHS.recent,
             self._tile,
             self._place.pool,
-            may_even=wanted.engine != "faiss",  # On a GPU, faiss places rows by their sketches.
+            may_even=may_even,
         )
         self._fitted: _Fitted | None = None
         self._unfit = {0}
@@ -161,3 +170,17 @@ class ApproxJoin:
             for low, high in pairwise(edges):
                 yield self._batch(fitted, epoch, queries, low, high, advance)
             del fitted
+
+
+class OwnLists:
+    """The approximate half of an `Engine` that uses our own lists, which are on the CPU."""
+
+    approx_suffix = ""
+
+    def approximate(self, exact: ExactJoin, search: Search) -> Searcher:
+        return ApproxJoin(exact, search, ListIndex, choose_kernel()[0], may_even=True)
+
+    def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
+        """Lists go to disk when they outgrow half of the index's memory."""
+        lists = rows * (dim + 36) * 5 // 4
+        return lists if 2 * lists > budget.index_bytes else 0

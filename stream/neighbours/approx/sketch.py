@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from stream.kernels.canonical import dot
 from stream.neighbours.approx.residuals import LANES
-from stream.neighbours.codes import round_up
-from stream.neighbours.frame import Frame
-from stream.neighbours.operands import weights_of
+from stream.neighbours.exact.codes import round_up
+from stream.neighbours.exact.frame import Frame
+from stream.neighbours.exact.operands import weights_of
 from stream.runtime.compiler import compiled
 
 _LENGTH = 4095.0

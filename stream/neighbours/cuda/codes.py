@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from stream.neighbours.frame import Frame
+from stream.neighbours.exact.frame import Frame
 
 WIDEST_STEP = 256  # Up to this width, one product covers a row.
 _MAGNIFY = 64  # Usual rows get this length, far from both ends of float16's range.
@@ -14,7 +14,7 @@ _SMALLEST, _LARGEST = 2.0**-14, 65504.0  # float16's normal values.
 _ROUNDING = 1.01 * 2.0**-11  # Above half a step, since torch rounds to float32 first.
 
 
-class Codes(NamedTuple):
+class HalfCodes(NamedTuple):
     codes: Tensor  # (n, width) float16
     lows: Tensor  # (n,) float64
     lengths: Tensor  # (n,) float64, before rounding
@@ -36,7 +36,7 @@ class Proposal(NamedTuple):
     floors: Tensor  # (n,): no visible row that was left out scores less
 
 
-class Filter(Protocol):
+class DeviceFilter(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -59,7 +59,7 @@ def weights_of(values: Tensor, cosine: bool) -> Tensor:
     return torch.where(lengths > 0, lengths.reciprocal(), 0)
 
 
-def encoded(values: Tensor, weights: Tensor, frame: Frame) -> Codes:
+def encoded(values: Tensor, weights: Tensor, frame: Frame) -> HalfCodes:
     dim, zoom = values.shape[1], frame.zoom * _MAGNIFY
     centre = torch.tensor(frame.centre, device=values.device)
     placed = (values * weights[:, None]).sub_(centre).mul_(zoom).clamp_(-_LARGEST, _LARGEST)
@@ -68,7 +68,7 @@ def encoded(values: Tensor, weights: Tensor, frame: Frame) -> Codes:
     codes.masked_fill_(codes.abs() < _SMALLEST, 0)
     halves = torch.linalg.vector_norm(codes, dim=1, dtype=torch.float64).square() / 2
     slack = (dim + 64) * 2.0**-22
-    return Codes(codes, halves * (1 - slack), torch.linalg.vector_norm(placed, dim=1))
+    return HalfCodes(codes, halves * (1 - slack), torch.linalg.vector_norm(placed, dim=1))
 
 
 def memory_lows(lows: Tensor, weights: Tensor, frame: Frame) -> Tensor:

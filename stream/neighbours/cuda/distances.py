@@ -24,7 +24,7 @@ from stream.kernels.canonical import (
 from stream.runtime.compiler import compiled
 
 
-class Rows(NamedTuple):
+class DeviceRows(NamedTuple):
     values: Tensor  # (n, d) float32, or float16 where that loses nothing
     weights: Tensor  # (n,) float64
 
@@ -44,7 +44,9 @@ def canonical_distances(
     return out
 
 
-def _estimates(queries: Rows, memory: Rows, q: Tensor, m: Tensor, cosine: bool) -> Tensor:
+def _estimates(
+    queries: DeviceRows, memory: DeviceRows, q: Tensor, m: Tensor, cosine: bool
+) -> Tensor:
     a, b = queries.values[q].double(), memory.values[m]
     if cosine:
         return 1 - a.mul_(b).sum(1) * (queries.weights[q] * memory.weights[m])
@@ -60,7 +62,9 @@ def _on_host(a: Tensor, b: Tensor, cosine: bool) -> Tensor:
     return found
 
 
-def distances(queries: Rows, memory: Rows, q: Tensor, m: Tensor, cosine: bool, most: int) -> Tensor:
+def distances(
+    queries: DeviceRows, memory: DeviceRows, q: Tensor, m: Tensor, cosine: bool, most: int
+) -> Tensor:
     """Row numbers q (n,) and m (n,) -> float32 (n,), working on `most` values at a time."""
     dim = queries.values.shape[1]
     step, doubt = max(1, most // dim), (dim + 16) * 2.0**-51

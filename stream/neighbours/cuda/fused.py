@@ -64,7 +64,7 @@ def least_scores(
     real = query < count
     column, place, slot = tl.arange(0, STEP), tl.arange(0, ROWS), tl.arange(0, SLOTS)
     horizon = tl.load(horizons + query, mask=real, other=0)
-    seen = (horizon - part + PARTS - 1) // PARTS  # Rows of this part before the horizon.
+    seen = (horizon - part + PARTS - 1) // PARTS  # DeviceRows of this part before the horizon.
     most = tl.max(seen, 0)
     worst = tl.load(ceilings + query, mask=real, other=0.0)
     kept = tl.zeros((QUERIES, SLOTS), tl.float32) + worst[:, None]

@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.kernels.canonical import NO_NEIGHBOUR, ranked
-from stream.neighbours.cuda.codes import Filter
+from stream.neighbours.cuda.codes import DeviceFilter
 from stream.neighbours.cuda.devices import Device, Room
-from stream.neighbours.cuda.loading import Loader
 from stream.neighbours.cuda.share import Share
-from stream.neighbours.cuda.tiles import Tile
-from stream.neighbours.frame import Frame, frame_around
-from stream.neighbours.operands import weights_of
+from stream.neighbours.cuda.tiles import DeviceTile, Loader
+from stream.neighbours.exact.frame import Frame, frame_around
+from stream.neighbours.exact.operands import weights_of
 from stream.rows import View, read_only
 
 _SAMPLED, _RUN = 512, 64
@@ -54,7 +53,7 @@ class GpuSearch:
         k: int,
         cosine: bool,
         devices: Sequence[Device],
-        kernels: Sequence[Filter],
+        kernels: Sequence[DeviceFilter],
         room: Room,
         pool: Executor,
         threads: int,
@@ -114,7 +113,7 @@ class GpuSearch:
             hand = hands[number] if len(hands) > 1 else slice(None)
             return self._share(number, values[hand], horizons[hand], frame)
 
-        def search(device: Device, share: Share, tile: Tile) -> None:
+        def search(device: Device, share: Share, tile: DeviceTile) -> None:
             with device.searching():
                 share.search(tile)
 

@@ -11,23 +11,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stream.kernels.canonical import NO_NEIGHBOUR
-from stream.neighbours.cuda.codes import Asked, Filter, ceilings, encoded, weights_of
-from stream.neighbours.cuda.distances import Rows, distances
+from stream.neighbours.cuda.codes import Asked, DeviceFilter, ceilings, encoded, weights_of
+from stream.neighbours.cuda.distances import DeviceRows, distances
 from stream.neighbours.cuda.plain import QUERIES_AT_ONCE, slabs
-from stream.neighbours.cuda.tiles import Tile
-from stream.neighbours.frame import Frame
+from stream.neighbours.cuda.tiles import DeviceTile
+from stream.neighbours.exact.frame import Frame
 
 _NONE = int(NO_NEIGHBOUR)
 
 
 class Share:
     def __init__(
-        self, values: Tensor, horizons: Tensor, k: int, frame: Frame, kernel: Filter, most: int
+        self,
+        values: Tensor,
+        horizons: Tensor,
+        k: int,
+        frame: Frame,
+        kernel: DeviceFilter,
+        most: int,
     ) -> None:
         """values: (n, d) float32 and horizons: (n,), on the device. `most` bounds temporaries."""
         self._k, self._frame, self._kernel, self._most = k, frame, kernel, most
         weights = weights_of(values, frame.cosine)
-        self._rows, self._codes = Rows(values, weights), encoded(values, weights, frame)
+        self._rows, self._codes = DeviceRows(values, weights), encoded(values, weights, frame)
         # Under cosine a zero row is equally near to all: the earliest rows win.
         self._horizons = torch.where(weights > 0, horizons, horizons.clamp(max=k))
         self._best = torch.full((len(values), k), _NONE, device=values.device)  # Ascending keys.
@@ -37,11 +43,11 @@ class Share:
         kth = (self._best[which, -1] >> 32).int().view(torch.float32)
         return ceilings(kth, self._codes.lows[which], self._codes.lengths[which], self._frame)
 
-    def _asked(self, which: Tensor, tile: Tile) -> Asked:
+    def _asked(self, which: Tensor, tile: DeviceTile) -> Asked:
         horizons = (self._horizons[which] - tile.first).clamp(0, len(tile)).int()
         return Asked(self._codes.codes[which], horizons, self._ceilings(which))
 
-    def _confirm(self, which: Tensor, tile: Tile, rows: Tensor, wanted: Tensor) -> None:
+    def _confirm(self, which: Tensor, tile: DeviceTile, rows: Tensor, wanted: Tensor) -> None:
         """Merge into the best of queries `which` (n,) those `rows` (n, c) that are `wanted`."""
         query, place = wanted.nonzero(as_tuple=True)
         if not len(query):
@@ -53,14 +59,14 @@ class Share:
         merged = torch.cat([self._best[which], keys], 1)
         self._best[which] = merged.topk(self._k, largest=False).values
 
-    def _sweep(self, which: Tensor, tile: Tile, limits: Tensor) -> None:
+    def _sweep(self, which: Tensor, tile: DeviceTile, limits: Tensor) -> None:
         for first, scores in slabs(self._asked(which, tile), tile.codes, tile.lows, self._most):
             limits = torch.minimum(limits, self._ceilings(which))
             if most := int((scores < limits[:, None]).sum(1).max()):
                 least, at = scores.topk(most, largest=False, sorted=False)
                 self._confirm(which, tile, at + first, least < limits[:, None])
 
-    def _search(self, which: Tensor, tile: Tile) -> None:
+    def _search(self, which: Tensor, tile: DeviceTile) -> None:
         before, asked = self._best[which], self._asked(which, tile)
         scores, rows, floors = self._kernel(asked, tile.codes, tile.lows, self._k)
         scores, order = scores.sort(1)
@@ -76,7 +82,7 @@ class Share:
             self._best[which[again]] = before[again]  # The sweep finds the candidates again.
             self._sweep(which[again], tile, limits[again])
 
-    def search(self, tile: Tile) -> None:
+    def search(self, tile: DeviceTile) -> None:
         seeing = (self._horizons > tile.first).nonzero()[:, 0]
         step = max(1, self._most // max(4 * self._kernel.candidates(self._k), tile.codes.shape[1]))
         for first in range(0, len(seeing), step):

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
-from stream.neighbours.exact import Known
-from stream.neighbours.faiss import growing
-from stream.neighbours.frame import Frame, frame_around, gaps_at, placed
-from stream.neighbours.operands import weights_of
-from stream.neighbours.rescoring import rescored
-from stream.neighbours.searching import CpuEngine, ExactJoin
+from stream.neighbours.exact.frame import Frame, frame_around, gaps_at, placed
+from stream.neighbours.exact.join import CpuExact, ExactJoin
+from stream.neighbours.exact.operands import weights_of
+from stream.neighbours.exact.rerank import rescored
+from stream.neighbours.exact.search import Known
+from stream.neighbours.faiss import volumes
 from stream.rows import read_only
 
 STEP = 1024  # faiss searches up to a multiple of this.
@@ -27,10 +27,10 @@ _VOLUME_VALUES = 2**23
 _LONGEST_QUERY = 1e20  # Squared. The frame misplaces rows that are far longer still.
 
 
-class FlatEngine:
-    def __init__(self, cpu: CpuEngine) -> None:
+class FlatExact:
+    def __init__(self, cpu: CpuExact) -> None:
         self._cpu = cpu
-        self.kernel_name = "faiss-flat" + "-gpu" * growing.on_gpu(1)
+        self.kernel_name = "faiss-flat-gpu" if volumes.on_gpu(1) else "faiss-flat"
 
     def _placed(self, values: NDArray[np.float32], frame: Frame) -> tuple[NDArray[np.float32], ...]:
         return placed(values, weights_of(values, self._cpu.cosine), frame)
@@ -42,22 +42,22 @@ class FlatEngine:
         length: int,
         frame: Frame,
         advance: Callable[[int], None],
-    ) -> growing.Found:
-        best, end = growing.nothing_found(len(queries), length), int(cuts[-1])
+    ) -> volumes.Found:
+        best, end = volumes.nothing_found(len(queries), length), int(cuts[-1])
         index = faiss.IndexFlatL2(queries.shape[1])
-        index = growing.to_gpus(index) if growing.on_gpu(length) else index
+        index = volumes.to_gpus(index) if volumes.on_gpu(length) else index
         size = max(1, _VOLUME_VALUES // queries.shape[1] // STEP) * STEP
 
         def add(start: int, first: int, last: int) -> None:
             index.add(self._placed(self._cpu.memory.read(start + first, start + last), frame)[0])
 
-        def search(part: slice) -> growing.Found:
+        def search(part: slice) -> volumes.Found:
             squares, rows = index.search(queries[part], length)
             return squares, rows
 
         for start in range(0, end, size):
             index.reset()
-            growing.search_volume(start, start + size, cuts, partial(add, start), search, best)
+            volumes.search_volume(start, start + size, cuts, partial(add, start), search, best)
             advance(int((cuts - start).clip(0, size).sum()))
         return best
 
@@ -68,7 +68,7 @@ class FlatEngine:
         k: int,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Block:
-        """Horizons never decrease."""
+        """See `Exact`. Here the horizons must never decrease."""
         cpu, cuts = self._cpu, horizons // STEP * STEP
         sample = read_only(values[:: max(1, len(values) // 512)].copy())
         frame = frame_around(sample, weights_of(sample, cpu.cosine), cpu.cosine)
@@ -79,7 +79,7 @@ class FlatEngine:
             32,
         )
         try:
-            with growing.using(cpu.place.threads):
+            with volumes.using(cpu.place.threads):
                 squares, rows = self._proposals(queries, cuts, k + k // 8 + 8, frame, advance)
         finally:
             faiss.cvar.distance_compute_blas_threshold = usual

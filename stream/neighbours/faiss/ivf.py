@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from stream.neighbours.approx.gap_tile import GapTile
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.budget import Budget
-from stream.neighbours.faiss import growing
+from stream.neighbours.faiss import volumes
 from stream.rows import CHECKPOINT_ROWS, View
 
 VOLUME_VALUES = 2**24
@@ -41,7 +41,7 @@ class IvfIndex:
             partition = replace(partition, sketcher=partition.placer)
         self._memory, self._partition, self._place = memory, partition, place
         self._width = partition.sketcher.width + _PADDING
-        self._on_gpu = growing.on_gpu(max(partition.length, partition.probes))
+        self._on_gpu = volumes.on_gpu(max(partition.length, partition.probes))
         self._quantizer = faiss.IndexFlatL2(self._width)
         self._quantizer.add(self._padded(self._centres()))
         index = faiss.IndexIVFFlat(self._quantizer, self._width, len(partition.centres))
@@ -90,10 +90,10 @@ class IvfIndex:
         pool, length, step = self._place.pool, self._partition.length, CHECKPOINT_ROWS
         parts = pool.map(self._asking, np.split(queries, range(step, len(queries), step)))
         values, probes = map(np.concatenate, zip(*parts, strict=True))
-        best = [growing.nothing_found(len(queries), length) for _ in cuts]
+        best = [volumes.nothing_found(len(queries), length) for _ in cuts]
         size, end = max(1, VOLUME_VALUES // self._width), int(cuts[-1][-1])
 
-        def search(part: slice) -> growing.Found:
+        def search(part: slice) -> volumes.Found:
             lists = probes[part].astype(np.int64)
             unused = np.zeros(lists.shape, np.float32)
             return tuple(self._index.search_preassigned(values[part], length, lists, unused))
@@ -103,9 +103,9 @@ class IvfIndex:
             pieces = pool.map(self._learned, edges, edges[1:])
             volume = list(map(np.concatenate, zip(*pieces, strict=True)))
             add = partial(self._add, [*volume, _among_the_earliest(volume[0], length)])
-            with growing.using(self._place.threads):
+            with volumes.using(self._place.threads):
                 for ends, found in zip(cuts, best, strict=True):
                     self._index.reset()
-                    growing.search_volume(start, start + size, ends, add, search, found)
+                    volumes.search_volume(start, start + size, ends, add, search, found)
             advance(float((cuts[-1] - start).clip(0, size).sum() / cuts[-1].sum()))
         return [rows.astype(np.int32) for _, rows in best]

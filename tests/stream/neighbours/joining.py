@@ -6,8 +6,8 @@ import numpy as np
 
 from stream import from_arrays
 from stream.neighbours.budget import Budget
+from stream.neighbours.interface import joined_blocks
 from stream.neighbours.join import Join
-from stream.neighbours.searching import joined_blocks
 from stream.neighbours.settings import Search
 from stream.rows import RowOptions
 from stream.runtime.progress import Task

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from stream import InputError
-from stream.neighbours import engines, searching
-from stream.neighbours.settings import Search
+from stream.neighbours import engines
+from stream.neighbours.cuda import engine as cuda
+from stream.neighbours.exact import join as exact_join
+from stream.neighbours.settings import ENGINES, Search
 from tests import reference
 from tests.gpu import needs_gpu
 from tests.stream.neighbours.joining import assert_same, graphs, manifold
@@ -20,7 +22,7 @@ def engine(request, monkeypatch, small_blocks):
         monkeypatch.setattr("stream.neighbours.faiss.flat._VOLUME_VALUES", 1500)
     if request.param == "cuda":
         monkeypatch.setenv("REPLAY_STREAM_DEVICES", "cpu")
-        monkeypatch.setattr(searching, "_BAND_ON_CPU", 50)
+        monkeypatch.setattr(exact_join, "_BAND_ON_CPU", 50)
     return request.param
 
 
@@ -51,9 +53,9 @@ def test_faiss_does_the_search_and_our_kernel_only_the_ties(monkeypatch):
     pytest.importorskip("faiss", reason="the 'faiss' extra is not installed")
     x = manifold(np.random.default_rng(0), 4000, 24)
     x[1000:1100] = x[3000:3010] = x[0]
-    expected, ours, call = graphs(x), [], searching.CpuEngine.__call__
+    expected, ours, call = graphs(x), [], exact_join.CpuExact.__call__
     monkeypatch.setattr(
-        searching.CpuEngine, "__call__", lambda s, v, *a: ours.append(len(v)) or call(s, v, *a)
+        exact_join.CpuExact, "__call__", lambda s, v, *a: ours.append(len(v)) or call(s, v, *a)
     )
     assert_same(graphs(x, engine="faiss"), expected)
     assert 10 <= sum(ours) < 200
@@ -82,16 +84,32 @@ def test_on_a_gpu(engine):
     ],
 )
 def test_auto(monkeypatch, gpu, rows, expected):
-    monkeypatch.setattr(engines.cuda, "available", lambda: gpu)
+    monkeypatch.setattr(cuda, "obstacle", lambda: "" if gpu else "no card")
     search = engines.resolved(Search("auto", engine="auto"), rows, rows // 10, 256)
     assert (search.mode, search.engine) == expected
 
 
 def test_an_absent_engine_is_named_with_its_remedy(monkeypatch):
     monkeypatch.setattr("stream.runtime.extras.find_spec", lambda _: None)
-    monkeypatch.setattr(engines.cuda, "obstacle", lambda: "this machine has no NVIDIA driver")
+    monkeypatch.setattr(cuda, "obstacle", lambda: "this machine has no NVIDIA driver")
     assert engines.installed() == ["cpu"]
     with pytest.raises(InputError, match=r"pip install 'replay-stream\[faiss\]'"):
         engines.require("faiss")
     with pytest.raises(InputError, match="no NVIDIA driver, or pass --engine cpu"):
         engines.require("cuda")
+
+
+def test_the_plan_covers_what_auto_could_mean(monkeypatch):
+    monkeypatch.setattr("stream.runtime.extras.find_spec", lambda _: True)
+    monkeypatch.setattr(cuda, "obstacle", lambda: "")
+    assert ("auto", *engines.installed()) == ENGINES  # --help offers those of the registry.
+
+    def planned(mode, engine):
+        found = engines.candidates(Search(mode, 0.9, 7, engine))
+        assert {(search.recall, search.seed) for search in found} == {(0.9, 7)}
+        return ", ".join(f"{search.engine} {search.mode}" for search in found)
+
+    assert planned("auto", "auto") == "cpu exact, cpu approx, faiss exact, faiss approx, cuda exact"
+    assert planned("exact", "auto") == "cpu exact, faiss exact, cuda exact"
+    assert planned("auto", "cpu") == "cpu exact, cpu approx"
+    assert planned("approx", "cuda") == "cuda approx"

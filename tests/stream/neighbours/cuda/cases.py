@@ -12,11 +12,11 @@ from stream import from_arrays
 from stream.neighbours.cuda.devices import Device, Room
 from stream.neighbours.cuda.plain import Plain
 from stream.neighbours.cuda.search import GpuSearch
-from stream.neighbours.exact import Tiling
-from stream.neighbours.kernels import choose_kernel
+from stream.neighbours.exact.filters import choose_kernel
+from stream.neighbours.exact.search import Tiling
 from stream.store.views import stream_rows
 from tests import reference
-from tests.stream.neighbours.test_exact import search as cpu_search
+from tests.stream.neighbours.exact.test_search import search as cpu_search
 from tests.streams import KINDS, features
 
 ROOMY = Room(tile_rows=4096, piece_rows=100, kept_bytes=2**30, slab_values=2**20)

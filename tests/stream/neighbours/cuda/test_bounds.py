@@ -6,8 +6,8 @@ import torch
 
 from stream.neighbours.cuda import distances as module
 from stream.neighbours.cuda.codes import ceilings, encoded, memory_lows, weights_of
-from stream.neighbours.cuda.distances import Rows, canonical_distances, distances
-from stream.neighbours.frame import frame_around
+from stream.neighbours.cuda.distances import DeviceRows, canonical_distances, distances
+from stream.neighbours.exact.frame import frame_around
 from tests.gpu import ON_A_GPU
 from tests.streams import KINDS, features
 
@@ -63,7 +63,7 @@ def test_rows_that_rounding_pulls_apart_as_far_as_it_can():
 
 
 def on_device(x, cosine, device, q, m):
-    rows = Rows(values := torch.tensor(x, device=device), weights_of(values, cosine))
+    rows = DeviceRows(values := torch.tensor(x, device=device), weights_of(values, cosine))
     q, m = (torch.tensor(numbers, device=device) for numbers in (q, m))
     return distances(rows, rows, q, m, cosine, 2**15).cpu().numpy()
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from stream.neighbours.cuda import engine
-from stream.neighbours.cuda.choosing import KERNEL_VARIABLE
 from stream.neighbours.cuda.devices import Room
+from stream.neighbours.cuda.selection import KERNEL_VARIABLE
 from tests.gpu import ON_A_GPU
 from tests.stream.neighbours.cuda import cases
 from tests.streams import features

@@ -7,14 +7,15 @@ import pytest
 
 from stream import InputError
 from stream.neighbours.cuda import engine, fused, plain, probe
-from stream.neighbours.cuda.choosing import KERNEL_VARIABLE
+from stream.neighbours.cuda.selection import KERNEL_VARIABLE
 from stream.runtime import extras
 from tests.stream.neighbours.cuda.cases import chosen_by_the_engine
 
 
 def test_the_probe_imports_neither_torch_nor_triton():
     script = (
-        "import sys; from stream.neighbours.cuda import engine, probe; engine.available(); "
+        "import sys; from stream.neighbours.cuda import engine, probe; "
+        "engine.CudaEngine().available(); "
         "print(probe._torch_cuda(), {'torch', 'triton'} & set(sys.modules))"
     )
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
@@ -53,10 +54,10 @@ def test_what_is_missing_is_named(packages, built_for, driver, cause, tmp_path, 
     for module in (probe, extras):
         monkeypatch.setattr(module, "find_spec", lambda name: spec if name in packages else None)
     monkeypatch.setattr(ctypes, "CDLL", library)
-    assert engine.available() == (cause is None)
+    assert engine.CudaEngine().available() == (cause is None)
     if cause:
         with pytest.raises(InputError, match=f"{cause}.*--engine cpu"):
-            engine.require()
+            engine.CudaEngine().require()
 
 
 def test_a_kernel_that_fails_its_trial_gives_way_to_the_torch_path(monkeypatch, caplog):

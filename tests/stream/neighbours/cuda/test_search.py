@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from stream import InputError
-from stream.neighbours.cuda import loading, tiles
+from stream.neighbours.cuda import tiles
+from stream.neighbours.cuda import tiles as loading
 from stream.neighbours.cuda.devices import Room
 from stream.neighbours.cuda.search import dealt
 from stream.neighbours.cuda.share import Share

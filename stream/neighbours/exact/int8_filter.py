@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.codes import Format, aligned_zeros, quantised
-from stream.neighbours.confirm import (
+from stream.neighbours.exact.codes import Format, aligned_zeros, quantised
+from stream.neighbours.exact.confirm import (
     WIDEST_SPAN,
     confirm,
     room_for_pairs,
     span_start,
     visible_rows,
 )
-from stream.neighbours.frame import Frame
-from stream.neighbours.operands import WORD, Memory, Queries
-from stream.neighbours.register_tile import QUERIES, UNROLL, Tile, filter_tile
+from stream.neighbours.exact.frame import Frame
+from stream.neighbours.exact.operands import WORD, Memory, QueryChunk
+from stream.neighbours.exact.register_tile import QUERIES, UNROLL, Tile, filter_tile
 from stream.runtime.compiler import compiled
 
 
@@ -59,7 +59,7 @@ def _starts(codes: NDArray[np.int8], tile: Tile) -> NDArray[np.uint32]:
 @compiled
 def _scan(
     tile: Tile,
-    queries: Queries,
+    queries: QueryChunk,
     query_codes: QueryCodes,
     memory: Memory,
     rows: RowCodes,
@@ -114,7 +114,7 @@ class Int8Filter:
 
     def scan(
         self,
-        queries: Queries,
+        queries: QueryChunk,
         query_codes: QueryCodes,
         memory: Memory,
         rows: RowCodes,

@@ -53,7 +53,8 @@ def search_volume(
     """
     ends, added = cuts.clip(start, stop) - start, 0
     for first, last in pairwise([*np.flatnonzero(np.diff(ends, prepend=0)).tolist(), len(ends)]):
-        add(added, added := int(ends[first]))
+        add(added, int(ends[first]))
+        added = int(ends[first])
         for at in range(first, last, _QUERIES_AT_ONCE):
             part = slice(at, min(at + _QUERIES_AT_ONCE, last))
             squares, rows = search(part)

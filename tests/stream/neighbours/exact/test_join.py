@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from stream import from_arrays
-from stream.neighbours import bands, exact
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
-from stream.neighbours.exact import Known
-from stream.neighbours.searching import CpuEngine, ExactJoin
+from stream.neighbours.exact import join
+from stream.neighbours.exact import search as exact
+from stream.neighbours.exact.join import CpuExact, ExactJoin
+from stream.neighbours.exact.search import Known
 from stream.store.views import stream_rows
 from tests import reference
 from tests.streams import KINDS, features
@@ -19,7 +20,7 @@ from tests.streams import KINDS, features
 def completed(x, starts, horizons, k, metric, tile, threads=1):
     view, cosine = stream_rows(from_arrays(x, np.zeros(len(x)))).learned, metric == "cosine"
     with ThreadPoolExecutor(threads) as pool:
-        cpu, values = CpuEngine(view, cosine, Budget(pool, threads)), view.read(0, len(x))
+        cpu, values = CpuExact(view, cosine, Budget(pool, threads)), view.read(0, len(x))
         known = Known(starts, cpu(values, starts, k))
         return ExactJoin(cpu, k).completed(values, horizons, known, tile)
 
@@ -28,8 +29,8 @@ def completed(x, starts, horizons, k, metric, tile, threads=1):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "far"])
 def test_a_band_completes_the_graph(kind, metric, monkeypatch):
     monkeypatch.setattr(exact, "_PAIRS_WORTH_NARROWING", 1)
-    monkeypatch.setattr(bands, "_QUERIES_PER_FIT", 170)
-    monkeypatch.setattr(bands, "_QUERIES_PER_TASK", 100)
+    monkeypatch.setattr(join, "_QUERIES_PER_FIT", 170)
+    monkeypatch.setattr(join, "_QUERIES_PER_TASK", 100)
     rng = np.random.default_rng([list(KINDS).index(kind), len(metric)])
     for width, batch in ((0, 1), (30, 7), (350, 1)):  # The last is too wide to read in one go.
         x, k = features(kind, rng, 500, int(rng.choice([3, 70]))), int(rng.choice([1, 5, 40]))

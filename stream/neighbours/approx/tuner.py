@@ -12,16 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.centres import Centres, k_means, list_means
+from stream.neighbours.approx.calibration import WIDTHS, Truth, sampled_truth, sufficient
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.partition import Partition, reaches
+from stream.neighbours.approx.partition import Centres, Partition, k_means, list_means, reaches
 from stream.neighbours.approx.shortlist import gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketcher, principal_basis
-from stream.neighbours.approx.truth import Truth, sampled_truth
-from stream.neighbours.approx.widths import WIDTHS, sufficient
-from stream.neighbours.exact import Exact
-from stream.neighbours.frame import frame_around
-from stream.neighbours.operands import weights_of
+from stream.neighbours.exact.frame import frame_around
+from stream.neighbours.exact.operands import weights_of
+from stream.neighbours.interface import Exact
 from stream.rows import View, read_only, spread_rows, taken
 
 _LEADING, _EVENED = 64, 128  # Columns that place a row in a list, plainly or evened out.
@@ -50,6 +48,8 @@ class _Placing(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuner:
+    """Fits each epoch's `Partition` to the rows before it."""
+
     memory: View
     exact: Exact
     k: int
@@ -108,7 +108,8 @@ class Tuner:
         sample = self._sketched(placer, chosen)
         hashes = sample.view(np.uint64) @ rng.integers(2**63, size=placer.width // 2, dtype="u8")
         distinct = np.sort(np.unique(hashes, return_index=True)[1])
-        centres = k_means(sample := sample[distinct], count, self.tile, self.pool)
+        sample = sample[distinct]
+        centres = k_means(sample, count, self.tile, self.pool)
         lists = centres.assigned(sample, self.pool)
         del sample
         probes, reach, probed = self._probing(placer, centres, truth)
@@ -117,7 +118,7 @@ class Tuner:
         return _Placing(placer, centres, chosen[distinct], lists, probes, reach, scanned)
 
     def fit(self, rows: int) -> Partition | None:
-        """From the first `rows` rows. None where only an exact search reaches the recall."""
+        """Lists fitted on the first `rows` rows, or None if only an exact search will do."""
         rng = np.random.default_rng([self.seed, rows, 2])
         truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
         widest = self._widest(rng, rows)

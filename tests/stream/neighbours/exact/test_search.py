@@ -5,15 +5,15 @@ import pytest
 
 from stream import InputError, from_arrays
 from stream.kernels.cpu import KERNEL_VARIABLE
-from stream.neighbours import exact
-from stream.neighbours.codes import quantised
-from stream.neighbours.exact import ExactSearch, Tiling
-from stream.neighbours.int8_filter import Int8Filter
-from stream.neighbours.kernels import available_kernels, choose_kernel
-from stream.neighbours.register_tile import Avx2
+from stream.neighbours.exact import search as exact
+from stream.neighbours.exact.codes import quantised
+from stream.neighbours.exact.filters import available_kernels, choose_kernel
+from stream.neighbours.exact.int8_filter import Int8Filter
+from stream.neighbours.exact.register_tile import Avx2
+from stream.neighbours.exact.search import ExactSearch, Tiling
 from stream.store.views import stream_rows
 from tests import reference
-from tests.stream.neighbours.emulation import EmulatedVnni
+from tests.stream.neighbours.exact.emulation import EmulatedVnni
 from tests.streams import KINDS, features
 
 KERNELS = available_kernels() | {"emulated vnni": Int8Filter(EmulatedVnni())}

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.kernels.canonical import merged, ranked
 from stream.neighbours.cache import Block
-from stream.neighbours.frame import (
+from stream.neighbours.exact.filters import Filter
+from stream.neighbours.exact.frame import (
     Frame,
     cheapest_basis,
     frame_around,
@@ -24,38 +25,21 @@ from stream.neighbours.frame import (
     placed,
     unrounded_gaps,
 )
-from stream.neighbours.kernels import Filter
-from stream.neighbours.operands import (
+from stream.neighbours.exact.operands import (
     Memory,
-    Queries,
+    QueryChunk,
     as_memory,
     as_queries,
     limit_to,
     prepared,
     weights_of,
 )
-from stream.neighbours.register_tile import QUERIES
+from stream.neighbours.exact.register_tile import QUERIES
 from stream.rows import CHECKPOINT_ROWS, View, read_only
 
 _SAMPLED_QUERIES, _SAMPLED_MEMORY = 512, 2048
 _PAIRS_WORTH_NARROWING = 2**26
 Fit = tuple[Frame, NDArray[np.float32] | None]  # With the basis that narrows it, if one pays.
-
-
-class Exact(Protocol):
-    """An engine's exact search of the learned rows."""
-
-    @property
-    def kernel_name(self) -> str: ...
-
-    def __call__(
-        self,
-        values: NDArray[np.float32],
-        horizons: NDArray[np.int64],
-        k: int,
-        advance: Callable[[int], None] = ...,
-    ) -> Block:
-        """As `ExactSearch`."""
 
 
 class Known(NamedTuple):
@@ -86,6 +70,8 @@ class Tiling:
 
 @dataclass(frozen=True)
 class ExactSearch:
+    """A search of the learned rows `memory` for each query's k nearest, with one filter."""
+
     memory: View
     k: int
     cosine: bool
@@ -149,7 +135,7 @@ class ExactSearch:
         starts, stop = starts // tiling.tile_rows * tiling.tile_rows, int(horizons.max())
         parts = self._chunks(starts)
 
-        def chunk_of(part: slice) -> tuple[Queries, Any]:
+        def chunk_of(part: slice) -> tuple[QueryChunk, Any]:
             rows, in_frame, halves = prepared(values[part], frame)
             queries = as_queries(rows, horizons[part], self.k)
             if known:
@@ -168,11 +154,11 @@ class ExactSearch:
                 if start <= tile[0].first < end:
                     kernel.scan(*chunks[index], *tile, frame)
 
-        def result(part: slice, chunk: tuple[Queries, Any]) -> tuple[Any, Any]:
+        def result(part: slice, chunk: tuple[QueryChunk, Any]) -> tuple[Any, Any]:
             best = chunk[0].best
             return merged(best, *known.block.at(part)) if known else ranked(best)
 
-        chunks: list[tuple[Queries, Any]] = list(each(chunk_of, parts))
+        chunks: list[tuple[QueryChunk, Any]] = list(each(chunk_of, parts))
         firsts = range(int(starts[0]), stop, tiling.tile_rows)[::-1]
         searched = 0
         for wave in range(0, len(firsts), tiling.tiles_at_once):

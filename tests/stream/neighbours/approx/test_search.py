@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 
-from stream.neighbours import kernels
+from stream.kernels.cpu import KERNEL_VARIABLE
 from stream.neighbours.approx import index, scan, search
 from stream.neighbours.approx.gap_tile import Portable
 from stream.neighbours.approx.lists import Coded, packed, records_of
 from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
-from stream.neighbours.approx.tuning import Tuner
+from stream.neighbours.approx.tuner import Tuner
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
-from stream.neighbours.int8_filter import Int8Filter
+from stream.neighbours.exact import filters
+from stream.neighbours.exact.int8_filter import Int8Filter
 from stream.neighbours.sample import recalls
 from tests import reference
 from tests.stream.neighbours.joining import assert_same, graphs, manifold
@@ -20,7 +21,7 @@ from tests.streams import KINDS, features
 pytestmark = pytest.mark.usefixtures("short_epochs")
 X = manifold(np.random.default_rng(0), 3300, 48)
 X, TEST = X[:3000], X[3000:]
-TILES = [k.tile for k in kernels.available_kernels().values() if isinstance(k, Int8Filter)]
+TILES = [k.tile for k in filters.available_kernels().values() if isinstance(k, Int8Filter)]
 
 
 @pytest.fixture(params=["cpu", "faiss"])
@@ -99,8 +100,8 @@ def test_only_the_seed_moves_the_graph(approx, monkeypatch):
 
 def test_every_kernel_gives_the_same_graph(monkeypatch):
     usual = graphs(X, mode="approx", recall=0.8)
-    for name in kernels.available_kernels():
-        monkeypatch.setenv(kernels.KERNEL_VARIABLE, name)
+    for name in filters.available_kernels():
+        monkeypatch.setenv(KERNEL_VARIABLE, name)
         assert_same(graphs(X, mode="approx", recall=0.8), usual)
 
 

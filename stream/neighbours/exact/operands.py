@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from stream.kernels.canonical import NO_NEIGHBOUR, inverse_lengths, key_of
 from stream.kernels.llvm import INT16_STEP
-from stream.neighbours.codes import aligned_zeros, round_up
-from stream.neighbours.frame import SHORTEST, Frame, gaps_at, placed
+from stream.neighbours.exact.codes import aligned_zeros, round_up
+from stream.neighbours.exact.frame import SHORTEST, Frame, gaps_at, placed
 from stream.runtime.compiler import compiled_loosely
 
 WORD = 64  # Survivors are bits, in words of this many rows.
@@ -22,14 +22,16 @@ _CODE_LENGTH = 32000
 
 
 class Rows(NamedTuple):
+    """Rows as survivors are confirmed with them: their values, and their int16 codes."""
+
     values: NDArray[np.float32]  # (n, d), read-only
     weights: NDArray[np.float64]  # (n,): 1 / length under cosine, else 1
     codes: NDArray[np.int16]  # (n, d padded)
     terms: NDArray[np.float32]  # (n, 3): scale, low, high
 
 
-class Queries(NamedTuple):
-    """Rows whose neighbours are sought, and what has been found so far."""
+class QueryChunk(NamedTuple):
+    """The queries that one thread searches together, and what it has found for them so far."""
 
     rows: Rows
     horizons: NDArray[np.int64]  # (n,): only rows before its horizon can be a query's neighbours
@@ -82,7 +84,7 @@ def prepared(
     return out, rows, halves * np.float32(1 - frame.slack)
 
 
-def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> Queries:
+def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> QueryChunk:
     best = np.full((len(horizons), k), NO_NEIGHBOUR)
     bounds = np.full((len(horizons), k + 1), np.inf, np.float32)
     bounds[:, -1] = 0
@@ -91,10 +93,10 @@ def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> Queries:
         earliest = np.arange(k, dtype=np.uint64)[::-1]  # Descending keys are a heap.
         keys = np.uint64(key_of(1.0, 0)) + earliest
         best[zero] = np.where(earliest < horizons[zero, None], keys, NO_NEIGHBOUR)
-    return Queries(rows, np.where(zero, 0, horizons), bounds, bounds[:, 0].copy(), best)
+    return QueryChunk(rows, np.where(zero, 0, horizons), bounds, bounds[:, 0].copy(), best)
 
 
-def limit_to(queries: Queries, distances: NDArray[np.float32], frame: Frame) -> None:
+def limit_to(queries: QueryChunk, distances: NDArray[np.float32], frame: Frame) -> None:
     """Rule out all that is further than `distances` (n,), where k rows are known to be."""
     with np.errstate(over="ignore"):
         queries.bounds[:, :-1] = gaps_at(distances, frame)[:, None]

@@ -19,8 +19,8 @@ from stream.kernels.canonical import (
     squared_distance,
 )
 from stream.kernels.llvm import count_bits, int16_product, lowest_bit, prefetch_row
-from stream.neighbours.frame import Frame
-from stream.neighbours.operands import HIGH, LOW, SCALE, WORD, Memory, Queries
+from stream.neighbours.exact.frame import Frame
+from stream.neighbours.exact.operands import HIGH, LOW, SCALE, WORD, Memory, QueryChunk
 from stream.runtime.compiler import compiled
 
 WIDEST_SPAN = 256
@@ -37,7 +37,7 @@ class Pending(NamedTuple):
 
 
 @compiled
-def room_for_pairs(queries: Queries) -> Pending:
+def room_for_pairs(queries: QueryChunk) -> Pending:
     """Twice what one span can add."""
     size = 2 * (len(queries.limits) * WIDEST_SPAN + WORD)
     return Pending(
@@ -46,14 +46,14 @@ def room_for_pairs(queries: Queries) -> Pending:
 
 
 @compiled
-def visible_rows(queries: Queries, memory: Memory) -> int:
+def visible_rows(queries: QueryChunk, memory: Memory) -> int:
     """How many of the memory's rows some query may see, rounded up to whole words."""
     rows = min(queries.horizons.max() - memory.first, len(memory.rows.values))
     return int((rows + WORD - 1) // WORD * WORD)
 
 
 @compiled
-def span_start(queries: Queries, memory: Memory, stop: int) -> int:
+def span_start(queries: QueryChunk, memory: Memory, stop: int) -> int:
     """Where the next span of rows starts, going backwards from `stop`.
 
     A filter sees new limits only between spans. They fall quickly at first, so those are short.
@@ -64,7 +64,7 @@ def span_start(queries: Queries, memory: Memory, stop: int) -> int:
 
 @compiled
 def _list(
-    queries: Queries,
+    queries: QueryChunk,
     memory: Memory,
     bits: NDArray[np.uint64],
     span: tuple[int, int],
@@ -92,7 +92,7 @@ def _list(
 
 
 @compiled
-def _bound(queries: Queries, memory: Memory, pending: Pending, first: int, last: int) -> int:
+def _bound(queries: QueryChunk, memory: Memory, pending: Pending, first: int, last: int) -> int:
     """Bound pairs `first`..`last`, keep those within the limit, and return where they end."""
     (_, _, q_codes, q_terms), (_, _, m_codes, m_terms) = queries.rows, memory.rows
     pairs, lows, highs = pending
@@ -114,7 +114,7 @@ def _bound(queries: Queries, memory: Memory, pending: Pending, first: int, last:
 
 
 @compiled
-def _tighten(queries: Queries, frame: Frame, pending: Pending, first: int, last: int) -> None:
+def _tighten(queries: QueryChunk, frame: Frame, pending: Pending, first: int, last: int) -> None:
     """Merge the pairs' upper bounds into their queries' k least, with no branch."""
     bounds, limits = queries.bounds, queries.limits
     # Floats that are not negative order as their bits do, and integer loops vectorise.
@@ -127,7 +127,7 @@ def _tighten(queries: Queries, frame: Frame, pending: Pending, first: int, last:
 
 
 @compiled
-def _rank(queries: Queries, memory: Memory, cosine: bool, pending: Pending, count: int) -> None:
+def _rank(queries: QueryChunk, memory: Memory, cosine: bool, pending: Pending, count: int) -> None:
     (q_values, q_weights, _, _), _, _, limits, best = queries
     m_values, m_weights, _, _ = memory.rows
     pairs, lows, _ = pending
@@ -151,7 +151,7 @@ def _rank(queries: Queries, memory: Memory, cosine: bool, pending: Pending, coun
 
 @compiled
 def confirm(
-    queries: Queries,
+    queries: QueryChunk,
     memory: Memory,
     frame: Frame,
     bits: NDArray[np.uint64],

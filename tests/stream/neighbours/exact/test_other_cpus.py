@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
 COMPILE_VNNI = """
 import numba
 from numba import float32, int64, uint8, uint32
-from stream.neighbours.kernels import available_kernels
-from stream.neighbours.register_tile import Vnni, filter_tile
+from stream.neighbours.exact.filters import available_kernels
+from stream.neighbours.exact.register_tile import Vnni, filter_tile
 
 @numba.njit
 def call(tile, codes, starts, terms, panels, bits, at):

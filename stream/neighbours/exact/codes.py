@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stream.neighbours.frame import SHORTEST, squared_length
+from stream.neighbours.exact.frame import SHORTEST, squared_length
 from stream.runtime.compiler import compiled_loosely
 
 

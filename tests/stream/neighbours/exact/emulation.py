@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from stream.kernels.llvm import I8, I32
-from stream.neighbours.register_tile import Vnni
+from stream.neighbours.exact.register_tile import Vnni
 
 
 class EmulatedVnni(Vnni):

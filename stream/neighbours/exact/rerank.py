@@ -15,7 +15,7 @@ from stream.kernels.canonical import (
 )
 from stream.kernels.llvm import prefetch_row
 from stream.neighbours.cache import Block
-from stream.neighbours.operands import weights_of
+from stream.neighbours.exact.operands import weights_of
 from stream.rows import CHECKPOINT_ROWS, View
 from stream.runtime.compiler import compiled, compiled_bare
 

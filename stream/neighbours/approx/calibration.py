@@ -1,23 +1,67 @@
-"""How wide sketches must be, and how long shortlists, for true neighbours to stay on them."""
+"""What the tuner measures on: earlier rows that stand in for the queries to come.
+
+Their true neighbours show how wide sketches must be, and how long shortlists, to keep the recall.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
+from math import isqrt
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.approx.residuals import LANES
 from stream.neighbours.approx.sketch import Sketcher
-from stream.neighbours.approx.truth import Truth
-from stream.neighbours.frame import unrounded_gaps
-from stream.rows import View, taken
+from stream.neighbours.exact.frame import unrounded_gaps
+from stream.neighbours.interface import Exact
+from stream.rows import View, read_only, spread_rows, taken
 from stream.runtime.compiler import compiled
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
 _FAINTEST = 1e-30
 _CODE_NOISE = 0.008  # Of a gap from codes, relative to the query's gap from its centre.
+
+
+class Truth(NamedTuple):
+    """Sampled queries with their true neighbours. Even ones are from all the past, and odd ones
+    from its last sixteenth."""
+
+    queries: NDArray[np.float32]  # (n, d)
+    rows: NDArray[np.int32]  # (n, pool): several times k, nearest first
+    distances: NDArray[np.float32]  # (n, pool)
+
+    def some(self, count: int) -> "Truth":
+        step = len(self.queries) // count | 1
+        return Truth(*(read_only(column[::step].copy()) for column in self))
+
+
+def sampled_truth(
+    memory: View,
+    exact: Exact,
+    rng: np.random.Generator,
+    rows: int,
+    k: int,
+    misses: float,
+    burst: int,
+) -> Truth:
+    """Enough queries to see a few hundred misses, where that share of neighbours may be missed.
+
+    Rows within `burst` of a query are left out: they are easy to find, and a delay hides them.
+    """
+    half = int(np.clip(128 / (k * misses), 48, min(2048, rows // 16)))
+    spans = [spread_rows(rng, start, rows, half) for start in (0, rows - rows // 16)]
+    chosen = np.stack(spans, axis=1).reshape(-1)
+    queries, size = taken(memory, chosen), min(4 * k + isqrt(rows) // 4, rows // 2)
+    spare = max(size // 8, 1)
+    found, apart = exact(queries, np.full(len(chosen), rows), size + spare)
+    own = found == chosen[:, None]
+    near = (abs(found - chosen[:, None]) < burst) & ~own
+    order = (own | near & (near.cumsum(axis=1) < spare)).argsort(axis=1, kind="stable")
+    return Truth._make(
+        [queries, *(np.take_along_axis(a, order[:, :size], 1) for a in (found, apart))]
+    )
 
 
 @compiled
@@ -75,7 +119,10 @@ def _estimates(
 
 
 def _length(gaps: NDArray[np.float32], truth: Truth, k: int, misses: float) -> int | None:
-    """None if the pool is too small to tell. A row as near as the k-th counts as a neighbour."""
+    """The shortlist's length that keeps misses to that share, or None if the pool is too small.
+
+    A row as near as the k-th counts as a neighbour.
+    """
     true = truth.distances <= truth.distances[:, [k - 1]]
     needed = np.sort(np.where(true, gaps, np.inf), axis=1)[:, :k]
     ranks = list(map(np.searchsorted, np.sort(gaps, axis=1), needed))
