@@ -3,17 +3,18 @@
 import os
 import re
 import warnings
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from extract import Settings, extract_features
-from extract.extracting import MAX_FAILURES, STEPS
+from extract.api import MAX_FAILURES
 from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PRECISIONS
 from stream import open_store
 from stream.importers.options import time_format_option
+from stream.runtime.machine import project_version
 from stream.runtime.terminal import part_of, printable, reporting
 
 _USUAL = Settings()
@@ -44,7 +45,7 @@ def _show(store: Path) -> None:
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="replay-stream")
+@click.version_option(project_version())
 @click.argument("source", type=click.Path(path_type=Path))
 @click.argument("store", type=click.Path(path_type=Path))
 @click.option("--images", metavar="DIR", help="The folder or zip where a list's paths start.")
@@ -110,7 +111,16 @@ def _show(store: Path) -> None:
 )
 @click.option("--threads", type=int, help="[default: all that the process may use]")
 @click.option("--batch", type=int, help="Images a batch.  [default: 4 on a CPU, 128 on a GPU]")
-def main(source: Path, store: Path, no_crop: bool, **options: Any) -> None:
+def main(
+    source: Path,
+    store: Path,
+    *,
+    no_crop: bool,
+    fetch: bool,
+    prepare: bool,
+    finish: bool,
+    **options: Any,
+) -> None:
     """Turn the images of SOURCE into the features of STORE. Run it again to resume.
 
     \b
@@ -121,14 +131,16 @@ def main(source: Path, store: Path, no_crop: bool, **options: Any) -> None:
       a folder or zip with a folder for each class
       a store made with --projector none, to try a projector without the images
     """
-    step, *others = [name for name in STEPS if options.pop(name, False)] or ["all"]
+    steps = {"fetch": fetch, "prepare": prepare, "finish": finish}
+    step, *others = [name for name, given in steps.items() if given] or ["all"]
     if others:
         raise click.UsageError(f"Pass --{step} or --{others[0]}, not both.")
-    chosen = {field.name: options.pop(field.name) for field in fields(Settings)}
-    chosen["crop"] = None if no_crop else chosen["crop"]
+    settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
+    if no_crop:
+        settings = replace(settings, crop=None)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     with reporting(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Faults are listed by image instead.
-        extract_features(source, store, Settings(**chosen), step=step, **options)
+        extract_features(source, store, settings, step=step, **options)
         if step in ("all", "finish") and not options["part"]:
             _show(store)

@@ -50,7 +50,7 @@ class Preprocessing:
 
 
 def opened(content: bytes) -> Image.Image:
-    """Only the header is read."""
+    """The image with only its header read."""
     Image.init()
     try:
         image = Image.open(io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN])
@@ -112,7 +112,8 @@ def decoded(content: bytes, preprocessing: Preprocessing, draft: bool) -> NDArra
         if not draft or image.format not in ("JPEG", "MPO"):
             image.load()  # Pillow turns a TIFF as it loads it.
         turn = orientation(image)
-        scaled = preprocessing.scaled(*image.size[:: 1 if turn in _SIDEWAYS else -1])
+        height, width = image.size if turn in _SIDEWAYS else reversed(image.size)
+        scaled = preprocessing.scaled(height, width)
         if draft:
             image.draft(None, scaled if turn in _SIDEWAYS else (scaled[1], scaled[0]))
         image = _eight_bit(image)

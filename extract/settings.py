@@ -84,7 +84,7 @@ def projector_file(settings: Settings) -> Path | None:
 
 
 def recorded(settings: Settings) -> dict[str, Any]:
-    """As JSON holds them, with a file known by its content and not by its place."""
+    """The settings as JSON holds them, with a file known by its content and not by its place."""
     fields = asdict(settings) | {"size": settings.size and list(settings.size)}
     for name, file in (("weights", settings.weights), ("projector", projector_file(settings))):
         if file is not None:
@@ -106,7 +106,7 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True)
 class Resources:
-    """May differ from run to run, and between the parts of one job."""
+    """What a job runs on. It may differ from run to run, and between the parts of one job."""
 
     device: str  # "auto", "cpu", "cuda" or "cuda:N".
     threads: int

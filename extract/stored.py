@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from extract.plan import Job
+from extract.plan import JobFolder
 from extract.tally import Report, report_of
 from stream.store.columns import Coded, coded, joined
 from stream.store.manifest import ShardRecord, read_manifest
@@ -43,19 +43,19 @@ class StoredUnit:
         return features.mul_((torch.from_numpy(norms[rows]) / lengths)[:, None])
 
 
-def stored_units(job: Job, units: Sequence[Unit]) -> dict[Unit, StoredUnit]:
+def stored_units(folder: JobFolder, units: Sequence[Unit]) -> dict[Unit, StoredUnit]:
     """Those of `units` that need no images."""
     found = {}
-    if job.plan.earlier is not None:
-        manifest = read_manifest(job.root)
+    if folder.plan.earlier is not None:
+        manifest = read_manifest(folder.root)
         for unit in units:
             split = manifest.splits[unit.split]
             shard = split.shards[unit.number]
             found[unit] = StoredUnit(
-                job.root, shard, manifest.dim, split.columns, Report(shard.rows)
+                folder.root, shard, manifest.dim, split.columns, Report(shard.rows)
             )
         return found
-    parts = job.backbone_parts()
+    parts = folder.backbone_parts()
     for unit in units:
         if unit.split == "pretrain" and (record := parts.record(unit)) and record.shard:
             found[unit] = StoredUnit(

@@ -19,7 +19,7 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Report:
-    """On some rows. Seconds are summed over threads."""
+    """What happened to some rows. Seconds are summed over threads."""
 
     listed: int = 0
     skipped: list[Skipped] = field(default_factory=list)
@@ -42,7 +42,7 @@ def report_of(record: UnitRecord) -> Report:
 
 
 class Tally:
-    """Counts only, so that it stays small."""
+    """The sum of a run's reports. It keeps only counts, so that it stays small."""
 
     def __init__(self, job_rows: int, max_failures: float) -> None:
         self._least_judged, self._max_failures = min(job_rows, _LEAST_JUDGED), max_failures
@@ -57,7 +57,8 @@ class Tally:
     def add(self, report: Report) -> None:
         self._totals.add(Report(report.listed, [], report.seconds, report.precisions))
         for skipped in report.skipped:
-            self.causes[cause := skipped.cause.partition(":")[0]] += 1
+            cause = skipped.cause.partition(":")[0]
+            self.causes[cause] += 1
             self._examples.setdefault(cause, skipped.id)
 
     def failures(self) -> str:

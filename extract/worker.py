@@ -6,12 +6,14 @@ gathered in their listed order, and each keeps its own rows, so a failure never 
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,12 +22,11 @@ from torch import Tensor
 
 from extract.images import decoded
 from extract.network.backbone import load_backbone
-from extract.network.device_jpeg import decoded_on
 from extract.network.devices import memory_reported
 from extract.network.encoder import SAMPLE_IMAGES, Encoder, usual_batch
+from extract.network.jpeg import decoded_on
 from extract.network.projector import Output
-from extract.plan import Job, weights_path
-from extract.pool import in_order
+from extract.plan import JobFolder, weights_path
 from extract.settings import Resources
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.source import Row
@@ -44,7 +45,7 @@ Arrays = dict[str, NDArray[Any]]
 class Work:
     """Units to do, and where their shards go."""
 
-    job: Job
+    folder: JobFolder
     parts: Parts
     output: Output
     units: Sequence[Unit]
@@ -81,39 +82,41 @@ def _columns(rows: Sequence[Row], like: Row, text_columns: Sequence[str]) -> Arr
 
 
 class ImageWorker:
-    def __init__(self, job: Job, resources: Resources) -> None:
+    def __init__(self, folder: JobFolder, resources: Resources) -> None:
         device = resources.device
         # A thread that waits for a GPU needs no core, so two more keep the GPU's queue full.
         self.threads = resources.threads + (0 if device == "cpu" else 2)
-        if job.settings.decode == "gpu" and device == "cpu":
+        if folder.settings.decode == "gpu" and device == "cpu":
             raise InputError("--decode gpu needs a CUDA device. Run the job where there is one.")
-        self._job, self._device, self._preprocessing = job, device, job.preprocessing
+        self._folder, self._device, self._preprocessing = folder, device, folder.preprocessing
         size = self._preprocessing.size
-        network = load_backbone(job.plan.backbone or {}, size, weights_path(job.store))
+        network = load_backbone(folder.plan.backbone or {}, size, weights_path(folder.store))
         self._batch = resources.batch or usual_batch(device)
-        settings = self._preprocessing, device, job.settings.precision, self._batch
+        settings = self._preprocessing, device, folder.settings.precision, self._batch
         self.encoder = Encoder(network, *settings, self._sample())
 
     def _sample(self) -> list[Tensor]:
         """The same images for every part and every rerun, so that all choose the same precision."""
-        rows = self._job.rows_of(units_of(self._job.plan.counts)[0])
+        rows = self._folder.rows_of(units_of(self._folder.plan.counts)[0])
         spread = rows[:: max(1, len(rows) // (2 * SAMPLE_IMAGES))]
         images = (self._pixels(row, 0, Report()) for row in spread)
         found = list(islice((image for image in images if image is not None), SAMPLE_IMAGES))
         return found or [torch.full((*self._preprocessing.size, 3), 128, dtype=torch.uint8)]
 
     def _pixels(self, row: Row, number: int, report: Report) -> Tensor | None:
-        decoder = self._job.settings.decode
+        decoder = self._folder.settings.decode
         assert row.location
         try:
             with _timed(report, "reading"):
-                content = read_bytes(self._job.root, row.location)
+                content = read_bytes(self._folder.root, row.location)
             with _timed(report, "decoding"):
                 if decoder == "gpu":
                     pixels = decoded_on(self._device, content, self._preprocessing)
                     if pixels is not None:
                         return pixels
-                return torch.from_numpy(decoded(content, self._preprocessing, decoder == "draft"))
+                return torch.from_numpy(
+                    decoded(content, self._preprocessing, draft=decoder == "draft")
+                )
         except Unreadable as cause:
             report.skipped.append(Skipped(number, row.id, row.label, str(cause)))
             return None
@@ -123,15 +126,15 @@ class ImageWorker:
         images = [(row, self._pixels(row, n, report)) for n, row in enumerate(rows, first)]
         kept = [(row, image) for row, image in images if image is not None]
         with _timed(report, "model"):
-            nothing = torch.empty(0, self._job.plan.backbone_dim)
+            nothing = torch.empty(0, self._folder.plan.backbone_dim)
             arrays = output(self.encoder([image for _, image in kept]) if kept else nothing)
-        columns = _columns([row for row, _ in kept], rows[0], self._job.plan.text_columns)
+        columns = _columns([row for row, _ in kept], rows[0], self._folder.plan.text_columns)
         return _Piece(unit, arrays | columns, report)
 
     def _tasks(self, units: Sequence[Unit], output: Output) -> Iterator[Callable[[], _Piece]]:
         for unit in units:
-            rows = self._job.rows_of(unit)
-            start = sum(self._job.plan.unit_rows[unit.split][: unit.number])
+            rows = self._folder.rows_of(unit)
+            start = sum(self._folder.plan.unit_rows[unit.split][: unit.number])
             for first in range(0, len(rows), self._batch):
                 batch = rows[first : first + self._batch]
                 yield partial(self._piece, unit, batch, start + first, output)
@@ -142,7 +145,7 @@ class ImageWorker:
 
 
 def _projected(unit: Unit, stored: StoredUnit, output: Output, threads: int) -> _Piece:
-    """Each product runs on one thread, so that its rounding does not depend on `threads`."""
+    """A stored unit, projected. Each product runs on one thread, so `threads` moves no rounding."""
     step, norms = max(1, _STORED_VALUES // stored.dim), stored.norms()
 
     def project(first: int) -> tuple[Arrays, Report]:
@@ -172,7 +175,7 @@ def _written(work: Work, pieces: Iterable[_Piece]) -> Iterator[Report]:
         yield report
         held.append(arrays)
         whole.add(report)
-        if whole.listed == work.job.size_of(unit):
+        if whole.listed == work.folder.size_of(unit):
             writing = Report()
             with _timed(writing, "writing"):
                 work.parts.write(unit, _concatenated(held), asdict(whole))
@@ -181,13 +184,31 @@ def _written(work: Work, pieces: Iterable[_Piece]) -> Iterator[Report]:
 
 
 def do_units(work: Work, resources: Resources) -> Generator[Report]:
-    """Reports as it goes. `resources` names one device."""
-    stored = stored_units(work.job, work.units)
+    """Write the units' shards on the one device that `resources` names, reporting as it goes."""
+    stored = stored_units(work.folder, work.units)
     pieces = (_projected(u, s, work.output, resources.threads) for u, s in stored.items())
     yield from _written(work, pieces)
     if units := [unit for unit in work.units if unit not in stored]:
         with memory_reported():
-            worker = ImageWorker(work.job, resources)
+            worker = ImageWorker(work.folder, resources)
             log.info("Running on %s in %s.", resources.device, worker.encoder.precision)
             with closing(worker.encoder):
                 yield from worker.do(replace(work, units=units))
+
+
+Result = TypeVar("Result")
+
+
+def in_order(tasks: Iterable[Callable[[], Result]], threads: int) -> Generator[Result]:
+    """Results in the tasks' order, with only a few of them under way or waiting."""
+    waiting: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for task in tasks:
+            waiting.append(pool.submit(task))
+            if len(waiting) > 4 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,1 +1,1 @@
-"""Pixels to features. Only this package imports torch."""
+"""Pixels to features: the backbone, the devices that run it, and the projector."""

@@ -15,7 +15,7 @@ Forward = Callable[[Tensor], Tensor]
 
 
 def devices_named(name: str) -> list[str]:
-    """One for each worker."""
+    """The devices that --device names. Each gets a worker."""
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", name):
         raise InputError(f"Unknown device '{name}'. The choices are: auto, cpu, cuda, cuda:N.")
     gpus = [] if name == "cpu" else [f"cuda:{n}" for n in range(torch.cuda.device_count())]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from extract.images import Preprocessing
 from extract.network.devices import CpuRunner, CudaRunner, fast_precision
-from extract.network.fusing import fold_batch_norm, fuse_for_cpu
+from extract.network.fusion import fold_batch_norm, fuse_for_cpu
 from stream.errors import InputError
 from stream.runtime.progress import log
 
@@ -28,7 +28,7 @@ class _Form:
 
 
 def _forms(plain: nn.Module, device: str, precision: str) -> Iterator[_Form]:
-    """Fastest first."""
+    """The forms of the network that may work on this device, fastest first."""
 
     def placed(network: nn.Module) -> nn.Module:
         network = network.to(device, getattr(torch, precision))
@@ -42,10 +42,10 @@ def _forms(plain: nn.Module, device: str, precision: str) -> Iterator[_Form]:
         folded = fold_batch_norm(plain)
         placed(folded)
     if folded and device == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        yield _Form(fuse_for_cpu(copy.deepcopy(folded)), precision, True)
+        yield _Form(fuse_for_cpu(copy.deepcopy(folded)), precision, fused=True)
     if folded:
-        yield _Form(folded, precision, False)
-    yield _Form(placed(copy.deepcopy(plain)), precision, False)
+        yield _Form(folded, precision, fused=False)
+    yield _Form(placed(copy.deepcopy(plain)), precision, fused=False)
 
 
 def usual_batch(device: str) -> int:
@@ -53,7 +53,7 @@ def usual_batch(device: str) -> int:
 
 
 class Encoder:
-    """May be called from several threads at once."""
+    """A backbone on its device. Several threads may call it at once."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Encoder:
         self.batch = batch
         mean, std = torch.tensor([preprocessing.mean, preprocessing.std], device=device)
         self._scale, self._shift = 1 / (255 * std), -mean / std
-        self._plain = _Form(plain.to(device), "float32", False)
+        self._plain = _Form(plain.to(device), "float32", fused=False)
         self._form = self._fastest(device, precision, torch.stack([s.to(device) for s in sample]))
         self.precision, self.fused = self._form.precision, self._form.fused
         self._may_widen = precision == "auto" and self.precision != "float32"

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import islice
 
-from extract.sources.source import VALIDATION, Location, Row, Source
+from extract.sources.source import VALIDATION, ImageSource, Location, Row
 from stream.errors import InputError
 from stream.runtime.progress import log
 from stream.store.checks import warn_of_spellings
@@ -46,7 +46,7 @@ def _is_whole(text: str) -> bool:
 
 
 class Catalogue:
-    def __init__(self, database: sqlite3.Connection, source: Source, shuffle: bool, seed: int):
+    def __init__(self, database: sqlite3.Connection, source: ImageSource, shuffle: bool, seed: int):
         self._database, self._seed = database, seed
         self._shuffled = shuffle or not source.ordered
         self._counts: Counter[str] = Counter()  # The split "" holds rows that were given none.
@@ -157,10 +157,10 @@ class Catalogue:
 
 
 @contextmanager
-def catalogued(source: Source, shuffle: bool, seed: int) -> Iterator[Catalogue]:
+def catalogued(source: ImageSource, shuffle: bool, seed: int) -> Iterator[Catalogue]:
     try:
         with closing(sqlite3.connect("")) as database:  # A file that goes with the process.
-            yield Catalogue(database, source, shuffle, seed)
+            yield Catalogue(database, source, shuffle=shuffle, seed=seed)
     except sqlite3.OperationalError as error:
         raise InputError(
             f"The list of images could not be sorted ({error}). Set TMPDIR to a folder with room "

@@ -9,9 +9,9 @@ from pathlib import Path
 from extract.images import looks_like_image
 from extract.sources.archives import Unreadable, read_bytes, zip_members
 from extract.sources.source import (
+    ImageSource,
     Location,
     Row,
-    Source,
     digest_of_texts,
     is_hidden,
     is_image_name,
@@ -49,7 +49,7 @@ def _is_image(root: Path, name: str, location: Location) -> bool:
         return False
 
 
-def _source(path: Path, root: Path, files: Callable[[], Files]) -> Source | None:
+def _source(path: Path, root: Path, files: Callable[[], Files]) -> ImageSource | None:
     folders: set[str] = set()
     others = loose = 0
 
@@ -92,10 +92,12 @@ def _source(path: Path, root: Path, files: Callable[[], Files]) -> Source | None
             log.info("Passed over %s files that are not images.", f"{others:,}")
 
     example = readable("/".join(min(parts)[shared + divided :]))
-    return Source(f"a folder for each class, such as '{example}'", root, fingerprint, rows, False)
+    return ImageSource(
+        f"a folder for each class, such as '{example}'", root, fingerprint, rows, ordered=False
+    )
 
 
-def open_folders(folder: Path) -> Source | None:
+def open_folders(folder: Path) -> ImageSource | None:
     return _source(folder, folder, lambda: walk(folder))
 
 
@@ -109,5 +111,5 @@ def zip_files(archive: Path, inside: str) -> Files:
             yield name.removeprefix(prefix), location
 
 
-def open_zip(archive: Path, inside: str) -> Source | None:
+def open_zip(archive: Path, inside: str) -> ImageSource | None:
     return _source(archive / inside, archive, lambda: zip_files(archive, inside))

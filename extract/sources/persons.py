@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from extract.sources.folders import Files, walk, zip_files
-from extract.sources.listed import below, listed_source
-from extract.sources.source import Location, Row, Source, digest_of_texts, is_image_name, readable
+from extract.sources.lists import below, listed_source
+from extract.sources.source import (
+    ImageSource,
+    Location,
+    Row,
+    digest_of_texts,
+    is_image_name,
+    readable,
+)
 from stream.errors import InputError
 from stream.importers.delimited import DelimitedFile
 from stream.importers.interface import whole_column
@@ -36,7 +43,7 @@ def _row(path: Path, name: str, location: Location) -> Row:
     return Row(readable(name), str(int(match[1])), location, split, group=str(int(match[2])))
 
 
-def _named(path: Path, root: Path, files: Files) -> Source | None:
+def _named(path: Path, root: Path, files: Files) -> ImageSource | None:
     """`files` are named from `path`, and those in other folders are passed over."""
     images = [(n, place) for n, place in files if n.split("/")[0] in _FOLDERS and is_image_name(n)]
     folders = {name.partition("/")[0] for name, _ in images}
@@ -49,10 +56,10 @@ def _named(path: Path, root: Path, files: Files) -> Source | None:
     rows = [_row(path, name, location) for name, location in images]
     fingerprint = digest_of_texts(f"{name} {place.checksum}" for name, place in images)
     kind = f"a re-identification set ({', '.join(sorted(folders))})"
-    return Source(kind, root, fingerprint, lambda: iter(rows))
+    return ImageSource(kind, root, fingerprint, lambda: iter(rows))
 
 
-def open_named_folders(folder: Path) -> Source | None:
+def open_named_folders(folder: Path) -> ImageSource | None:
     """Market-1501, Duke or CRL-person, perhaps inside the one folder that its zip unpacks to."""
     inner = [path for path in folder.glob("[!._]*") if path.is_dir()]
     homes = [folder, *inner] if len(inner) == 1 else [folder]
@@ -63,7 +70,7 @@ def open_named_folders(folder: Path) -> Source | None:
     return None
 
 
-def open_named_zip(archive: Path, inside: str) -> Source | None:
+def open_named_zip(archive: Path, inside: str) -> ImageSource | None:
     files = list(zip_files(archive, inside))
     tops = {name.partition("/")[0] for name, _ in files if "/" in name}
     top = tops.pop() if len(tops) == 1 and not tops & set(_FOLDERS) else ""
@@ -90,7 +97,7 @@ def _msmt_rows(root: Path, listing: Path, folder: str, split: str) -> Iterator[R
         yield Row(f"{folder}/{path}", label, None, split, group=str(int(camera[0])))
 
 
-def open_msmt17(folder: Path) -> Source | None:
+def open_msmt17(folder: Path) -> ImageSource | None:
     """Its validation list holds more images of the training identities, and joins `train`."""
     lists = {name: folder / f"list_{name}.txt" for name in _MSMT_LISTS}
     images = next((pair for pair in _MSMT_FOLDERS if (folder / pair[1]).is_dir()), None)

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from extract.sources.cldatasets import open_cldatasets
-from extract.sources.faces import open_lfw, open_megaface
+from extract.sources.faces import open_insightface, open_lfw, open_megaface
 from extract.sources.folders import open_folders, open_zip
-from extract.sources.insightface import open_insightface
+from extract.sources.lists import open_cldatasets
 from extract.sources.persons import open_msmt17, open_named_folders, open_named_zip
-from extract.sources.source import Source, is_image_name
+from extract.sources.source import ImageSource, is_image_name
 from extract.sources.tables import open_table, open_tables
 from extract.sources.webdataset import open_webdataset
 from stream.errors import InputError
@@ -25,7 +24,7 @@ def _is_zip(path: Path) -> bool:
 
 def _recognised(
     path: Path, images: Path | None, columns: Mapping[str, str], hints: Hints
-) -> Source | None:
+) -> ImageSource | None:
     if path.is_dir():
         refuse_unfinished(path)
         return (
@@ -58,7 +57,7 @@ def _recognised(
 
 def open_source(
     path: Path, images: Path | None, columns: Mapping[str, str], time_format: str | None = None
-) -> Source:
+) -> ImageSource:
     """`images` is where a list's paths start, and `columns` holds the user's choices by role."""
     if images and not images.exists():
         raise InputError(f"{images} does not exist. Check the path given for --images.")

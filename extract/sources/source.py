@@ -43,7 +43,9 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
+    """Labelled images, however they are packed."""
+
     kind: str  # As the log names it.
     root: Path
     fingerprint: str  # Changes when the rows do, and not when the source is moved.
@@ -51,6 +53,9 @@ class Source:
     ordered: bool = True
     has_columns: bool = False
     members: Callable[[], Iterable[tuple[str, Location]]] = tuple  # Of zips, by the path they have.
+
+
+Source = ImageSource  # The name that extract.continual imports.
 
 
 def is_image_name(name: str) -> bool:

@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 from extract.sources.columns import ROLE_NAMES, column_for
-from extract.sources.listed import below, listed_source, zips_at
-from extract.sources.source import Row, Source, is_image_name, split_in, split_named
+from extract.sources.lists import below, listed_source, zips_at
+from extract.sources.source import ImageSource, Row, is_image_name, split_in, split_named
 from stream.errors import InputError, suggest
 from stream.importers.delimited import TOTALS, DelimitedFile
 from stream.importers.interface import Hints, check_comparable_times
@@ -100,7 +100,9 @@ def _root(first: _List) -> Path:
     return home
 
 
-def _source(lists: Sequence[tuple[_List, str | None]], images: Path | None, hints: Hints) -> Source:
+def _source(
+    lists: Sequence[tuple[_List, str | None]], images: Path | None, hints: Hints
+) -> ImageSource:
     root = images or _root(lists[0][0])
 
     def rows() -> Iterator[Row]:
@@ -115,13 +117,15 @@ def _source(lists: Sequence[tuple[_List, str | None]], images: Path | None, hint
     return replace(source, has_columns=True)
 
 
-def open_table(path: Path, images: Path | None, chosen: Mapping[str, str], hints: Hints) -> Source:
+def open_table(
+    path: Path, images: Path | None, chosen: Mapping[str, str], hints: Hints
+) -> ImageSource:
     return _source([(_open_list(path, chosen, hints), None)], images, hints)
 
 
 def open_tables(
     folder: Path, images: Path | None, chosen: Mapping[str, str], hints: Hints
-) -> Source | None:
+) -> ImageSource | None:
     """A folder with one list, or with a list for each split. Other text files are passed over."""
     files = sorted([*folder.glob("[!.]*"), *folder.glob("order_files/[!.]*")])
     lists, faults = [], []
@@ -130,7 +134,8 @@ def open_tables(
             try:
                 lists.append((_open_list(path, chosen, hints), split_in(path.stem)))
             except InputError as fault:
-                faults += [fault] if split_in(path.stem) else []
+                if split_in(path.stem):
+                    faults.append(fault)
     if not lists:
         return None
     if faults:  # A split must not go missing unseen.

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from extract.sources.archives import Unreadable, read_bytes, tar_members
 from extract.sources.columns import ROLE_NAMES, column_for
 from extract.sources.source import (
+    ImageSource,
     Location,
     Row,
-    Source,
     digest_of_texts,
     is_hidden,
     is_image_name,
@@ -95,7 +95,7 @@ def _times(root: Path, rows: list[Row]) -> tuple[NDArray[Any], Place]:
     return np.array([row.time for row in timed], object), lambda n: f"{root / timed[n].id}"
 
 
-def open_webdataset(path: Path, chosen: Mapping[str, str], hints: Hints) -> Source | None:
+def open_webdataset(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSource | None:
     """One tar, a folder of them, or a folder of such folders."""
     root = path.parent if path.is_file() else path
     tars = [path] if path.is_file() else [*root.glob("*.tar"), *root.glob("*/*.tar")]
@@ -121,4 +121,6 @@ def open_webdataset(path: Path, chosen: Mapping[str, str], hints: Hints) -> Sour
             yield from (r if r.time is None else r._replace(time=next(times)) for r in found)
 
     fingerprint = digest_of_texts(f"{file} {(root / file).stat().st_size}" for file in files)
-    return Source(f"WebDataset, in {len(files):,} tars", root, fingerprint, rows, has_columns=True)
+    return ImageSource(
+        f"WebDataset, in {len(files):,} tars", root, fingerprint, rows, has_columns=True
+    )

@@ -26,10 +26,9 @@ from extract import Settings, extract_features
 from extract.images import decoded
 from extract.network.devices import devices_named, fast_precision
 from extract.network.projector import Output, Projector
-from extract.plan import Job, read_plan
-from extract.pool import in_order
+from extract.plan import JobFolder, read_plan
 from extract.settings import PRECISIONS, Resources
-from extract.worker import ImageWorker, Work
+from extract.worker import ImageWorker, Work, in_order
 from scripts.benchmarks.measuring import machine, seconds
 from stream.runtime.machine import usable_threads
 from stream.runtime.terminal import print_table
@@ -83,7 +82,7 @@ def _ours(photos: Path, store: Path, settings: Settings, device: str) -> tuple[I
     extract_features(photos, store, settings, step="prepare")
     plan = read_plan(store)
     assert plan
-    job = Job(store, photos, settings, plan)
+    job = JobFolder(store, photos, settings, plan)
     projector = Projector(torch.randn(256, plan.backbone_dim), torch.zeros(256), {})
     work = Work(job, job.parts(), Output(projector, True, "float16"), units_of(plan.counts))
     return ImageWorker(job, Resources(device, usable_threads(), None)), work
@@ -94,7 +93,7 @@ def _whole(worker: ImageWorker, work: Work) -> object:
 
 
 def _in_memory(worker: ImageWorker, work: Work, paths: list[Path], device: str) -> Contender:
-    pixels = (decoded(path.read_bytes(), work.job.preprocessing, False) for path in paths)
+    pixels = (decoded(path.read_bytes(), work.folder.preprocessing, False) for path in paths)
     images = [torch.from_numpy(array).to(device) for array in pixels]
     size = worker.encoder.batch
     tasks = [partial(worker.encoder, images[n : n + size]) for n in range(0, len(images), size)]
@@ -105,7 +104,7 @@ def _decoding(work: Work, paths: list[Path]) -> None:
     def decode(path: Path) -> None:
         decoded(path.read_bytes(), preprocessing, False)
 
-    preprocessing = work.job.preprocessing
+    preprocessing = work.folder.preprocessing
     list(in_order((partial(decode, path) for path in paths), usable_threads()))
 
 

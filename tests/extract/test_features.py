@@ -26,7 +26,7 @@ from tests.extract.pictures import (
     usual_steps,
     write_pictures,
 )
-from tests.extract.test_sources import write_order_files, write_tar, write_zip
+from tests.extract.sources.files import write_order_files, write_tar, write_zip
 from tests.gpu import ON_A_GPU
 
 WHOLE = "--projector=none", "--pretrain-share=0", "--test-share=0"

@@ -4,7 +4,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from extract.images import Preprocessing, decoded
-from extract.network.device_jpeg import decoded_on
+from extract.network.jpeg import decoded_on
 from extract.sources.archives import Unreadable
 from tests.extract.pictures import encoded, picture, usual_steps
 from tests.gpu import ON_A_GPU

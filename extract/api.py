@@ -53,9 +53,19 @@ def extract_features(
         if part is not None:
             raise InputError("--part cannot go with --scheduler, which shares out the work itself.")
         require_cluster()
-    from extract.job import Request, do_steps
+    from extract.job import Job, run_job
 
-    root = None if images is None else Path(images)
-    options = resources, max_failures, replace, scheduler
-    request = Request(Path(source), Path(store), settings or Settings(), root, *options)
-    do_steps(request, step, part)
+    run_job(
+        Job(
+            source=Path(source),
+            store=Path(store),
+            settings=settings or Settings(),
+            images=None if images is None else Path(images),
+            step=step,
+            part=part,
+            resources=resources,
+            max_failures=max_failures,
+            replace=replace,
+            scheduler=scheduler,
+        )
+    )

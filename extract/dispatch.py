@@ -1,0 +1,189 @@
+"""Sharing units of work out: to this process, to a process for each GPU, or to a cluster."""
+
+import multiprocessing
+import os
+import signal
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import torch
+
+from extract.network.devices import devices_named, memory_reported
+from extract.plan import JobFolder, plan_path
+from extract.settings import Resources
+from extract.stored import stored_units
+from extract.tally import Report, Tally, report_of
+from extract.worker import ImageWorker, Work, do_units
+from stream.errors import InputError
+from stream.runtime.cluster import Cluster, unit_threads
+from stream.runtime.progress import log, progress
+from stream.runtime.terminal import reporting
+from stream.store.manifest import MANIFEST
+from stream.store.parts import Unit, units_of
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where units are done: on the cluster if there is one, or else on this machine's devices."""
+
+    devices: Sequence[str]
+    resources: Resources
+    max_failures: float
+    cluster: Cluster | None = None
+
+    def do(self, work: Work, label: str) -> None:
+        """Do the units that are not yet done, with one tally and one progress line."""
+        folder, units = work.folder, []
+        tally = Tally(sum(map(sum, folder.plan.unit_rows.values())), self.max_failures)
+        for unit in work.units:
+            record = work.parts.record(unit)
+            report = report_of(record) if record else None
+            # A unit with too many failures is tried again, as the cause may have been mended.
+            if report and len(report.skipped) <= self.max_failures * report.listed:
+                tally.add(replace(report, seconds={}))
+            else:
+                units.append(unit)
+        if done := len(work.units) - len(units):
+            log.info("%s: %s of %s shards are already done.", label, done, len(work.units))
+        if not units:
+            return
+        reports = self._reports(replace(work, units=units))
+        with progress(label, sum(map(folder.size_of, units))) as task, closing(reports):
+            for report in reports:
+                tally.add(report)
+                tally.check(folder.root)
+                left_out = f", {tally.causes.total():,} left out" if tally.causes else ""
+                task.status = f"time: {tally.stages()}{left_out}"
+                task.advance(report.listed)
+
+    def _reports(self, work: Work) -> Generator[Report]:
+        if self.cluster:
+            return _on_cluster(work, self.resources, self.cluster)
+        devices = self.devices[: len(work.units)]
+        if len(devices) > 1:
+            return _in_processes(work, self.resources, devices)
+        return do_units(work, replace(self.resources, device=devices[0]))
+
+
+def _child(work: Work, resources: Resources, parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops its children.
+    with suppress(BrokenPipeError), reporting():  # A child also stops when its parent is killed.
+        try:
+            for report in do_units(work, resources):
+                parent.send(report)
+            parent.send(None)
+        except (InputError, OSError, MemoryError) as error:
+            parent.send(error)
+
+
+def _in_processes(work: Work, resources: Resources, devices: Sequence[str]) -> Generator[Report]:
+    context = multiprocessing.get_context("spawn")
+    threads, children = max(1, resources.threads // len(devices)), {}
+    try:
+        for number, device in enumerate(devices):
+            share = replace(work, units=work.units[number :: len(devices)])
+            ours, theirs = context.Pipe(duplex=False)
+            arguments = share, replace(resources, device=device, threads=threads), theirs
+            child = context.Process(target=_child, args=arguments, name=device)
+            child.start()
+            children[ours] = child
+            theirs.close()
+        working = list(children)
+        while working:
+            ready = wait(working)
+            for pipe in [pipe for pipe in working if pipe in ready]:
+                try:
+                    message = pipe.recv()
+                except EOFError:
+                    raise InputError(
+                        f"The worker on {children[pipe].name} died, perhaps for lack of memory. "
+                        "Finished shards are kept: run the command again."
+                    ) from None
+                if message is None:
+                    working.remove(pipe)
+                elif isinstance(message, Exception):
+                    raise message
+                else:
+                    yield message
+    finally:
+        for pipe, child in children.items():
+            child.terminate()
+            child.join()
+            pipe.close()
+
+
+@dataclass
+class _Remote:
+    """What a cluster's worker runs. It keeps its copy for the run, and loads the backbone once."""
+
+    work: Work
+    asked: Resources
+
+    @cached_property
+    def _device(self) -> str:
+        device, *others = devices_named(self.asked.device)
+        if others:
+            log.warning(
+                "A worker sees several GPUs and uses only the first. Start a worker for each, "
+                "with its own CUDA_VISIBLE_DEVICES."
+            )
+        return device
+
+    @cached_property
+    def _images(self) -> ImageWorker:
+        return ImageWorker(
+            self.work.folder, Resources(self._device, unit_threads(), self.asked.batch)
+        )
+
+    def __call__(self, unit: Unit) -> tuple[Report, str]:
+        """Write the unit's shard. Returns its report, and where its images were encoded."""
+        work, whole, how = replace(self.work, units=[unit]), Report(), ""
+        torch.set_num_threads(unit_threads())  # For checking the network's fast form.
+        with memory_reported():
+            if stored_units(work.folder, work.units):
+                reports: Iterator[Report] = do_units(work, Resources("cpu", unit_threads(), None))
+            else:
+                reports = self._images.do(work)
+                how = f"on {self._device} in {self._images.encoder.precision}"
+            for report in reports:
+                whole.add(report)
+        return whole, how
+
+
+def source_files(folder: JobFolder) -> list[Path]:
+    """The plan, and a few files of the source, which a worker that lacks them would leave out."""
+    if folder.plan.earlier is not None:
+        return [plan_path(folder.store), folder.root / MANIFEST]
+    units, files = units_of(folder.plan.counts), [plan_path(folder.store)]
+    for unit in (units[0], units[-1]):
+        paths = (folder.root / row.location.file for row in folder.rows_of(unit) if row.location)
+        files += islice(filter(_is_readable, paths), 1)
+    return files
+
+
+def _is_readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113  It never raises.
+
+
+def _on_cluster(work: Work, resources: Resources, cluster: Cluster) -> Generator[Report]:
+    folder = replace(
+        work.folder, store=work.folder.store.absolute(), root=work.folder.root.absolute()
+    )
+    parts = replace(work.parts, folder=work.parts.folder.absolute())
+    remote = _Remote(Work(folder, parts, work.output, []), resources)
+    # In the units' order, so that a job stops on the same failures whichever worker is quickest.
+    said, due, early = {""}, deque(work.units), {}
+    with closing(cluster.run(remote, work.units)) as results:
+        for unit, (report, how) in results:
+            if how not in said:
+                said.add(how)
+                log.info("A worker is running %s.", how)
+            early[unit] = report
+            while due and due[0] in early:
+                yield early.pop(due.popleft())
