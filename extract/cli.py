@@ -135,12 +135,12 @@ def main(
     step, *others = [name for name, given in steps.items() if given] or ["all"]
     if others:
         raise click.UsageError(f"Pass --{step} or --{others[0]}, not both.")
-    settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
-    if no_crop:
-        settings = replace(settings, crop=None)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     with reporting(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Faults are listed by image instead.
+        settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
+        if no_crop:
+            settings = replace(settings, crop=None)
         extract_features(source, store, settings, step=step, **options)
         if step in ("all", "finish") and not options["part"]:
             _show(store)
