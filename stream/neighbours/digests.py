@@ -2,10 +2,12 @@
 
 They are hashes of the rows themselves, so they do not depend on shards or file names. To spare a
 cached run from reading the features, `digests.json` remembers each under the identity, size and
-change times of the files it came from.
+change times of the files it came from. A write through an open memory map need not change those,
+so a sample of the rows is part of that key, and small inputs are hashed whole in every run.
 """
 
 import hashlib
+import math
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -16,26 +18,27 @@ from stream.rows import Segment
 from stream.runtime.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import log
-from stream.store.features import Features, MappedArray, pieces_of
+from stream.store.features import Features, MappedArray, pieces_of, sample_checksums
 
 _MEMO = "digests.json"
 _ROWS_AT_ONCE = 8192
+ALWAYS_HASHED_BYTES = 2**25  # Of a split.
 SETTLED_NANOSECONDS = 2 * 10**9  # A newer file could change again within one tick of its clock.
 
 
 def _stamp(features: Features, start: int, stop: int) -> str | None:
     """Changes whenever these rows may have. None if that cannot be promised."""
+    if math.prod(features.shape) * features.dtype.itemsize <= ALWAYS_HASHED_BYTES:
+        return None
     stamps = []
     for part, rows in pieces_of(features, start, stop):
         if not isinstance(part, MappedArray):
             return None
-        file = part.path.stat()
-        if time.time_ns() - file.st_ctime_ns < SETTLED_NANOSECONDS:
+        if time.time_ns() - part.version.changed < SETTLED_NANOSECONDS:
             return None
-        identity = str(part.path.resolve()), file.st_ino, file.st_size
         layout = part.offset, part.shape, part.dtype.str, rows.start, rows.stop
-        stamps.append((*identity, file.st_mtime_ns, file.st_ctime_ns, *layout))
-    return digest_of(features.dtype.str, stamps)
+        stamps.append((str(part.path.resolve()), *part.version, *layout))
+    return digest_of(features.dtype.str, stamps, sample_checksums(features, start, stop))
 
 
 def _hash(features: Features, start: int, stop: int) -> str:
@@ -46,6 +49,8 @@ def _hash(features: Features, start: int, stop: int) -> str:
 
 
 class Digests:
+    """One run's hashes of features."""
+
     def __init__(self, cache: GraphCache | None, pool: Executor) -> None:
         self._cache, self._pool = cache or GraphCache([]), pool
         self._remembered: dict[str, str] = {}

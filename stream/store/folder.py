@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from stream.errors import InputError
+from stream.runtime.hashing import digest_of
 from stream.runtime.progress import progress
 from stream.store.checks import checked_features, rows_of
 from stream.store.export import EXPORTING
-from stream.store.features import Features
+from stream.store.features import Features, InputChanged
 from stream.store.in_place import open_npy_folder
 from stream.store.manifest import MANIFEST, SplitRecord, read_manifest
 from stream.store.model import Pieces, Split, Store, where
@@ -17,20 +18,34 @@ from stream.store.writer import usual_shard_rows
 
 
 def _split(folder: Path, name: str, record: SplitRecord, dim: int) -> Split:
-    def pieces(column: str) -> Pieces:
-        return (read_column(folder, shard, column, dim) for shard in record.shards)
+    files = [mapped_features(folder, shard, dim) for shard in record.shards]
 
-    features = Features([mapped_features(folder, shard, dim) for shard in record.shards])
-    return Split(name, features, record.columns, f"'{name}' in {folder}", pieces)
+    def pieces(column: str) -> Pieces:
+        for shard, file in zip(record.shards, files, strict=True):
+            with file.unchanged():
+                piece = read_column(folder, shard, column, dim)
+            yield piece
+
+    version = digest_of([shard.sha256 for shard in record.shards])
+    return Split(name, Features(files), record.columns, f"'{name}' in {folder}", pieces, version)
+
+
+def _open_shards(folder: Path) -> Store:
+    manifest = read_manifest(folder)
+    try:
+        splits = {n: _split(folder, n, own, manifest.dim) for n, own in manifest.splits.items()}
+    except (InputError, FileNotFoundError):
+        if read_manifest(folder) != manifest:  # A writer has just removed the shards that it named.
+            raise InputChanged.at(folder) from None
+        raise
+    return Store(splits, folder)
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
     """Open a store, or a folder of .npy files in place. Nothing large is read."""
     folder = Path(path)
     if (folder / MANIFEST).is_file():
-        manifest = read_manifest(folder)
-        records = manifest.splits.items()
-        return Store({n: _split(folder, n, record, manifest.dim) for n, record in records}, folder)
+        return _open_shards(folder)
     refuse_unfinished(folder)
     if (folder / EXPORTING).exists():
         raise InputError(f"{folder} is an incomplete export. Run feature-store export again.")

@@ -1,6 +1,7 @@
 """Streams that are used where they lie: arrays in memory, and folders of .npy files."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stream.errors import InputError, one_of
+from stream.runtime.hashing import digest_of
 from stream.store.checks import (
     check_feature_shape,
     check_row_counts,
@@ -19,7 +21,7 @@ from stream.store.checks import (
     rows_of,
 )
 from stream.store.columns import COLUMNS
-from stream.store.features import Features, Part
+from stream.store.features import Features, InputChanged, MappedArray, Part
 from stream.store.model import SPLITS, Pieces, Split, Store, where
 from stream.store.npy import mapped_npy
 
@@ -37,11 +39,20 @@ def _split(name: str, arrays: Mapping[str, tuple[str, Part]]) -> Split:
         count = column_rows(other, role, column.shape)
         check_row_counts(source, features.shape[0], other, role, count)
 
+    checksums: dict[str, int] = {}  # A write through a memory map may show in nothing else.
+
     def pieces(role: str) -> Pieces:
         other, column = columns[role]
-        yield checked_column(column[:].reshape(-1), role, rows_of(other))
+        if isinstance(column, MappedArray):
+            column = column.read(slice(None)).reshape(-1)
+            checksum = zlib.crc32(column.view(np.uint8).data)
+            if checksums.setdefault(role, checksum) != checksum:
+                raise InputChanged.at(other)
+        yield checked_column(column.reshape(-1), role, rows_of(other))
 
-    return Split(name, Features([features]), tuple(columns), source, pieces)
+    files = [part.version for _, part in arrays.values() if isinstance(part, MappedArray)]
+    version = digest_of([(file.size, file.modified) for file in files])
+    return Split(name, Features([features]), tuple(columns), source, pieces, version)
 
 
 def _store(splits: Mapping[str, Split], path: Path | None) -> Store:

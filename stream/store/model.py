@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
+from stream.runtime.hashing import digest_of
 from stream.store.columns import Coded, coded, joined
-from stream.store.features import Features
+from stream.store.features import Features, InputChanged, sample_checksums
 
 SPLITS = ("pretrain", "train", "test", "query", "gallery")
 Pieces = Iterator[NDArray[Any] | Coded]
@@ -25,6 +26,7 @@ class Split:
     columns: tuple[str, ...]
     _where: str = field(repr=False)
     _pieces: Callable[[str], Pieces] = field(repr=False)
+    _version: str = field(default="", repr=False)  # Of its files, as any machine would give it.
 
     def __len__(self) -> int:
         return len(self.features)
@@ -94,3 +96,19 @@ class Store:
 
     def __contains__(self, name: str) -> bool:
         return name in self.splits
+
+
+def store_version(store: Store) -> str:
+    """The same in every process that has opened the same version of these splits' files."""
+    return digest_of(
+        [
+            (name, split._version, sample_checksums(split.features, 0, len(split)))
+            for name, split in sorted(store.splits.items())
+        ]
+    )
+
+
+def check_version(store: Store, version: str) -> None:
+    """For a worker: raise unless it has opened what the command did, whose version is given."""
+    if store_version(store) != version:
+        raise InputChanged.at(store.path)

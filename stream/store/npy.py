@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from stream.errors import InputError
-from stream.store.features import MappedArray
+from stream.store.features import FileVersion, MappedArray
 
 _LONGEST_HEADER = 10_000  # numpy's own limit, which it applies only after reading.
 
@@ -54,5 +54,6 @@ def read_header(file: IO[bytes], name: str, size: int) -> Header:
 
 def mapped_npy(path: Path) -> MappedArray:
     with path.open("rb") as file:
-        shape, fortran, dtype = read_header(file, str(path), path.stat().st_size)
-        return MappedArray(path, file.tell(), shape, dtype, "F" if fortran else "C")
+        version = FileVersion.of(file.fileno())
+        shape, fortran, dtype = read_header(file, str(path), version.size)
+        return MappedArray(path, version, file.tell(), shape, dtype, "F" if fortran else "C")

@@ -3,6 +3,7 @@
 A text column is a dataset of int32 indices into a second one, `<column>_text`.
 """
 
+import errno
 import hashlib
 import io
 import os
@@ -16,11 +17,12 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.store.columns import Coded, coded
-from stream.store.features import MappedArray
+from stream.store.features import FileVersion, MappedArray
 from stream.store.manifest import FORMAT, ShardRecord
 
 SHARDS = "shards"
 Batch = Mapping[str, NDArray[Any]]  # "features" and the columns, checked and of equal length.
+_NOT_DAMAGE = errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE
 _RESTORE = "Restore it from a copy, or import the split again with --replace."
 
 
@@ -53,10 +55,13 @@ def mapped_features(folder: Path, record: ShardRecord, dim: int) -> MappedArray:
     path = folder / SHARDS / record.file
     if not path.is_file():
         raise InputError(f"{path} is missing, so the store is incomplete. {_RESTORE}")
-    if (size := path.stat().st_size) != record.size:
-        raise InputError(f"{path} has {size:,} bytes and should have {record.size:,}. {_RESTORE}")
+    version = FileVersion.of(path)
+    if version.size != record.size:
+        raise InputError(
+            f"{path} has {version.size:,} bytes and should have {record.size:,}. {_RESTORE}"
+        )
     dtype = np.dtype(record.dtype).newbyteorder("<")
-    return MappedArray(path, record.offset, (record.rows, dim), dtype)
+    return MappedArray(path, version, record.offset, (record.rows, dim), dtype)
 
 
 def _is_described(shard: h5py.File, record: ShardRecord, dim: int) -> bool:
@@ -78,9 +83,9 @@ def read_column(folder: Path, record: ShardRecord, name: str, dim: int) -> NDArr
             raise ValueError(f"{len(column)} {name} for {record.rows} rows")
         if texts is not None and not 0 <= column.min() <= column.max() < len(texts):
             raise ValueError(f"{name} out of range")
-    except PermissionError:
-        raise
     except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
+        if isinstance(error, OSError) and error.errno in _NOT_DAMAGE:
+            raise OSError(error.errno, error.strerror, str(path)) from None
         raise InputError(f"{path} is damaged ({error}). {_RESTORE}") from None
     return column if texts is None else Coded(texts, column)
 
