@@ -15,6 +15,7 @@ from pathlib import Path
 
 from stream.neighbours.cache import FORMAT, GraphCache
 from stream.rows import Segment
+from stream.runtime.atomic import sync
 from stream.runtime.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import log
@@ -39,6 +40,14 @@ def _stamp(features: Features, start: int, stop: int) -> str | None:
         layout = part.offset, part.shape, part.dtype.str, rows.start, rows.stop
         stamps.append((str(part.path.resolve()), *part.version, *layout))
     return digest_of(features.dtype.str, stamps, sample_checksums(features, start, stop))
+
+
+def _write_back(features: Features, start: int, stop: int) -> None:
+    """Once its pages are on a disk, the next write through a map does change a file's times."""
+    for part, _ in pieces_of(features, start, stop):
+        if isinstance(part, MappedArray):
+            with suppress(OSError):
+                sync(part.path)
 
 
 def _hash(features: Features, start: int, stop: int) -> str:
@@ -68,6 +77,8 @@ class Digests:
     def _of_features(self, features: Features, start: int, stop: int) -> str:
         if (rows := (features, start, stop)) not in self._of_this_run:
             stamp = _stamp(*rows)
+            if stamp and stamp not in self._remembered and self._cache.folders:
+                _write_back(*rows)
             self._of_this_run[rows] = self._remembered.get(stamp or "") or _hash(*rows)
             if stamp:
                 self._remembered[stamp] = self._of_this_run[rows]

@@ -42,7 +42,9 @@ def _places(spec: ModuleSpec | None) -> list[Path]:
     """A package's folders, or a module's file."""
     if spec is None:
         return []
-    return [Path(place) for place in spec.submodule_search_locations or [spec.origin] if place]
+    return [
+        Path(place) for place in spec.submodule_search_locations or [spec.origin or ""] if place
+    ]
 
 
 def _is_installed(spec: ModuleSpec) -> bool:

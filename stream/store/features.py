@@ -25,7 +25,8 @@ from numpy.typing import NDArray
 from stream.errors import InputError
 from stream.runtime.machine import allow_open_files
 
-_LARGEST_COPY = 2**30  # In bytes. Only a user's own program asks for more at once.
+# A read beyond both is mapped, not copied. Only a user's own program asks for so much at once.
+_MOST_COPIED_ROWS, _MOST_COPIED_BYTES = 2**16, 2**30
 _SAMPLED_ROWS, _WIDEST_STRIDE = 256, 4096
 _MOST_MAPS = 16_384  # Linux allows a process 65,530.
 _kept_maps: WeakSet[mmap.mmap] = WeakSet()  # Each holds a file open.
@@ -95,7 +96,7 @@ class MappedArray:
         return self.over(self.memory_map())[rows]
 
     def read(self, rows: slice) -> NDArray[Any]:
-        """A copy. It is not made through a map, where a file that is cut kills the process."""
+        """A read-only copy, made without a map: there, a file that is cut kills the process."""
         start, stop, _ = rows.indices(self.shape[0])
         out = np.empty((stop - start, *self.shape[1:]), self.dtype, self.order)
         runs = (
@@ -107,6 +108,7 @@ class MappedArray:
                 file.seek(self.offset + (number * self.shape[0] + start) * row_bytes)
                 if file.readinto(runs[number].view(np.uint8).data) != runs[number].nbytes:
                     raise InputChanged.at(self.path)
+        out.flags.writeable = False
         return out
 
 
@@ -146,7 +148,9 @@ class Features:
         if not isinstance(part, MappedArray):
             return part[rows]
         count = rows.stop - rows.start
-        if count * self.shape[1] * part.dtype.itemsize > _LARGEST_COPY:
+        if count > max(
+            _MOST_COPIED_ROWS, _MOST_COPIED_BYTES / (self.shape[1] * part.dtype.itemsize)
+        ):
             return part[rows]
         values, sampled = part.read(rows), self._sampled(first, first + count)
         self._compare(part, sampled, values[sampled.start - first :: sampled.step])
@@ -211,7 +215,7 @@ def _room_for_a_map() -> bool:
 
 
 class RandomAccess:
-    """Rows by number. It keeps files mapped while there is room, and maps the rest for each read."""
+    """Rows by number. It keeps files mapped while there is room, and maps others for each read."""
 
     def __init__(self, features: Features) -> None:
         self._features = features

@@ -208,6 +208,7 @@ def test_a_newer_checkpoint_is_refused(store, monkeypatch):
 @pytest.mark.parametrize("pattern", ["train*.graph", "digests.json"])
 def test_newer_graphs_are_passed_over_and_left_alone(store, pattern, caplog, monkeypatch):
     monkeypatch.setattr("stream.neighbours.digests.SETTLED_NANOSECONDS", -(10**18))
+    monkeypatch.setattr("stream.neighbours.digests.ALWAYS_HASHED_BYTES", 0)
     (clean,) = replay(store, "knn", cache=W, audit=False).results
     make_newer(*W.glob(pattern))
     before = state_of(W)

@@ -80,6 +80,7 @@ def case(request, tmp_path, monkeypatch, small_blocks, interruptible):
     monkeypatch.setattr("evaluators.report.page.draw", lambda _: Drawn("", b"pdf", b"png"))
     monkeypatch.setattr("evaluators.driver.learner_pass.STEP_ROWS", 130)
     monkeypatch.setattr("stream.neighbours.digests.SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr("stream.neighbours.digests.ALWAYS_HASHED_BYTES", 0)
     monkeypatch.setattr("stream.runtime.signals._PATIENT_SECONDS", 600)
     if request.param == "train-continual":
         monkeypatch.setattr("extract.continual.fitting.CHECKPOINT_SECONDS", 0)

@@ -96,6 +96,7 @@ def test_a_file_edited_in_place_is_noticed_even_with_its_time_restored(
     tmp_path, computed, monkeypatch
 ):
     monkeypatch.setattr(digests, "SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(digests, "ALWAYS_HASHED_BYTES", 0)
     np.save(path := tmp_path / "m_d_train_features.npy", X)
     np.save(tmp_path / "m_d_train_labels.npy", Y)
     assert len(computed(tmp_path)) == 4

@@ -23,16 +23,15 @@ def shard(store, number):
     return next((store.path / "shards").glob(f"train-{number:05d}-*"))
 
 
-def test_shards_are_plain_hdf5_and_are_read_in_order_without_a_copy(store):
+def test_shards_are_plain_hdf5_and_are_read_in_order(store):
     features = store["train"].features
     np.testing.assert_array_equal(features, X)
     np.testing.assert_array_equal(features[15:111], X[15:111])
     assert features[5:5].shape == (0, 6)
     rows = features[21:29]
-    assert not rows.flags.owndata
     assert not rows.flags.writeable
-    assert features[20:30].ctypes.data % 64 == 0
     with h5py.File(shard(store, 10)) as file:
+        assert file["features"].id.get_offset() % 4096 == 0
         np.testing.assert_array_equal(file["features"], X[100:110])
         np.testing.assert_array_equal(file["labels"], Y[100:110])
 
