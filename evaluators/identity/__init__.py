@@ -1,5 +1,5 @@
 """Scores of embeddings on identities that were never trained on."""
 
-from evaluators.identity.arrays import score_retrieval
+from evaluators.identity.api import score_retrieval
 
 __all__ = ["score_retrieval"]

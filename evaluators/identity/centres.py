@@ -5,31 +5,36 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.identity.codes import Floats, Rows, as_rows, distances
-from evaluators.identity.counting import DROPPED, Integers, Matches, count_ahead
+from evaluators.identity.bounds import Floats, Vectors, as_vectors, distances
 from evaluators.identity.embeddings import (
+    CMC_RANKS,
     Comparison,
     Embeddings,
     Scores,
     check_comparable,
+    cmc,
     shared_codes,
+    tie_notes,
+    tops,
 )
-from evaluators.identity.ranks import CMC_RANKS, cmc, tie_notes, tops
+from evaluators.identity.ranks import DROPPED, Integers, Matches, count_ahead
 from stream.errors import InputError
 from stream.runtime.compiler import compiled
+from stream.store.codes import by_first_appearance
 from stream.store.features import Features, RandomAccess
 
 BLOCK_VALUES = 2**22
 
 
-def _blocks(features: Features, cosine: bool) -> Iterator[tuple[slice, Rows]]:
+def _blocks(features: Features, *, cosine: bool) -> Iterator[tuple[slice, Vectors]]:
     step = max(1, BLOCK_VALUES // features.shape[1])
-    for span in (slice(first, first + step) for first in range(0, len(features), step)):
-        yield span, as_rows(features[span], cosine)
+    for first in range(0, len(features), step):
+        span = slice(first, first + step)
+        yield span, as_vectors(features[span], cosine=cosine)
 
 
 @compiled
-def _add(sums: Floats, rows: Rows, classes: Integers) -> None:
+def _add(sums: Floats, rows: Vectors, classes: Integers) -> None:
     for row in range(len(classes)):
         if classes[row] != DROPPED:
             for column in range(sums.shape[1]):
@@ -37,22 +42,25 @@ def _add(sums: Floats, rows: Rows, classes: Integers) -> None:
 
 
 def _classes(probes: Embeddings, gallery: Embeddings) -> tuple[Integers, Integers]:
-    """Numbered in the gallery's order. DROPPED for junk, and for a probe that has no class."""
+    """Both sides' classes, numbered in the gallery's order.
+
+    Junk is DROPPED, and so is a probe whose identity the gallery lacks.
+    """
     ours, theirs = shared_codes(probes.identities, gallery.identities, junk=True)
-    known, firsts = np.unique(theirs[theirs != DROPPED], return_index=True)
+    known, _ = by_first_appearance(theirs[theirs != DROPPED])
     numbers = np.full(max(ours.max(), theirs.max()) + 2, DROPPED)  # The last is for DROPPED.
-    numbers[known[np.argsort(firsts)]] = np.arange(len(known))
+    numbers[known] = np.arange(len(known))
     return numbers[ours], numbers[theirs]
 
 
 def _keys(side: Embeddings, classes: Integers) -> Iterator[list[object]]:
-    """What tells an image: its embedding, and its path if its id is one. Each with its class."""
-    ids = side.ids if side.ids is not None and side.ids.dtype == object else None
+    """For each row, what tells its image within its class: its embedding, and any path."""
     for span, rows in _blocks(side.features, cosine=False):
-        for row, (values, own) in enumerate(
-            zip(rows.values, classes[span], strict=True), span.start
-        ):
-            yield [(own, hash(values.tobytes())), *([] if ids is None else [(own, ids[row])])]
+        for row, values in enumerate(rows.values, span.start):
+            keys: list[object] = [(classes[row], hash(values.tobytes()))]
+            if side.ids is not None and side.ids.dtype == object:
+                keys.append((classes[row], side.ids[row]))
+            yield keys
 
 
 def _own_rows(
@@ -65,7 +73,10 @@ def _own_rows(
 
 
 def centres(probes: Embeddings, gallery: Embeddings | None, how: Comparison) -> Scores:
-    """With no gallery, the probes make the centres. Under cosine, these are means of unit rows."""
+    """The rank of each probe's own centre among all the centres, as Top-k and CMC.
+
+    With no gallery, the probes make the centres. Under cosine, these are means of unit rows.
+    """
     source = probes if gallery is None else gallery
     check_comparable(probes, source)
     ours, theirs = _classes(probes, source)
@@ -78,21 +89,21 @@ def centres(probes: Embeddings, gallery: Embeddings | None, how: Comparison) -> 
             "a centre from. Check the labels."
         )
     sums = np.zeros((len(sizes), source.features.shape[1]))
-    for span, rows in _blocks(source.features, how.cosine):
+    for span, rows in _blocks(source.features, cosine=how.cosine):
         _add(sums, rows, theirs[span])
-    means, members = (
-        Features([(sums / sizes[:, None]).astype(np.float32)]),
-        RandomAccess(source.features),
-    )
+    means = Features([(sums / sizes[:, None]).astype(np.float32)])
+    members = RandomAccess(source.features)
     parts = []
-    for span, rows in _blocks(probes.features, how.cosine):
-        if not len(chosen := np.flatnonzero(scored[span])):
+    for span, rows in _blocks(probes.features, cosine=how.cosine):
+        chosen = np.flatnonzero(scored[span])
+        if not len(chosen):
             continue
         classes, own = ours[span][chosen], inside[span][chosen]
-        selves = as_rows(members[np.maximum(own, 0)], how.cosine)
+        selves = as_vectors(members[np.maximum(own, 0)], cosine=how.cosine)
+        # Each probe's own centre, with the probe taken out of it.
         rest = sums[classes] - selves.values * (selves.weights * (own >= 0))[:, None]
         rest /= (sizes[classes] - (own >= 0))[:, None]
-        found = distances(rows, chosen, as_rows(rest, how.cosine), np.arange(len(chosen)))
+        found = distances(rows, chosen, as_vectors(rest, cosine=how.cosine), np.arange(len(chosen)))
         matches = Matches(np.concatenate([[0], scored[span].cumsum()]), found, classes)
         parts.append(
             count_ahead(rows, ours[span], means, np.arange(len(means)), matches, how.threads)

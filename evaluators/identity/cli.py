@@ -6,17 +6,15 @@ from typing import Any
 
 import click
 
-from evaluators.identity.embeddings import AP_RULES, METRICS, comparison
-from evaluators.identity.inputs import opened
-from evaluators.identity.layout import open_experiment
-from evaluators.identity.loading import column_from
-from evaluators.identity.output import hand_over
-from evaluators.identity.pairing import pairs_of
-from evaluators.identity.pairs import USUAL_FARS, verification
-from evaluators.identity.showing import step_details
+from evaluators.identity.embeddings import AP_RULES, METRICS, Embeddings, RetrievalRules, comparison
+from evaluators.identity.files import ColumnFiles, column_from
+from evaluators.identity.guard import Guard, open_unseen
+from evaluators.identity.pairs import USUAL_FARS, pairs_of, verification
+from evaluators.identity.report import hand_over, step_details
 from stream.errors import InputError
 from stream.importers.identities import JUNK, identity_key
 from stream.importers.pairs import read_pairs
+from stream.runtime.machine import project_version
 from stream.runtime.terminal import reporting
 
 _PATH = click.Path(path_type=Path)
@@ -37,7 +35,7 @@ def _file(name: str, help: str) -> Callable[[Any], Any]:
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 _trained = _file("--trained", "The identities that were trained on, one a line.")
-_ending = _together(
+_guard_and_output = _together(
     _trained,
     click.option(
         "--separate-ids", is_flag=True, help="Training used the same ids for other people."
@@ -45,7 +43,7 @@ _ending = _together(
     _json,
     click.option("--out", type=_PATH, metavar="DIR", help="Save JSON, tables, plots and a page."),
 )
-_comparing = _together(
+_comparison_options = _together(
     click.option("--metric", type=click.Choice(METRICS), default=METRICS[0]),
     click.option(
         "--threads", metavar="N", type=int, help="[default: all that the process may use]"
@@ -57,14 +55,14 @@ _two_sets = _together(
     _file("--labels", "The labels of FILE, if it holds none."),
     _file("--gallery-labels", "Those of GALLERY."),
 )
-_retrieving = _together(
+_retrieval_options = _together(
     click.option("--ap", type=click.Choice(AP_RULES), default=AP_RULES[0], help="The rule for AP."),
     click.option("--no-cameras", is_flag=True, help="Keep matches from the query's own camera."),
 )
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="replay-stream")
+@click.version_option(project_version())
 def main() -> None:
     """Score embeddings on identities that were never trained on, in percent.
 
@@ -81,46 +79,78 @@ def main() -> None:
 @_two_sets
 @_file("--cameras", "The cameras of FILE.")
 @_file("--gallery-cameras", "Those of GALLERY.")
-@_retrieving
+@_retrieval_options
 @click.option(
     "--unmatched",
     type=click.Choice(["skip", "zero"]),
     default="skip",
     help="What a query with no match in the gallery scores.",
 )
-@_comparing
-@_ending
-def retrieval(file: str, gallery: str | None, **options: Any) -> None:
+@_comparison_options
+@_guard_and_output
+def retrieval(
+    *,
+    file: str,
+    gallery: str | None,
+    labels: str | None,
+    gallery_labels: str | None,
+    cameras: str | None,
+    gallery_cameras: str | None,
+    ap: str,
+    no_cameras: bool,
+    unmatched: str,
+    metric: str,
+    threads: int | None,
+    trained: str | None,
+    separate_ids: bool,
+    as_json: bool,
+    out: Path | None,
+) -> None:
     """Top-1, CMC, mAP and mINP of queries in a gallery.
 
     FILE holds both, or only the queries of GALLERY. One set alone is scored against itself.
     """
     with reporting():
-        how = comparison(options["metric"], options["threads"])
-        sides = opened(file, gallery, options)
+        how = comparison(metric, threads)
+        guard = Guard(trained=trained, separate_ids=separate_ids)
+        columns = ColumnFiles(labels=labels, groups=cameras)
+        gallery_columns = ColumnFiles(labels=gallery_labels, groups=gallery_cameras)
+        sides = open_unseen(file, gallery, guard, columns, gallery_columns)
         from evaluators.identity.retrieval import retrieval
 
-        scores = retrieval(
-            *sides, how, options["ap"], not options["no_cameras"], options["unmatched"]
-        )
-        hand_over("retrieval", scores, options["as_json"], options["out"])
+        rules = RetrievalRules(ap=ap, cameras=not no_cameras, unmatched=unmatched)
+        hand_over("retrieval", retrieval(*sides, how, rules), out, as_json=as_json)
 
 
 @main.command()
 @_two_sets
-@_comparing
-@_ending
-def centres(file: str, gallery: str | None, **options: Any) -> None:
+@_comparison_options
+@_guard_and_output
+def centres(
+    *,
+    file: str,
+    gallery: str | None,
+    labels: str | None,
+    gallery_labels: str | None,
+    metric: str,
+    threads: int | None,
+    trained: str | None,
+    separate_ids: bool,
+    as_json: bool,
+    out: Path | None,
+) -> None:
     """Top-1 by the nearest class centre.
 
     The gallery makes the centres, or with one set its own rows do. No probe is part of its centre.
     """
     with reporting():
-        how = comparison(options["metric"], options["threads"])
-        sides = opened(file, gallery, options)
+        how = comparison(metric, threads)
+        guard = Guard(trained=trained, separate_ids=separate_ids)
+        columns = ColumnFiles(labels=labels), ColumnFiles(labels=gallery_labels)
+        sides = open_unseen(file, gallery, guard, *columns)
         from evaluators.identity.centres import centres
 
-        hand_over("centres", centres(*sides, how), options["as_json"], options["out"])
+        hand_over("centres", centres(*sides, how), out, as_json=as_json)
 
 
 @main.command()
@@ -136,23 +166,48 @@ def centres(file: str, gallery: str | None, **options: Any) -> None:
     default=USUAL_FARS,
     help="Give TAR at this FAR; repeatable.",
 )
-@_ending
-def pairs(file: str, listing: Path | None, far: tuple[float, ...], **options: Any) -> None:
+@_guard_and_output
+def pairs(
+    *,
+    file: str,
+    listing: Path | None,
+    ids: str | None,
+    same: str | None,
+    far: tuple[float, ...],
+    trained: str | None,
+    separate_ids: bool,
+    as_json: bool,
+    out: Path | None,
+) -> None:
     """Accuracy over LFW's folds, and TAR at a FAR.
 
     A store that was made from pairs.txt or an insightface file knows its pairs.
     """
     with reporting():
-        if listing and options["same"]:
+        if listing and same:
             raise InputError("Pass --pairs or --same, not both.")
-        names = (
-            [photo.name for pair in read_pairs(listing) for photo in pair[:2]] if listing else []
-        )
-        embeddings, gallery = opened(file, None, options, names)
+        listed = read_pairs(listing) if listing else []
+        people = [photo.name for pair in listed for photo in (pair.first, pair.second)]
+        guard = Guard(trained=trained, separate_ids=separate_ids)
+        columns = ColumnFiles(ids=ids, same=same)
+        embeddings, gallery = open_unseen(file, None, guard, columns, people=people)
         if gallery:
             raise InputError(f"{file} holds a query and a gallery. Name one, as PATH:NAME.")
         scores = verification(embeddings, pairs_of(embeddings, listing), far)
-        hand_over("pairs", scores, options["as_json"], options["out"])
+        hand_over("pairs", scores, out, as_json=as_json)
+
+
+def _check_strangers(probes: Embeddings, gallery: Embeddings) -> None:
+    """A file's own gallery serves as distractors only if it holds none of the probes' people."""
+    if probes.labels is None or gallery.labels is None:
+        return
+    ours = set(map(identity_key, set(probes.labels.tolist())))
+    theirs = set(map(identity_key, set(gallery.labels.tolist())))
+    if shared := sorted((ours & theirs) - {str(JUNK)}):
+        raise InputError(
+            f"'{shared[0]}' is both a probe and in {gallery.name}, so those rows are no "
+            "distractors. Use score-identities retrieval, or give them the label -1."
+        )
 
 
 @main.command()
@@ -160,37 +215,43 @@ def pairs(file: str, listing: Path | None, far: tuple[float, ...], **options: An
 @click.argument("others", metavar="[DISTRACTORS]", required=False)
 @_file("--labels", "The labels of PROBES, if it holds none.")
 @click.option("--rank", metavar="K", type=int, multiple=True, default=(1, 10), help="Repeatable.")
-@_comparing
-@_ending
-def distractors(probes: str, others: str | None, rank: tuple[int, ...], **options: Any) -> None:
+@_comparison_options
+@_guard_and_output
+def distractors(
+    *,
+    probes: str,
+    others: str | None,
+    labels: str | None,
+    rank: tuple[int, ...],
+    metric: str,
+    threads: int | None,
+    trained: str | None,
+    separate_ids: bool,
+    as_json: bool,
+    out: Path | None,
+) -> None:
     """MegaFace's rank-k among 10, 100, ... distractors.
 
     PROBES may hold the distractors too, as a gallery whose labels are all -1.
     """
     with reporting():
-        how = comparison(options["metric"], options["threads"])
-        query, gallery = opened(probes, others, options)
+        how = comparison(metric, threads)
+        guard = Guard(trained=trained, separate_ids=separate_ids)
+        query, gallery = open_unseen(probes, others, guard, ColumnFiles(labels=labels))
         if gallery is None:
             raise InputError(f"{probes} holds no distractors. Name their file after it.")
-        ours, theirs = (
-            set() if side.labels is None else set(map(identity_key, set(side.labels.tolist())))
-            for side in (query, gallery)
-        )
-        if others is None and (shared := sorted(ours & theirs - {str(JUNK)})):
-            raise InputError(
-                f"'{shared[0]}' is both a probe and in {gallery.name}, so those rows are no "
-                "distractors. Use score-identities retrieval, or give them the label -1."
-            )
+        if others is None:
+            _check_strangers(query, gallery)
         from evaluators.identity.distractors import distractors
 
         scores = distractors(query, gallery, how, rank)
-        hand_over("distractors", scores, options["as_json"], options["out"])
+        hand_over("distractors", scores, out, as_json=as_json)
 
 
 @main.command()
 @click.argument("experiment", type=_PATH)
-@_retrieving
-@_comparing
+@_retrieval_options
+@_comparison_options
 @_trained
 @click.option(
     "--separate-ids",
@@ -200,18 +261,31 @@ def distractors(probes: str, others: str | None, rank: tuple[int, ...], **option
 )
 @_json
 @click.option("--out", type=_PATH, metavar="DIR", help="[default: EXPERIMENT/report]")
-def steps(experiment: Path, trained: str | None, **options: Any) -> None:
+def steps(
+    *,
+    experiment: Path,
+    ap: str,
+    no_cameras: bool,
+    metric: str,
+    threads: int | None,
+    trained: str | None,
+    separate_ids: tuple[str, ...],
+    as_json: bool,
+    out: Path | None,
+) -> None:
     """Every step of an experiment, as mean ± deviation over seeds.
 
     EXPERIMENT is what train-continual wrote, or any folder of METHOD/seed-0/step-01/NAME.npz.
     """
     with reporting():
-        from evaluators.identity.experiment import Rules, score_experiment
+        from evaluators.identity.steps import StepOptions, open_experiment, score_experiment
 
-        record, how = open_experiment(experiment), comparison(options["metric"], options["threads"])
-        known = column_from(trained, "labels").tolist() if trained else record.get("trained")
-        separate = [*options["separate_ids"], *record.get("separate_ids", ())]
-        rules = Rules(how, options["ap"], not options["no_cameras"], known, separate)
-        scores = score_experiment(experiment, record, rules)
-        out = options["out"] or experiment / "report"
-        hand_over("steps", scores, options["as_json"], out, step_details(scores, record))
+        files, out = open_experiment(experiment), out or experiment / "report"
+        options = StepOptions(
+            how=comparison(metric, threads),
+            rules=RetrievalRules(ap=ap, cameras=not no_cameras),
+            trained=column_from(trained, "labels").tolist() if trained else None,
+            separate_ids=separate_ids,
+        )
+        scores = score_experiment(files, options)
+        hand_over("steps", scores, out, step_details(scores, files.record), as_json=as_json)

@@ -5,16 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from evaluators.identity.counting import count_ahead
 from evaluators.identity.embeddings import (
     Comparison,
     Embeddings,
     Scores,
     check_comparable,
     shared_codes,
+    tie_notes,
 )
-from evaluators.identity.matches import Side, blocks
-from evaluators.identity.ranks import tie_notes
+from evaluators.identity.ranks import Side, count_ahead, query_blocks
 from stream.errors import InputError, whole_number
 from stream.runtime.progress import progress
 
@@ -28,27 +27,31 @@ def _sizes(rows: int) -> list[int]:
 def distractors(
     probes: Embeddings, others: Embeddings, how: Comparison, ranks: Sequence[int] = USUAL_RANKS
 ) -> Scores:
-    """Each ordered pair of one identity's rows is a trial. N distractors are the first N rows."""
+    """How often a mate is within each rank, among the first 10, 100, ... rows of `others`.
+
+    Each ordered pair of one identity's probes is a trial.
+    """
     check_comparable(probes, others)
     ranks = sorted({whole_number("A rank", rank, 1) for rank in ranks})
     labels = shared_codes(probes.identities, probes.identities, junk=True)[0]
     side, sizes = Side(probes.features, labels, np.arange(len(probes))), _sizes(len(others))
-    nobody = np.full(len(others), len(probes))
-    points = sorted(
-        {*ranks, *(k * 10**p for p in range(10) for k in (1, 2, 5) if k * 10**p <= len(others))}
-    )
+    nobody = np.full(len(others), len(probes))  # A label that no probe has.
+    round_ranks = (k * 10**power for power in range(10) for k in (1, 2, 5))
+    points = sorted({*ranks, *(rank for rank in round_ranks if rank <= len(others))})
+    # Both `hits` and `ahead` count twice: with ties going to the mate, and against it.
     hits, trials = np.zeros((2, len(sizes), len(points)), np.int64), 0
     with progress("Scoring", len(probes) * len(others)) as task:
-        for queries, own, matches in blocks(side, side, how.cosine, how.threads):
+        for queries, own, matches in query_blocks(side, side, how.threads, cosine=how.cosine):
             if not len(matches.rows):
                 continue
             trials += len(matches.rows)
             ahead = np.zeros((2, len(matches.rows)), np.int64)
             for n, (start, stop) in enumerate(pairwise([0, *sizes])):
                 span = range(start, stop)
-                ahead += count_ahead(
+                found = count_ahead(
                     queries, own, others.features, nobody, matches, how.threads, span
-                )[1:]
+                )
+                ahead += [found.nearer, found.as_near]
                 hits[:, n] += [np.searchsorted(np.sort(counts), points) for counts in ahead]
                 task.advance(0, len(own) * len(span))
     if not trials:

@@ -1,8 +1,14 @@
-"""Verification as LFW scores it: accuracy over folds, and the true accept rate at a FAR."""
+"""Verification as LFW scores it: accuracy over folds, and the true accept rate at a FAR.
+
+Which rows make each pair is told by pairs.txt, by flags, or by the groups that a pair source gave.
+"""
 
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +16,7 @@ from numpy.typing import NDArray
 
 from evaluators.identity.embeddings import Embeddings, Scores
 from stream.errors import InputError
+from stream.importers.pairs import PAIR_GROUP, USUAL_FOLDS, read_pairs, unshuffled_folds
 from stream.store.features import RandomAccess
 
 USUAL_FARS = (0.001, 0.01)
@@ -24,8 +31,80 @@ class Pairs(NamedTuple):
     folds: NDArray[np.int64]
 
 
+def has_pairs(embeddings: Embeddings) -> bool:
+    groups = embeddings.groups
+    grouped = groups is not None and bool(PAIR_GROUP.fullmatch(str(groups[0])))
+    return grouped or embeddings.same is not None
+
+
+def _in_turn(embeddings: Embeddings, pairs: int, of: str) -> np.ndarray:
+    if len(embeddings) != 2 * pairs:
+        raise InputError(
+            f"{embeddings.name} has {len(embeddings):,} rows for the {pairs:,} pairs of {of}. Give "
+            "two rows for each pair in turn, or the images' names with --ids and --pairs."
+        )
+    return np.arange(2 * pairs).reshape(pairs, 2)
+
+
+def _stem(path: object) -> str:
+    name = re.split(r"[/\\]", unicodedata.normalize("NFC", str(path)).strip())[-1]
+    return re.sub(r"(_[0-9]+)\.\D.*$", r"\1", name)
+
+
+def _listed(embeddings: Embeddings, path: Path) -> Pairs:
+    pairs = read_pairs(path)
+    same = np.array([pair.first.name == pair.second.name for pair in pairs])
+    folds = np.array([pair.fold for pair in pairs])
+    if embeddings.ids is None:
+        return Pairs(_in_turn(embeddings, len(pairs), str(path)), same, folds)
+    index = {_stem(name): row for row, name in enumerate(embeddings.ids)}
+    stems = [_stem(photo.stem) for pair in pairs for photo in (pair.first, pair.second)]
+    if missing := [stem for stem in dict.fromkeys(stems) if stem not in index]:
+        raise InputError(
+            f"{len(missing):,} images of {path} are not in {embeddings.name}, such as "
+            f"'{missing[0]}'; its ids look like '{embeddings.ids[0]}'. Embed every listed image."
+        )
+    return Pairs(np.array([index[stem] for stem in stems]).reshape(-1, 2), same, folds)
+
+
+def _grouped(embeddings: Embeddings) -> Pairs:
+    members: dict[tuple[int, int], list[int]] = {}
+    assert embeddings.groups is not None
+    for row, group in enumerate(embeddings.groups):
+        if not (match := PAIR_GROUP.fullmatch(str(group))):
+            raise InputError(f"{embeddings.name}, row {row}: '{group}' is not like fold0-pair0.")
+        members.setdefault((int(match[2]), int(match[1])), []).append(row)
+    keys = sorted(members)
+    for expected, key in enumerate(keys):
+        if key[0] != expected or len(members[key]) != 2:
+            raise InputError(
+                f"Pair {expected} of {embeddings.name} does not have two rows. If an image could "
+                "not be read (see skipped.csv), restore it and extract again."
+            )
+    rows, labels = np.array([members[key] for key in keys]), embeddings.identities
+    return Pairs(rows, labels[rows[:, 0]] == labels[rows[:, 1]], np.array(keys)[:, 1])
+
+
+def pairs_of(embeddings: Embeddings, listing: Path | None) -> Pairs:
+    if listing:
+        return _listed(embeddings, listing)
+    if not has_pairs(embeddings):
+        raise InputError(
+            f"Which rows of {embeddings.name} are pairs? Pass --pairs pairs.txt, or --same FILE "
+            "with a flag for every two rows."
+        )
+    if (same := embeddings.same) is None:
+        return _grouped(embeddings)
+    words = {"1": True, "true": True, "0": False, "false": False}
+    if odd := [flag for flag in same.tolist() if str(flag).lower() not in words]:
+        raise InputError(f"'{odd[0]}' cannot say whether a pair is of one person. Write 1 or 0.")
+    flags = np.array([words[str(flag).lower()] for flag in same.tolist()])
+    folds = np.array(unshuffled_folds(len(flags), min(USUAL_FOLDS, len(flags))))
+    return Pairs(_in_turn(embeddings, len(flags), "the flags"), flags, folds)
+
+
 def _distances(embeddings: Embeddings, rows: NDArray[np.int64]) -> Floats:
-    """Squared, between unit vectors. A zero row is at 2 from all."""
+    """Each pair's squared distance, between unit vectors. A zero row is at 2 from all."""
     features, found = RandomAccess(embeddings.features), []
     step = max(1, _BLOCK_VALUES // embeddings.features.shape[1])
     for first in range(0, len(rows), step):
@@ -74,7 +153,7 @@ def _accepted(same: Floats, different: Floats, allowed: int) -> tuple[float, flo
 def verification(
     embeddings: Embeddings, pairs: Pairs, fars: Sequence[float] = USUAL_FARS
 ) -> Scores:
-    """`fars` are shares, as papers give them. TAR is over all pairs at once."""
+    """Accuracy over folds, and TAR over all pairs at once. `fars` are shares, as in papers."""
     if len(set(pairs.same)) == 1:
         kind = "one person" if pairs.same[0] else "two people"
         raise InputError(

@@ -3,20 +3,23 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.identity.counting import DROPPED, Integers, count_ahead
 from evaluators.identity.embeddings import (
+    CMC_RANKS,
     Comparison,
     Embeddings,
+    RetrievalRules,
     Scores,
     check_comparable,
+    cmc,
     shared_codes,
+    tie_notes,
+    tops,
 )
-from evaluators.identity.matches import Side, blocks
-from evaluators.identity.ranks import CMC_RANKS, cmc, tie_notes, tops
+from evaluators.identity.ranks import DROPPED, Integers, Side, count_ahead, query_blocks
 from stream.errors import InputError
 
 
-def _sides(query: Embeddings, gallery: Embeddings | None, cameras: bool) -> tuple[Side, Side]:
+def _sides(query: Embeddings, gallery: Embeddings | None, *, cameras: bool) -> tuple[Side, Side]:
     other = query if gallery is None else gallery
     check_comparable(query, other)
     labels = shared_codes(query.identities, other.identities, junk=True)
@@ -33,13 +36,13 @@ def _sides(query: Embeddings, gallery: Embeddings | None, cameras: bool) -> tupl
     return Side(query.features, labels[0], places[0]), Side(other.features, labels[1], places[1])
 
 
-def _per_query(starts: Integers, ahead: Integers, trapezoid: bool) -> NDArray[np.float64]:
-    """-> (3, queries with a match): the first match's rank, AP and INP."""
+def _per_query(starts: Integers, ahead: Integers, ap: str) -> NDArray[np.float64]:
+    """The first match's rank, AP and INP, as (3, queries with a match)."""
     sizes = np.diff(starts)
     found = np.arange(1, len(ahead) + 1) - np.repeat(starts[:-1], sizes)
     ranks = found + ahead
     precision = found / ranks
-    if trapezoid:
+    if ap == "trapezoid":
         precision = (precision + np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)) / 2
     firsts, sizes = starts[:-1][sizes > 0], sizes[sizes > 0]
     averages = np.add.reduceat(precision, firsts) / sizes
@@ -49,8 +52,10 @@ def _per_query(starts: Integers, ahead: Integers, trapezoid: bool) -> NDArray[np
 def _nothing_to_find(
     query: Embeddings, gallery: Embeddings | None, sides: tuple[Side, Side]
 ) -> str:
+    """The message that says why no query has a match."""
     ours, theirs = (side.labels[side.labels != DROPPED] for side in sides)
-    if np.isin(ours, theirs).any() if gallery else len(np.unique(ours)) < len(ours):
+    labels_match = np.isin(ours, theirs).any() if gallery else len(np.unique(ours)) < len(ours)
+    if labels_match:
         cameras = np.concatenate([side.cameras for side in sides if side.cameras is not None])
         cause = "Every row" if len(np.unique(cameras)) == 1 else "Each query's every match"
         return (
@@ -69,24 +74,22 @@ def retrieval(
     query: Embeddings,
     gallery: Embeddings | None,
     how: Comparison,
-    ap: str = "plain",
-    cameras: bool = True,
-    unmatched: str = "skip",
+    rules: RetrievalRules,
 ) -> Scores:
-    """With no gallery, each row is a query against all the others."""
-    ours, theirs = sides = _sides(query, gallery, cameras)
+    """CMC, mAP and mINP. With no gallery, each row is a query against all the others."""
+    ours, theirs = sides = _sides(query, gallery, cameras=rules.cameras)
     parts, copies = [], 0
-    for queries, labels, matches in blocks(ours, theirs, how.cosine, how.threads):
+    for queries, labels, matches in query_blocks(ours, theirs, how.threads, cosine=how.cosine):
         if len(matches.rows):
             counts = count_ahead(
                 queries, labels, theirs.features, theirs.labels, matches, how.threads
             )
-            parts.append([_per_query(matches.starts, own, ap == "trapezoid") for own in counts])
+            parts.append([_per_query(matches.starts, own, rules.ap) for own in counts])
             copies += int(np.count_nonzero(matches.distances == 0))
     if not parts:
         raise InputError(_nothing_to_find(query, gallery, sides))
     given, best, worst = np.concatenate(parts, axis=2)
-    scored = given.shape[1] if unmatched == "skip" else len(query)
+    scored = given.shape[1] if rules.unmatched == "skip" else len(query)
 
     def means(values: NDArray[np.float64]) -> Scores:
         averages, inverses = (100 * values[1:].sum(1) / scored).tolist()
@@ -106,8 +109,8 @@ def retrieval(
         "gallery": kept,
         "junk": len(theirs.labels) - kept,
         "metric": how.metric,
-        "ap": ap,
-        "camera_rule": cameras and query.groups is not None,
+        "ap": rules.ap,
+        "camera_rule": rules.cameras and query.groups is not None,
         "cmc": cmc(given[0].astype(np.int64), scored, min(CMC_RANKS, kept)),
         "ties": ties,
         "warnings": warnings,

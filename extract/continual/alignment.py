@@ -32,7 +32,7 @@ class Landmarks:
     _points: dict[str, Points]
 
     def of(self, image: str) -> Points:
-        """The file may leave out leading folders of the image's path."""
+        """The image's points (5,). The file may leave out leading folders of its path."""
         parts = _key(image).split("/")
         for first in range(len(parts)):
             if (points := self._points.get("/".join(parts[first:]))) is not None:
@@ -67,7 +67,7 @@ def read_landmarks(file: Path) -> Landmarks:
 
 
 def aligned(image: Image.Image, points: Points, size: tuple[int, int]) -> Image.Image:
-    """Turned, scaled and moved so that `points` come nearest to the template, by least squares."""
+    """The image turned, scaled and moved so that `points` fit the template by least squares."""
     height, width = size
     target = TEMPLATE * height / 112 + (width - height) / 2
     ours, theirs = points - points.mean(), target - target.mean()

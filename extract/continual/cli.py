@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import click
 
 from extract.cli import size_of
-from extract.continual.recipe import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES
-from extract.continual.request import TRAIN, USUAL_SEEDS, train_continual
+from extract.continual.options import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES, TRAIN, USUAL_SEEDS
+from extract.continual.request import train_continual
+from stream.runtime.machine import project_version
 from stream.runtime.terminal import part_of, printable, reporting
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -35,7 +36,7 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="replay-stream")
+@click.version_option(project_version())
 @click.argument("source", type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))
 @_by_name("--eval", "evals", metavar="NAME=SOURCE", help="A set to embed after every step.")

@@ -15,11 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from extract.continual.augmenting import augmented
-from extract.continual.inputs import Inputs, Numbers, read_ahead
 from extract.continual.losses import Batch
-from extract.continual.model import FORMAT, Backbone, Model
-from extract.continual.recipe import Recipe
+from extract.continual.model import FORMAT, Model, TrainableBackbone
+from extract.continual.options import Recipe
+from extract.continual.readers import Numbers, RowReader, read_ahead
 from stream.errors import InputError
 from stream.runtime.atomic import replacing
 from stream.runtime.formats import NewerFormat, check_format
@@ -29,13 +28,13 @@ CHECKPOINT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepRows:
     """One step's rows. `labels` covers all the training rows, and is -1 for other steps'."""
 
-    inputs: Inputs
+    reader: RowReader
     labels: Numbers
     seed: int
-    step: int
+    number: int  # From 1.
     title: str
 
 
@@ -44,24 +43,57 @@ def reseed(*key: int) -> None:
 
 
 def rate_share(recipe: Recipe, done: int, updates: int) -> float:
+    """The share of the learning rate to use after `done` of a step's `updates`."""
     rising = min(1, (done + 1) / max(1, recipe.warmup * updates))
     falling = (1 + math.cos(math.pi * done / updates)) / 2 if recipe.schedule == "cosine" else 1
     return rising * falling
 
 
+def _erased(pixels: Tensor, chance: float) -> Tensor:
+    """Blanks a rectangle whose sides are 15% to 60% of the image's."""
+    inside = []
+    for side in pixels.shape[1:3]:
+        length = side * (0.15 + 0.45 * torch.rand(len(pixels), 1))
+        offsets = torch.arange(side) + 0.5 - (side - length) * torch.rand(len(pixels), 1)
+        inside.append((offsets >= 0) & (offsets < length))
+    inside[0] &= torch.rand(len(pixels), 1) < chance
+    ys, xs = (mask.to(pixels.device) for mask in inside)
+    return pixels.masked_fill((ys[:, :, None] & xs[:, None, :])[..., None], 0)
+
+
+def augmented(pixels: Tensor, recipe: Recipe) -> Tensor:
+    """Standardised images (n, height, width, 3), flipped, shifted and erased at random.
+
+    The whole batch is done at once, on its device. A shift repeats the edge.
+    """
+    n, height, width, _ = pixels.shape
+    if recipe.flip or recipe.shift:
+        moves = torch.randint(-recipe.shift, recipe.shift + 1, (2, n, 1))
+        ys = (torch.arange(height) + moves[0]).clamp(0, height - 1)
+        xs = (torch.arange(width) + moves[1]).clamp(0, width - 1)
+        if recipe.flip:
+            xs = torch.where(torch.rand(n, 1) < 0.5, xs.flip(1), xs)
+        lines = ((ys + height * torch.arange(n)[:, None]) * width).to(pixels.device)
+        places = lines[:, :, None] + xs.to(pixels.device)[:, None, :]
+        pixels = pixels.reshape(-1, 3).index_select(0, places.flatten()).view(pixels.shape)
+    return _erased(pixels, recipe.erase) if recipe.erase else pixels
+
+
 @dataclass(frozen=True)
 class Trainer:
+    """Makes, trains and runs an experiment's models on one device."""
+
     recipe: Recipe
-    backbone: Backbone
+    backbone: TrainableBackbone
     device: str
-    reader: Executor | None
+    background: Executor | None  # Reads the next batch meanwhile.
 
     def new_model(self, seed: int) -> Model:
         reseed(seed)
         model = Model(self.backbone, self.recipe)
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[no-any-return,call-overload]
 
-    def _inputs(self, values: NDArray[Any], training: bool) -> Tensor:
+    def _inputs(self, values: NDArray[Any], *, augment: bool) -> Tensor:
         inputs = torch.from_numpy(values).to(self.device)
         if inputs.ndim == 2:
             return inputs
@@ -70,7 +102,7 @@ class Trainer:
             for c in (self.backbone.mean, self.backbone.std)
         )
         pixels = (inputs.float() - mean) / std
-        return (augmented(pixels, self.recipe) if training else pixels).permute(0, 3, 1, 2)
+        return (augmented(pixels, self.recipe) if augment else pixels).permute(0, 3, 1, 2)
 
     def _optimiser(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         recipe = self.recipe
@@ -80,31 +112,38 @@ class Trainer:
         shared["fused"] = False  # The fused form cannot skip a parameter that has no gradient.
         return torch.optim.SGD(parameters, momentum=recipe.momentum, foreach=True, **shared)
 
-    def fit(self, model: Model, loss_kind: Callable[[], Any], lesson: Lesson, saved: Path) -> None:
-        """`saved` holds the state after the latest epoch of a long step, to resume from."""
-        recipe, rows = self.recipe, np.flatnonzero(lesson.labels >= 0)
-        reseed(lesson.seed, lesson.step)
-        model.begin_step(int(lesson.labels.max()) + 1)
-        old = copy.deepcopy(model).eval().requires_grad_(False) if lesson.step > 1 else None
+    def fit(self, model: Model, loss_kind: Callable[[], Any], step: StepRows, saved: Path) -> None:
+        """Train one step. `saved` holds the state after its latest epoch, to resume from."""
+        recipe, rows = self.recipe, np.flatnonzero(step.labels >= 0)
+        reseed(step.seed, step.number)
+        model.begin_step(int(step.labels.max()) + 1)
+        old = copy.deepcopy(model).eval().requires_grad_(False) if step.number > 1 else None
         loss_of = loss_kind()
-        trained = nn.ModuleList([model, *([loss_of] if isinstance(loss_of, nn.Module) else [])])
+        trained = nn.ModuleList([model])
+        if isinstance(loss_of, nn.Module):
+            trained.append(loss_of)
         optimiser = self._optimiser(list(trained.to(self.device).train().parameters()))
         first = _restored(saved, trained, optimiser, self.device) if saved.exists() else 0
         count = min(-(-len(rows) // recipe.batch), len(rows) // 2)  # Batch norm needs two rows.
-        rate, latest = recipe.lr if lesson.step == 1 else recipe.later_lr, time.monotonic()
-        with progress(lesson.title, (recipe.epochs - first) * len(rows)) as task:
+        rate = recipe.lr if step.number == 1 else recipe.later_lr
+        latest = time.monotonic()
+        with progress(step.title, (recipe.epochs - first) * len(rows)) as task:
             for epoch in range(first, recipe.epochs):
-                reseed(lesson.seed, lesson.step, epoch + 1)
+                reseed(step.seed, step.number, epoch + 1)
                 batches = np.array_split(rows[torch.randperm(len(rows)).numpy()], count)
                 total = torch.zeros((), device=self.device)
-                for n, (read, values) in enumerate(read_ahead(lesson.inputs, batches, self.reader)):
+                for n, (read, values) in enumerate(
+                    read_ahead(step.reader, batches, self.background)
+                ):
                     if len(read) < 2:
                         continue
                     share = rate_share(recipe, epoch * count + n, recipe.epochs * count)
                     optimiser.param_groups[0]["lr"] = rate * share
-                    labels = torch.from_numpy(lesson.labels[read]).to(self.device)
-                    batch = Batch(self._inputs(values, True), labels, lesson.step, model, old)
-                    loss = _checked(loss_of(batch), lesson)
+                    labels = torch.from_numpy(step.labels[read]).to(self.device)
+                    batch = Batch(
+                        self._inputs(values, augment=True), labels, step.number, model, old
+                    )
+                    loss = _checked(loss_of(batch), step)
                     optimiser.zero_grad()
                     loss.backward()
                     optimiser.step()
@@ -112,7 +151,7 @@ class Trainer:
                     task.advance(len(read))
                 if not total.isfinite():
                     raise InputError(
-                        f"{lesson.title}: the loss is not finite in epoch {epoch + 1}. Lower "
+                        f"{step.title}: the loss is not finite in epoch {epoch + 1}. Lower "
                         "--lr or the method's weight, and train into another folder."
                     )
                 task.status = f"loss {float(total) / count:.3f}"
@@ -121,21 +160,22 @@ class Trainer:
                     _save(saved, epoch + 1, trained, optimiser)
                     latest = time.monotonic()
 
-    def embeddings(self, model: Model, inputs: Inputs, rows: Numbers) -> Iterator[NDArray[Any]]:
+    def embeddings(self, model: Model, reader: RowReader, rows: Numbers) -> Iterator[NDArray[Any]]:
         model.eval()
         batches = np.split(rows, range(self.recipe.batch, len(rows), self.recipe.batch))
-        for _, values in read_ahead(inputs, batches, self.reader):
+        for _, values in read_ahead(reader, batches, self.background):
             with torch.no_grad():
-                embeddings = model.embed(batch := self._inputs(values, False))
+                batch = self._inputs(values, augment=False)
+                embeddings = model.embed(batch)
                 if self.recipe.mirror and batch.ndim == 4:
                     embeddings += model.embed(batch.flip(3))
             yield embeddings.cpu().numpy()
 
 
-def _checked(loss: object, lesson: Lesson) -> Tensor:
+def _checked(loss: object, step: StepRows) -> Tensor:
     if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
         raise InputError(
-            f"{lesson.title}: a loss must return one number as a tensor with a gradient, such as "
+            f"{step.title}: a loss must return one number as a tensor with a gradient, such as "
             "cross_entropy(batch.logits, batch.labels)."
         )
     return loss
@@ -143,7 +183,8 @@ def _checked(loss: object, lesson: Lesson) -> Tensor:
 
 def _save(path: Path, epochs: int, trained: nn.Module, optimiser: torch.optim.Optimizer) -> None:
     state = {"weights": trained.state_dict(), "optimiser": optimiser.state_dict()}
-    torch.save({"format": FORMAT, "epochs": epochs} | state, content := io.BytesIO())
+    content = io.BytesIO()
+    torch.save({"format": FORMAT, "epochs": epochs} | state, content)
     with replacing(path) as temporary:  # torch would hide a full disk's OSError in its own error.
         temporary.write_bytes(content.getbuffer())
 

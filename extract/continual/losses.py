@@ -23,17 +23,17 @@ class Batch:
 
     @cached_property
     def embeddings(self) -> Tensor:
-        """(n, dim)"""
+        """The model's embeddings (n, dim)."""
         return self.model.embed(self.inputs)
 
     @cached_property
     def logits(self) -> Tensor:
-        """(n, this step's identities)"""
+        """The classifier's outputs (n, this step's identities)."""
         return self.embeddings @ self.model.current.T
 
     @cached_property
     def earlier_logits(self) -> Tensor:
-        """(n, earlier steps' identities)"""
+        """The classifier's outputs (n, earlier steps' identities)."""
         return self.embeddings @ self.model.earlier.T
 
     @cached_property
@@ -65,7 +65,7 @@ class _Regularised:
         real_number("weight", self.weight, 0)
 
     def penalty(self, batch: Batch) -> Tensor:
-        """(n,)"""
+        """Each row's penalty (n,) for moving away from the old model."""
         raise NotImplementedError
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -26,6 +26,8 @@ REFERENCES = ("first-step", "joint")  # Trained once: on the first step's identi
 
 @dataclass(frozen=True)
 class Method:
+    """One --method: a loss under a name."""
+
     name: str  # Also its folder's.
     loss: Callable[[], Any]  # Makes a new one for each step, so that a resumed run is the same.
     record: dict[str, Any]
@@ -38,9 +40,11 @@ class Method:
 
 
 def _method(spec: str) -> Method:
-    (base, text), file, digest = split_spec(spec), None, None
+    base, text = split_spec(spec)
+    file = digest = None
     if ".py" in base:
-        (file, kind, digest), base = loaded(base), base.rpartition(":")[2]
+        file, kind, digest = loaded(base)
+        base = base.rpartition(":")[2]
         if base in LOSSES:
             raise InputError(f"'{base}' is the name of a built-in method. Rename it in {file}.")
     else:

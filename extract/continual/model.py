@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from extract.continual.options import Recipe
 from extract.continual.own_code import blamed, loaded
-from extract.continual.recipe import Recipe
 from extract.settings import Settings
 from stream.errors import InputError, suggest
 from stream.runtime.atomic import replacing
@@ -25,7 +25,9 @@ _HALF = (0.5, 0.5, 0.5)
 
 
 @dataclass(frozen=True)
-class Backbone:
+class TrainableBackbone:
+    """The network before the projector, which each run makes anew."""
+
     make: Callable[[], nn.Module]  # With its starting weights: the same each time, or random.
     width: int
     mean: tuple[float, ...] = _HALF
@@ -34,7 +36,7 @@ class Backbone:
     file: Path | None = None
 
 
-def _measured(make: Callable[[], Any], recipe: Recipe) -> int:
+def _output_width(make: Callable[[], Any], recipe: Recipe) -> int:
     try:
         with torch.no_grad():
             _, width = make().eval()(torch.zeros(2, 3, *recipe.size)).shape
@@ -46,14 +48,14 @@ def _measured(make: Callable[[], Any], recipe: Recipe) -> int:
     return int(width)
 
 
-def backbone_for(recipe: Recipe, start: Path) -> Backbone:
-    """Starting weights that are not random pass through the file `start`."""
+def backbone_for(recipe: Recipe, start: Path) -> TrainableBackbone:
+    """The recipe's backbone. Starting weights that are not random pass through the file `start`."""
     if ".py:" in recipe.backbone:
         if recipe.weights != "none":
             raise InputError("Your own backbone loads its own weights. Leave out --weights.")
         file, make, digest = loaded(recipe.backbone)
         with blamed(file):
-            return Backbone(make, _measured(make, recipe), digest=digest, file=file)
+            return TrainableBackbone(make, _output_width(make, recipe), digest=digest, file=file)
     import timm  # It takes seconds, which the other kinds of backbone can do without.
 
     from extract.network.backbone import load_backbone, save_backbone
@@ -67,7 +69,7 @@ def backbone_for(recipe: Recipe, start: Path) -> Backbone:
         network = load_backbone(record, recipe.size, start).requires_grad_(True)
         start.unlink()
         colour = pixels.mean, pixels.std
-        return Backbone(lambda: copy.deepcopy(network), width, *colour, record["sha256"])
+        return TrainableBackbone(lambda: copy.deepcopy(network), width, *colour, record["sha256"])
     name = recipe.backbone.partition(".")[0]
     if not timm.is_model(name):
         raise InputError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
@@ -77,17 +79,20 @@ def backbone_for(recipe: Recipe, start: Path) -> Backbone:
     def random() -> nn.Module:
         return timm.create_model(name, **options)
 
-    return Backbone(random, _measured(random, recipe))
+    return TrainableBackbone(random, _output_width(random, recipe))
 
 
 class Model(nn.Module):
     """`earlier` and `current` are the classifier's rows for earlier steps, and for this one."""
 
-    def __init__(self, backbone: Backbone, recipe: Recipe) -> None:
+    def __init__(self, backbone: TrainableBackbone, recipe: Recipe) -> None:
         super().__init__()
-        self.backbone, self._narrow = backbone.make(), recipe.precision == "bfloat16"
+        self.backbone = backbone.make()
+        self._narrow = recipe.precision == "bfloat16"
         projects = backbone.width != recipe.dim or isinstance(self.backbone, nn.Identity)
-        self.projector = nn.Linear(backbone.width, recipe.dim, False) if projects else nn.Identity()
+        self.projector = (
+            nn.Linear(backbone.width, recipe.dim, bias=False) if projects else nn.Identity()
+        )
         self.norm = nn.BatchNorm1d(recipe.dim)
         self.earlier = nn.Parameter(torch.empty(0, recipe.dim))
         self.current = nn.Parameter(torch.empty(0, recipe.dim))

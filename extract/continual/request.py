@@ -3,39 +3,15 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from extract.continual.options import TRAIN, USUAL_SEEDS, TrainingOptions
 from stream.errors import InputError, checked_part, one_of, whole_number
 from stream.runtime.extras import require
 from stream.runtime.machine import usable_threads
 
 Place = str | os.PathLike[str]
-USUAL_STEPS, USUAL_SEEDS = 5, 5
-TRAIN = "train"  # Names SOURCE where the other sets go by their names.
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `train_continual`."""
-
-    source: Path
-    out: Path
-    evals: dict[str, Path]
-    distractors: dict[str, Path]
-    images: dict[str, Path]
-    landmarks: dict[str, Path]
-    separate_ids: Collection[str]
-    methods: Sequence[str]
-    steps: int | None
-    split: Path | None
-    seeds: int
-    preset: str | None
-    overrides: dict[str, Any]
-    part: tuple[int, int]
-    device: str
-    threads: int
 
 
 def _paths(given: Mapping[str, Place] | None, known: Collection[str]) -> dict[str, Path]:
@@ -76,25 +52,25 @@ def train_continual(
     for name in separate_ids:
         one_of("set", name, names or ["test"])
     sets = [TRAIN, *names, *(f"{name}.distractors" for name in distractors or {})]
-    request = Request(
-        Path(source),
-        Path(out),
-        _paths(evals, names),
-        _paths(distractors, names),
-        _paths(images, sets),
-        _paths(landmarks, sets),
-        separate_ids,
-        [methods] if isinstance(methods, str) else methods,
-        None if steps is None else whole_number("steps", steps, 1),
-        None if split is None else Path(split),
-        whole_number("seeds", seeds, 1),
-        preset,
-        hyperparameters,
-        checked_part(part or (1, 1)),
-        device,
-        usable_threads() if threads is None else whole_number("threads", threads, 1),
+    options = TrainingOptions(
+        source=Path(source),
+        out=Path(out),
+        evals=_paths(evals, names),
+        distractors=_paths(distractors, names),
+        images=_paths(images, sets),
+        landmarks=_paths(landmarks, sets),
+        separate_ids=separate_ids,
+        methods=[methods] if isinstance(methods, str) else methods,
+        steps=None if steps is None else whole_number("steps", steps, 1),
+        split=None if split is None else Path(split),
+        seeds=whole_number("seeds", seeds, 1),
+        preset=preset,
+        hyperparameters=hyperparameters,
+        part=checked_part(part or (1, 1)),
+        device=device,
+        threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
     )
     require("extract", "Training")
-    from extract.continual.job import carry_out
+    from extract.continual.experiment import run_experiment
 
-    carry_out(request)
+    run_experiment(options)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from extract.continual.fitting import Lesson, Trainer
-from extract.continual.inputs import Inputs, Numbers
+from extract.continual.fitting import StepRows, Trainer
 from extract.continual.methods import Method
 from extract.continual.model import Model
 from extract.continual.own_code import blamed
-from extract.continual.sets import Part
+from extract.continual.readers import Numbers, RowReader
+from extract.continual.sets import SetSplit
 from extract.continual.steps import Steps
 from stream.importers.experiment import step_folder
 from stream.runtime.atomic import discard_partials, locked, replacing, sync
@@ -39,21 +39,24 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Experiment:
+class ExperimentRuns:
+    """Fills an experiment's folder, a run at a time."""
+
     folder: Path
     trainer: Trainer
-    inputs: Inputs
+    reader: RowReader  # Of the training rows.
     identities: Numbers  # Of each training row.
-    evals: dict[str, dict[str, Part]]
+    evals: dict[str, dict[str, SetSplit]]
     methods: Sequence[Method]
 
-    def _labels(self, step: Numbers) -> Numbers:
+    def _labels(self, learned: Numbers) -> Numbers:
+        """Each training row's place among the identities `learned` in a step, or -1."""
         labels = np.full(self.identities.max() + 1, -1)
-        labels[step] = np.arange(len(step))
+        labels[learned] = np.arange(len(learned))
         return labels[self.identities]
 
     def _borrow_first_step(self, seed: int, folder: Path) -> None:
-        """With no old model the built-in losses are all the same, and so are their results."""
+        """Link another method's first step: with no old model, the built-in losses are the same."""
         usual = [method for method in self.methods if method.usual_start]
         for other in (step_folder(self.folder, method.name, seed, 1) for method in usual):
             for name in (WEIGHTS, *self.evals):
@@ -63,38 +66,38 @@ class Experiment:
                     with replacing(folder / name, durable=False) as temporary:
                         _link_or_copy(other / name, temporary)
 
-    def _shards(self, model: Model, part: Part, place: Path) -> Iterator[Batch]:
+    def _shards(self, model: Model, split: SetSplit, place: Path) -> Iterator[Batch]:
         size = usual_shard_rows(self.trainer.recipe.dim, itemsize=4)
-        with progress(f"Embedding {place.name}", len(part)) as task:
-            for first in range(0, len(part), size):
-                rows, pieces = np.arange(first, min(first + size, len(part))), []
-                for piece in self.trainer.embeddings(model, part.inputs, rows):
+        with progress(f"Embedding {place.name}", len(split)) as task:
+            for first in range(0, len(split), size):
+                rows, pieces = np.arange(first, min(first + size, len(split))), []
+                for piece in self.trainer.embeddings(model, split.reader, rows):
                     pieces.append(piece)
                     task.advance(len(piece))
                 features = checked_features(np.concatenate(pieces), rows_of(str(place), first))
-                yield {"features": features} | {n: c[rows] for n, c in part.columns.items()}
+                yield {"features": features} | {n: c[rows] for n, c in split.columns.items()}
 
     def _embed(self, model: Model, name: str, folder: Path) -> None:
         with replacing(folder / name, durable=False) as temporary, editing(temporary) as edit:
-            for split, part in self.evals[name].items():
-                shards = self._shards(model, part, folder / name)
-                edit.write(split, shards, {"by": "train-continual"}, "create", name)
+            for stored_as, split in self.evals[name].items():
+                shards = self._shards(model, split, folder / name)
+                edit.write(stored_as, shards, {"by": "train-continual"}, "create", name)
 
-    def _step(self, method: Method, lesson: Lesson, folder: Path) -> None:
+    def _step(self, method: Method, step: StepRows, folder: Path) -> None:
         for name in (WEIGHTS, CHECKPOINT, *self.evals):
             discard_partials(folder / name)
-        if lesson.step == 1 and method.usual_start:
-            self._borrow_first_step(lesson.seed, folder)
+        if step.number == 1 and method.usual_start:
+            self._borrow_first_step(step.seed, folder)
         missing = [name for name in self.evals if not (folder / name).exists()]
         if missing or not (folder / WEIGHTS).exists():
-            model = self.trainer.new_model(lesson.seed)
+            model = self.trainer.new_model(step.seed)
             if (folder / WEIGHTS).exists():
                 model.load(folder / WEIGHTS)
             else:
-                if lesson.step > 1:
-                    before = step_folder(self.folder, method.name, lesson.seed, lesson.step - 1)
+                if step.number > 1:
+                    before = step_folder(self.folder, method.name, step.seed, step.number - 1)
                     model.load(before / WEIGHTS)
-                self.trainer.fit(model, method.loss, lesson, folder / CHECKPOINT)
+                self.trainer.fit(model, method.loss, step, folder / CHECKPOINT)
                 model.save(folder / WEIGHTS)
             for name in missing:
                 self._embed(model, name, folder)
@@ -106,9 +109,9 @@ class Experiment:
         home = step_folder(self.folder, method.name, seed, 1).parent
         home.mkdir(parents=True, exist_ok=True)
         with locked(home), blamed(self.trainer.backbone.file), blamed(method.file):
-            for number, step in enumerate(steps, 1):
+            for number, learned in enumerate(steps, 1):
                 title = f"{method.name}, seed {seed}, step {number} of {len(steps)}"
                 folder = step_folder(self.folder, method.name, seed, number)
                 folder.mkdir(exist_ok=True)
-                lesson = Lesson(self.inputs, self._labels(step), seed, number, title)
-                self._step(method, lesson, folder)
+                step = StepRows(self.reader, self._labels(learned), seed, number, title)
+                self._step(method, step, folder)

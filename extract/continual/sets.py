@@ -1,4 +1,4 @@
-"""Opening the sets that are trained on and scored, from image sources or from stores."""
+"""The sets that are trained on and scored, from images or stores, checked before any training."""
 
 import random
 import unicodedata
@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.continual.alignment import read_landmarks
-from extract.continual.inputs import Decoding, Images, Inputs, StoredFeatures
+from extract.continual.options import TrainingOptions
+from extract.continual.readers import Decoder, FeatureReader, ImageReader, RowReader
 from extract.sources.folders import walk, zip_files
 from extract.sources.recognising import open_source
 from extract.sources.source import (
     VALIDATION,
+    Location,
     Row,
     Source,
     digest_of_file,
@@ -23,7 +25,7 @@ from extract.sources.source import (
     readable,
 )
 from stream.errors import InputError
-from stream.importers.identities import JUNK
+from stream.importers.identities import JUNK, check_unseen
 from stream.runtime.progress import log
 from stream.store.columns import as_integer
 from stream.store.folder import open_store
@@ -33,10 +35,10 @@ UNDIVIDED = "all"
 
 
 @dataclass(frozen=True)
-class Part:
+class SetSplit:
     """One split of a set."""
 
-    inputs: Inputs
+    reader: RowReader
     columns: dict[str, NDArray[Any]]  # "labels", and "ids" and "groups" where there are any.
 
     def __len__(self) -> int:
@@ -44,9 +46,11 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Set:
+class IdentitySet:
+    """SOURCE, or a set to embed."""
+
     path: Path
-    parts: dict[str, Part]
+    splits: dict[str, SetSplit]
     fingerprint: str
     width: int | None = None  # Of stored features.
 
@@ -55,14 +59,14 @@ def is_stored(path: Path) -> bool:
     return (path / MANIFEST).is_file() or any(path.glob("*_features.npy"))
 
 
-def _stored(path: Path) -> Set:
-    parts, texts, width = {}, [], 0
-    for name, split in open_store(path).splits.items():
-        columns = {c: split.column(c) for c in split.columns if c not in ("times", "norms")}
-        parts[name], width = Part(StoredFeatures(split), columns), split.features.shape[1]
-        ends = np.concatenate([split.features[:8], split.features[-8:]])
+def _stored(path: Path) -> IdentitySet:
+    splits, texts, width = {}, [], 0
+    for name, stored in open_store(path).splits.items():
+        columns = {c: stored.column(c) for c in stored.columns if c not in ("times", "norms")}
+        splits[name], width = SetSplit(FeatureReader(stored), columns), stored.features.shape[1]
+        ends = np.concatenate([stored.features[:8], stored.features[-8:]])
         texts += [name, ends.tobytes().hex(), *map(str, columns["labels"])]
-    return Set(path, parts, digest_of_texts(texts), width)
+    return IdentitySet(path, splits, digest_of_texts(texts), width)
 
 
 def _column(texts: list[str]) -> NDArray[Any]:
@@ -82,59 +86,130 @@ def _unlabelled(path: Path) -> Source:
 
 def open_set(
     path: Path,
-    decoding: Decoding,
+    decoder: Decoder,
     images: Path | None = None,
     landmarks: Path | None = None,
     *,
     labelled: bool = True,
     trained: bool = False,
-) -> Set:
+) -> IdentitySet:
     if is_stored(path):
         return _stored(path)
     unlisted = not labelled and (path.is_dir() or (path.is_file() and path.suffix == ".zip"))
     source = _unlabelled(path) if unlisted else open_source(path, images, {"time": ""})
     log.info("%s: %s.", path, source.kind)
     members = {unicodedata.normalize("NFC", name): place for name, place in source.members()}
-    splits: dict[str, list[Row]] = {}
+    listed: dict[str, list[Row]] = {}
     for row in source.rows():
         location = row.location or members.get(unicodedata.normalize("NFC", row.id))
-        splits.setdefault(row.split or UNDIVIDED, []).append(row._replace(location=location))
-    if not splits:
+        listed.setdefault(row.split or UNDIVIDED, []).append(row._replace(location=location))
+    if not listed:
         raise InputError(f"{path} lists no images. Check that it was fetched whole.")
     points = read_landmarks(landmarks) if landmarks else None
-    parts = {}
-    for name, rows in splits.items():
+    splits = {}
+    for name, rows in listed.items():
         columns = {"labels": _column([row.label for row in rows])}
         columns["ids"] = np.array([row.id for row in rows], object)
         if rows[0].group is not None:
             columns["groups"] = _column([str(row.group) for row in rows])
         lenient = trained and name in ("train", UNDIVIDED)
-        parts[name] = Part(Images(source.root, rows, points, decoding, lenient), columns)
+        splits[name] = SetSplit(
+            ImageReader(source.root, rows, points, decoder, lenient=lenient), columns
+        )
     texts = [source.fingerprint, *([digest_of_file(landmarks)] if landmarks else [])]
-    return Set(path, parts, digest_of_texts(texts))
+    return IdentitySet(path, splits, digest_of_texts(texts))
 
 
-def training_part(found: Set) -> Part:
-    if part := found.parts.get("train") or found.parts.get(UNDIVIDED):
-        return part
+def training_split(found: IdentitySet) -> SetSplit:
+    if split := found.splits.get("train") or found.splits.get(UNDIVIDED):
+        return split
     raise InputError(
-        f"{found.path} has no 'train' split, only: {', '.join(found.parts)}. Name the training "
+        f"{found.path} has no 'train' split, only: {', '.join(found.splits)}. Name the training "
         "identities as SOURCE, and this set with --eval."
     )
 
 
-def scored_parts(found: Set, held_out: bool) -> dict[str, Part]:
-    """By the split that each is stored as. With `held_out`, never those that are trained on."""
-    if "query" in found.parts and "gallery" in found.parts:
-        return {name: found.parts[name] for name in ("query", "gallery")}
-    names = ["test", VALIDATION, "query", "gallery", *([] if held_out else [UNDIVIDED, "train"])]
-    return next(({"test": found.parts[name]} for name in names if name in found.parts), {})
+def scored_splits(found: IdentitySet, *, held_out: bool) -> dict[str, SetSplit]:
+    """The splits to embed, by the name to store. With `held_out`, never one that is trained on."""
+    if "query" in found.splits and "gallery" in found.splits:
+        return {name: found.splits[name] for name in ("query", "gallery")}
+    names = ["test", VALIDATION, "query", "gallery"]
+    if not held_out:
+        names += [UNDIVIDED, "train"]
+    return next(({"test": found.splits[name]} for name in names if name in found.splits), {})
 
 
-def with_distractors(probes: dict[str, Part], distractors: Set) -> dict[str, Part]:
+def with_distractors(probes: dict[str, SetSplit], distractors: IdentitySet) -> dict[str, SetSplit]:
     """Probes as `query`, and distractors as a `gallery` whose labels are all -1."""
-    if len(distractors.parts) != 1 or len(probes) != 1:
+    if len(distractors.splits) != 1 or len(probes) != 1:
         raise InputError(f"{distractors.path} and its probes must each be one split, or have none.")
-    (part,) = distractors.parts.values()
-    gallery = Part(part.inputs, {"labels": np.full(len(part), JUNK)})
+    (split,) = distractors.splits.values()
+    gallery = SetSplit(split.reader, {"labels": np.full(len(split), JUNK)})
     return {"query": probes["test"], "gallery": gallery}
+
+
+def _files(split: SetSplit) -> dict[tuple[Path, int], str]:
+    """Each image's name, by the file and the offset where it lies."""
+    images = split.reader
+    if not isinstance(images, ImageReader):
+        return {}
+    root = images.root.resolve()
+    places = ((row.location or Location(row.id), row.id) for row in images.rows)
+    return {(root / place.file, place.offset): name for place, name in places}
+
+
+def _check_unseen(
+    name: str, splits: dict[str, SetSplit], source: IdentitySet, *, separate: bool
+) -> None:
+    trained = training_split(source)
+    labels = [label for split in splits.values() for label in set(split.columns["labels"].tolist())]
+    if not separate:
+        known = trained.columns["labels"].tolist()
+        check_unseen(known, labels, f"'{name}'", f"--separate-ids {name}")
+        return
+    files = _files(trained)
+    for split in splits.values():
+        if shared := [image for place, image in _files(split).items() if place in files]:
+            raise InputError(
+                f"{len(shared):,} images of '{name}' are trained on, such as '{shared[0]}', so "
+                "its identities are not separate. Score another set."
+            )
+
+
+def open_evals(
+    options: TrainingOptions, source: IdentitySet, decoder: Decoder
+) -> tuple[dict[str, dict[str, SetSplit]], dict[str, str]]:
+    """Each set's splits, and its fingerprint. The source's own test splits serve by default."""
+
+    def opened(name: str, path: Path, *, labelled: bool = True) -> IdentitySet:
+        places = options.images.get(name), options.landmarks.get(name)
+        same = path == source.path and places == (None, None)
+        found = source if same else open_set(path, decoder, *places, labelled=labelled)
+        if found.width != source.width:
+            kinds = [f"{s.width}-d features" if s.width else "images" for s in (found, source)]
+            raise InputError(
+                f"{path} holds {kinds[0]}, but {source.path} holds {kinds[1]}. Give both as "
+                "images, or extract both with the same backbone."
+            )
+        return found
+
+    evals, fingerprints = {}, {}
+    for name, path in options.evals.items():
+        found = opened(name, path)
+        evals[name], fingerprints[name] = scored_splits(found, held_out=False), found.fingerprint
+        if not evals[name]:
+            raise InputError(
+                f"{path} has no split to score. Give it 'test', or 'query' and 'gallery'."
+            )
+        if name in options.distractors:
+            others = opened(f"{name}.distractors", options.distractors[name], labelled=False)
+            evals[name] = with_distractors(evals[name], others)
+            fingerprints[name] += f" {others.fingerprint}"
+    if not evals and (own := scored_splits(source, held_out=True)):
+        log.info("No --eval was given, so the source's own %s become 'test'.", " and ".join(own))
+        evals["test"], fingerprints["test"] = own, source.fingerprint
+    if not evals:
+        log.warning("Only weights are saved. To score them, run again with --eval NAME=SOURCE.")
+    for name, splits in evals.items():
+        _check_unseen(name, splits, source, separate=name in options.separate_ids)
+    return evals, fingerprints

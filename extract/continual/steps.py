@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.importers.identities import JUNK, identity_key
+from stream.importers.identities import JUNK, identity_key, is_junk
 from stream.importers.text import text_lines
 from stream.runtime.progress import log
 
@@ -16,7 +16,7 @@ Steps = list[NDArray[np.int64]]  # Each step's identities, as ascending indices 
 
 
 def seeded_steps(identities: NDArray[Any], steps: int, seed: int) -> Steps:
-    real = np.flatnonzero([identity_key(label) != str(JUNK) for label in identities])
+    real = np.flatnonzero([not is_junk(label) for label in identities])
     if len(real) < 2 * steps:
         raise InputError(
             f"{len(real)} training identities cannot fill {steps} steps with two or more each. "
@@ -27,7 +27,7 @@ def seeded_steps(identities: NDArray[Any], steps: int, seed: int) -> Steps:
 
 
 def listed_steps(identities: NDArray[Any], path: Path) -> Steps:
-    """From lines `label: [id, id, ...]`, in their order, as in CRL-person's split files."""
+    """The steps that a file lists as lines `label: [id, id, ...]`, as CRL-person's do."""
     index = {identity_key(label): n for n, label in enumerate(identities)}
     steps: Steps = []
     taken = set()

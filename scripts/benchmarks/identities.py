@@ -29,13 +29,13 @@ NOISES = {"good": 1.0, "poor": 1.45, "random": 1000.0}
 _LATENT = 64  # Real embeddings vary in far fewer directions than they have columns.
 
 
-class Side(NamedTuple):
+class People(NamedTuple):
     features: NDArray[np.float32]
     labels: NDArray[np.int64]
     cameras: NDArray[np.int64]
 
 
-def people(rows: int, identities: int, dim: int, noise: float, seed: int) -> Side:
+def people(rows: int, identities: int, dim: int, noise: float, seed: int) -> People:
     """Not negative, as after a ReLU. Some images are much noisier than others."""
     shared, rng = np.random.default_rng(0), np.random.default_rng(seed)
     mixing = shared.standard_normal((_LATENT, dim), np.float32) / 8
@@ -46,29 +46,29 @@ def people(rows: int, identities: int, dim: int, noise: float, seed: int) -> Sid
         own += 0.7 * noise * rng.lognormal(0, 0.3, (len(own), 1)) * rng.standard_normal(own.shape)
         own *= 8 / np.linalg.norm(own, axis=1, keepdims=True)
         features[span] = np.maximum(own @ mixing + 0.5, 0)
-    return Side(features, labels, rng.integers(6, size=rows))
+    return People(features, labels, rng.integers(6, size=rows))
 
 
-def _distances(query: Side, gallery: Side) -> NDArray[np.float32]:
+def _distances(query: People, gallery: People) -> NDArray[np.float32]:
     """Squared, less each query's own term, which no ranking needs."""
     found: NDArray[np.float32] = (-2 * query.features) @ gallery.features.T
     found += np.einsum("ij,ij->i", gallery.features, gallery.features)
     return found
 
 
-def ours(query: Side, gallery: Side) -> tuple[float, float]:
+def ours(query: People, gallery: People) -> tuple[float, float]:
     cameras: dict[str, Any] = {"query_cam": query.cameras, "gallery_cam": gallery.cameras}
     scores = score_retrieval(*query[:2], *gallery[:2], **cameras)
     return scores["top1"], scores["mAP"]
 
 
-def compiled_peer(evaluate: Any, query: Side, gallery: Side) -> tuple[float, float]:
+def compiled_peer(evaluate: Any, query: People, gallery: People) -> tuple[float, float]:
     columns = query.labels, gallery.labels, query.cameras, gallery.cameras
     curve, precisions, *_ = evaluate(_distances(query, gallery), *columns, 50)
     return 100 * float(curve[0]), 100 * float(np.mean(precisions))
 
 
-def argsort_peer(query: Side, gallery: Side) -> tuple[float, float]:
+def argsort_peer(query: People, gallery: People) -> tuple[float, float]:
     """The same work in numpy, tuned: it sorts on all threads, and then visits only the matches."""
     distances = _distances(query, gallery)
 
@@ -87,8 +87,8 @@ def argsort_peer(query: Side, gallery: Side) -> tuple[float, float]:
     return top1, mean
 
 
-def _peers() -> dict[str, Callable[[Side, Side], tuple[float, float]]]:
-    peers: dict[str, Callable[[Side, Side], tuple[float, float]]] = {"argsort": argsort_peer}
+def _peers() -> dict[str, Callable[[People, People], tuple[float, float]]]:
+    peers: dict[str, Callable[[People, People], tuple[float, float]]] = {"argsort": argsort_peer}
     for module in ("rank_cy", "torchreid.metrics.rank_cylib.rank_cy"):
         with suppress(ImportError):
             peers["compiled"] = partial(compiled_peer, import_module(module).evaluate_cy)

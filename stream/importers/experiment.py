@@ -18,12 +18,12 @@ _KINDS = {"steps": int, "trained": list, "references": list, "separate_ids": lis
 
 
 def step_folder(experiment: Path, method: str, seed: int, step: int) -> Path:
-    """Steps count from 1."""
+    """Where one step's files lie. Steps count from 1."""
     return experiment / method / f"seed-{seed}" / f"step-{step:02d}"
 
 
 def read_record(experiment: Path) -> dict[str, Any]:
-    """Empty if there is none."""
+    """The experiment's record, which is empty if it has none."""
     path = experiment / RECORD
     if not path.is_file():
         return {}

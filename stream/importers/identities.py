@@ -10,15 +10,23 @@ JUNK = -1
 
 
 def identity_key(label: object) -> str:
-    """The same for 7, '7' and '0007', and for 'Ann Lee' and 'ann_lee'."""
+    """A key that is the same for 7, '7' and '0007', and for 'Ann Lee' and 'ann_lee'."""
     text = unicodedata.normalize("NFC", str(label)).strip()
     if number := re.fullmatch(r"([+-]?[0-9]{1,30})(\.0*)?", text):
         return str(int(number[1]))
     return re.sub(r"[\s_]+", " ", text.casefold())
 
 
+def is_junk(label: object) -> bool:
+    """Whether the label is -1, which marks a row of no identity."""
+    return identity_key(label) == str(JUNK)
+
+
 def check_unseen(trained: Iterable[object], tested: Iterable[object], name: str, flag: str) -> None:
-    """`flag` is how the user says that the two sets number their identities separately."""
+    """Refuse the set `name` if an identity that is `tested` was `trained` on.
+
+    `flag` is how the user says that the two sets number their identities separately.
+    """
     known = {identity_key(label) for label in set(trained)} - {str(JUNK)}
     if seen := sorted(str(label) for label in set(tested) if identity_key(label) in known):
         raise InputError(

@@ -85,7 +85,7 @@ def _feature(path: str) -> NDArray[np.float32]:
 
 
 def read_features(paths: list[str], folder: Path, ending: str | None) -> NDArray[Any]:
-    """-> (len(paths), dim). With no `ending`, the first path must have just one feature file."""
+    """The features (len(paths), dim). With no `ending`, the first path must have just one file."""
     paths = [posixpath.normpath(path.replace("\\", "/")) for path in paths]
     if outside := next((p for p in paths if f"{p}/".startswith(("/", "../", "./"))), None):
         raise InputError(f"'{outside}' leads outside {folder}. Write paths relative to it.")

@@ -56,8 +56,10 @@ def _opening(rows: list[tuple[int, list[str]]]) -> tuple[list[int] | None, int]:
     """The counts, if a line gives them; and where the pairs start, below any title."""
     counts = None
     for at, (_, fields) in enumerate(rows[:_TITLE_LINES]):
-        if not counts and len(fields) <= 2 and (counts := _numbers(fields)):
-            continue
+        if not counts and len(fields) <= 2:
+            counts = _numbers(fields)
+            if counts:
+                continue
         if any(map(_NUMBER.fullmatch, fields)):  # A pair, if only a damaged one.
             return counts, at
     return None, 0
@@ -72,7 +74,10 @@ def looks_like_pairs(path: Path) -> bool:
 
 
 def read_pairs(path: Path) -> list[Pair]:
-    """The header is 'folds n' or 'n', for n pairs of each kind a fold. With none: ten folds."""
+    """The pairs that the file lists, each with its fold.
+
+    The header is 'folds n' or 'n', for n pairs of each kind a fold. With none there are ten folds.
+    """
     rows = list(ragged_rows(path))
     header, start = _opening(rows)
     found = []

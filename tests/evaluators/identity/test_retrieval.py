@@ -7,10 +7,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from evaluators.identity import arrays as public
+from evaluators.identity import api as public
 from evaluators.identity import score_retrieval
 from stream import InputError
-from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels
+from stream.kernels.cpu import KERNEL_VARIABLE
+from stream.neighbours.exact.filters import available_kernels
 from tests.evaluators.identity import plain
 
 
@@ -46,8 +47,8 @@ SHAPES = {
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_equal_to_a_plain_loop(kernel, metric, monkeypatch):
     monkeypatch.setenv(KERNEL_VARIABLE, kernel)
-    monkeypatch.setattr("evaluators.identity.counting.TILE_BYTES", 1)
-    monkeypatch.setattr("evaluators.identity.matches.BLOCK_MATCHES", 250)
+    monkeypatch.setattr("evaluators.identity.ranks.TILE_BYTES", 1)
+    monkeypatch.setattr("evaluators.identity.ranks.BLOCK_MATCHES", 250)
     for seed, (name, change) in enumerate(SHAPES.items()):
         arrays = changed(plain.people(seed, 37, 301, dim=(3, 12, 33, 130)[seed % 4]), change)
         if name == "zero rows" and metric == "euclidean":

@@ -32,7 +32,7 @@ def write(method, seeds, steps, /, **record):
 def no_page(monkeypatch):
     """Plots take most of the time."""
     monkeypatch.setattr(
-        "evaluators.identity.output.write_report", lambda out, *_: out.mkdir(exist_ok=True)
+        "evaluators.identity.report.write_report", lambda out, *_: out.mkdir(exist_ok=True)
     )
 
 

@@ -1,11 +1,15 @@
-"""Every hyperparameter of training, and the presets that state them."""
+"""The options of `train-continual`: what to train on, every hyperparameter, and the presets."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from extract.settings import Settings
 from stream.errors import InputError, one_of, real_number, whole_number
 
+USUAL_STEPS, USUAL_SEEDS = 5, 5
+TRAIN = "train"  # Names SOURCE where the other sets go by their names.
 OPTIMISERS = ("sgd", "adam")
 SCHEDULES = ("cosine", "constant")
 PRECISIONS = ("float32", "bfloat16")
@@ -13,8 +17,30 @@ FOR_IMAGES = ("backbone", "weights", "size", "flip", "shift", "erase", "mirror",
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    """The checked arguments of `train_continual`."""
+
+    source: Path
+    out: Path
+    evals: dict[str, Path]
+    distractors: dict[str, Path]
+    images: dict[str, Path]
+    landmarks: dict[str, Path]
+    separate_ids: Collection[str]
+    methods: Sequence[str]
+    steps: int | None
+    split: Path | None
+    seeds: int
+    preset: str | None
+    hyperparameters: dict[str, Any]  # Those of the preset's `Recipe` that are overridden.
+    part: tuple[int, int]
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Each field is the `train-continual` option of the same name."""
+    """The hyperparameters. Each field is the `train-continual` option of the same name."""
 
     backbone: str  # A timm model, or FILE.py:NAME.
     weights: str  # "hub", "none" or a file.
@@ -94,7 +120,7 @@ PRESETS = {
 
 
 def recipe_for(preset: str, overrides: dict[str, Any]) -> Recipe:
-    """A rate that is overridden alone keeps the preset's ratio between the two rates."""
+    """The preset with `overrides`. `lr` alone keeps the preset's ratio between the two rates."""
     usual = PRESETS[one_of("preset", preset, PRESETS)]
     given = {name: value for name, value in overrides.items() if value is not None}
     for name in given:
@@ -106,6 +132,7 @@ def recipe_for(preset: str, overrides: dict[str, Any]) -> Recipe:
         given["size"] = Settings(size=given["size"]).size
     if "weights" in given:
         given["weights"] = str(given["weights"])
-    if "." in (backbone := given.get("backbone", "")):  # A tag, as in resnet18.a1_in1k, or a file.
+    backbone = given.get("backbone", "")
+    if "." in backbone:  # A tag, as in resnet18.a1_in1k, or a file.
         given.setdefault("weights", "none" if ".py:" in backbone else "hub")
     return replace(usual, **given)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from stream.errors import InputError
 from stream.importers.arrays import ArrayFile
 from stream.importers.formats import open_input
 from stream.importers.ids import Ids, column_by_ids
-from stream.importers.interface import NO_HINTS, InputArray, whole_column
+from stream.importers.interface import InputArray, whole_column
 from stream.importers.locate import address, locate
 from stream.importers.megaface import read_features, read_listing
 from stream.runtime.progress import log
@@ -34,6 +35,22 @@ _NAMES = {
 _CHECKED_VALUES = 2**22
 
 
+@dataclass(frozen=True, kw_only=True)
+class ColumnFiles:
+    """Where the user says that one set's columns are, each as FILE or FILE:NAME."""
+
+    labels: str | None = None
+    groups: str | None = None  # Cameras.
+    ids: str | None = None
+    same: str | None = None
+
+    def by_role(self) -> dict[str, str]:
+        return {role: text for role, text in asdict(self).items() if text}
+
+
+NO_FILES = ColumnFiles()
+
+
 def _named(names: Iterable[str], pattern: str) -> str | None:
     return next((name for name in names if re.fullmatch(pattern, name, re.IGNORECASE)), None)
 
@@ -45,27 +62,33 @@ def _matrix(sources: Sequence[InputArray]) -> Features:
         if not first:
             values = np.empty((sum(s.shape[0] for s in sources), chunk.shape[1]), chunk.dtype)
         values = values.astype(np.result_type(values, chunk), copy=False)
-        values[first : (first := first + len(chunk))] = chunk
+        values[first : first + len(chunk)] = chunk
+        first += len(chunk)
     return Features([values])
 
 
 def column_from(text: str, role: str, home: Sequence[Path] = (), ids: Ids | None = None) -> Column:
-    """FILE or FILE:NAME; or a NAME in the files `home`. In the order of `ids`, if it has them."""
+    """The column that `text` names: FILE, FILE:NAME, or a NAME in the files `home`.
+
+    It comes in the order of `ids`, if its file has those too.
+    """
     paths, name = address(role, text, list(home))
     wanted = {name.lower()} if name else {"same", "issame", "identity"}
-    files = [open_input(path, NO_HINTS, not name, wanted) for path in paths]
+    files = [open_input(path, one_column=not name, wanted=wanted) for path in paths]
     return whole_column(column_by_ids(files, role, name, ids))
 
 
 def _stored(split: Split) -> Embeddings:
-    step = max(1, _CHECKED_VALUES // split.features.shape[1])
-    for first in range(0, 0 if split.name in TRAINED else len(split), step):
-        checked_features(split.features[first : first + step], rows_of(where(split), first))
+    if split.name not in TRAINED:  # Those are long, and seldom scored.
+        step = max(1, _CHECKED_VALUES // split.features.shape[1])
+        for first in range(0, len(split), step):
+            checked_features(split.features[first : first + step], rows_of(where(split), first))
     columns = {c: split.column(c) for c in ("labels", "groups", "ids") if c in split.columns}
     return Embeddings(where(split), split.features, **columns)
 
 
 def _side(file: ArrayFile, side: str) -> Embeddings | None:
+    """The arrays such as query_f and query_label, if the file has that side."""
     patterns = _NAMES | {"labels": f"{_NAMES['labels']}|ids?"}
     names = {r: _named(file.names, f"({_SIDES[side]})_?({p})") for r, p in patterns.items()}
     if not (name := names.pop("features")):
@@ -76,7 +99,8 @@ def _side(file: ArrayFile, side: str) -> Embeddings | None:
         raise InputError(f"{label} is empty, so there are {missing}. Check how it was saved.")
     columns = {role: whole_column([file.column(role, own)]) for role, own in names.items() if own}
     opened = ArrayFile(file.path, {name: lambda: array})  # A .mat variable is read only once.
-    if array.shape[:1] != (len(columns.get("labels", ())),) == array.shape[1:]:
+    rows = len(columns.get("labels", ()))
+    if array.shape[1:] == (rows,) and array.shape[0] != rows:
         check_feature_shape(label, array.shape[::-1], array.dtype)
         log.info("%s has a column for each label, so it is transposed.", label)
         values = np.concatenate(list(array.chunks())).T
@@ -91,7 +115,7 @@ def _megaface(listing: Path, folder: str | None, ending: str | None) -> Embeddin
     return Embeddings(str(listing), Features([features]), labels, ids=np.array(paths, object))
 
 
-def _from_files(text: str, given: Mapping[str, str], main: str) -> dict[str, Embeddings]:
+def _from_files(text: str, given: ColumnFiles, main: str) -> dict[str, Embeddings]:
     paths, name = address("embeddings", text, [])
     file = open_input(paths[0])
     if isinstance(file, ArrayFile) and name is None and len(paths) == 1:
@@ -100,9 +124,11 @@ def _from_files(text: str, given: Mapping[str, str], main: str) -> dict[str, Emb
             labels = whole_column([file.column("labels", trained)])
             sides["train"] = Embeddings(trained, Features([np.empty((len(labels), 0))]), labels)
         if sides:
-            return {side: _with(own, given if side == main else {}) for side, own in sides.items()}
+            return {
+                side: _with(own, given if side == main else NO_FILES) for side, own in sides.items()
+            }
     found = {role: _named(file.names, _NAMES[role]) for role in ("labels", "groups", "ids", "same")}
-    roles = {role: f":{own}" for role, own in found.items() if own} | dict(given)
+    roles = {role: f":{own}" for role, own in found.items() if own} | given.by_role()
     same = roles.pop("same", None)
     sources = locate({"features": text} | roles, labelled=False)
     columns = {r: whole_column(sources[r]) for r in ("labels", "groups", "ids") if r in sources}
@@ -110,20 +136,22 @@ def _from_files(text: str, given: Mapping[str, str], main: str) -> dict[str, Emb
     return {ONLY: Embeddings(text, _matrix(sources["features"]), same=flags, **columns)}
 
 
-def _with(embeddings: Embeddings, given: Mapping[str, str]) -> Embeddings:
+def _with(embeddings: Embeddings, given: ColumnFiles) -> Embeddings:
+    """The set with the `given` columns in place of its own."""
     names = embeddings.ids
     ids = None if names is None else Ids("", embeddings.name, lambda: names)
-    columns = {
-        r: column_from(text, r, ids=None if r == "same" else ids) for r, text in given.items()
+    columns: dict[str, Any] = {
+        role: column_from(text, role, ids=None if role == "same" else ids)
+        for role, text in given.by_role().items()
     }
-    return replace(embeddings, **columns)  # type: ignore[arg-type]
+    return replace(embeddings, **columns)
 
 
 def open_sets(
-    text: str, given: Mapping[str, str] | None = None, side: str = "query"
+    text: str, given: ColumnFiles = NO_FILES, side: str = "query"
 ) -> dict[str, Embeddings]:
-    """By split. `given` names files with the "labels", "groups", "ids" or "same" of `side`."""
-    given, (folder, _, split) = given or {}, text.rpartition(":")
+    """The sets that `text` names, by split. The `given` columns belong to the set for `side`."""
+    folder, _, split = text.rpartition(":")
     if Path(text).is_dir():
         sets = {name: _stored(split) for name, split in open_store(text).splits.items()}
     elif folder and Path(folder).is_dir() and not Path(text).exists():
@@ -142,6 +170,7 @@ def main_split(sets: Mapping[str, Embeddings], side: str) -> str:
 
 
 def query_and_gallery(sets: Mapping[str, Embeddings]) -> tuple[Embeddings, Embeddings | None]:
+    """The two sides of one file or store. One set alone has no gallery."""
     query = sets[main_split(sets, "query")]
     if ("query" in sets) != ("gallery" in sets) and "test" not in sets:
         missing = "no gallery" if "query" in sets else "no queries"

@@ -1,70 +1,9 @@
-"""Centres, pairs and distractors."""
-
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.evaluators.identity import plain
-
-METRICS = pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-
-
-@METRICS
-def test_centres(score, metric, monkeypatch):
-    monkeypatch.setattr("evaluators.identity.centres.BLOCK_VALUES", 200)
-    arrays = plain.people(0, 60, 90, identities=30, noise=1.3)
-    gallery = arrays["gallery_f"], arrays["gallery_label"]
-    arrays["query_f"][:20], arrays["query_label"][:20] = (part[5:25] for part in gallery)
-    np.savez("two.npz", **arrays)
-    np.savez("one.npz", features=gallery[0], labels=gallery[1])
-    probes = arrays["query_f"], arrays["query_label"]
-    for file, ours, rows in (
-        ("two.npz", probes, [*range(5, 25), *[-1] * 40]),
-        ("one.npz", gallery, range(90)),
-    ):
-        scores = score.json("centres", file, "--metric", metric)
-        expected = plain.centre_top1(*ours, *gallery, rows, metric)
-        assert (scores["top1"], scores["queries"]) == pytest.approx(expected)
-        assert scores["top1"] < plain.centre_top1(*ours, *gallery, [-1] * len(rows), metric)[0]
-
-
-def test_centres_of_identical_rows_and_of_single_rows(score):
-    np.savez("x.npz", features=np.ones((8, 3)), labels=list("bbaaaacc"))
-    scores = score.json("centres", "x.npz")
-    assert (scores["top1"], scores["ties"]) == (25, {"top1": [0, 100]})
-    np.savez("x.npz", features=np.eye(3), labels=list("abc"))
-    assert "another row of its identity" in score.error("centres", "x.npz")
-    assert "has two rows" in score.error("retrieval", "x.npz")
-
-
-@METRICS
-def test_distractors(score, metric, monkeypatch):
-    monkeypatch.setattr("evaluators.identity.matches.BLOCK_MATCHES", 100)
-    arrays = plain.people(0, 50, identities=7, noise=0.7)
-    probes, labels = arrays["query_f"], arrays["query_label"]
-    others = np.random.default_rng(0).normal(0, 1.2, (1234, 12)).astype(np.float32)
-    others[3:40:4] = probes[:10]  # As near as the mate.
-    np.savez("probes.npz", features=probes, labels=labels)
-    np.save("others.npy", others)
-    options = "--metric", metric, "--rank=1", "--rank=13", "--out=out"
-    scores = score.json("distractors", "probes.npz", "others.npy", *options)
-    assert list(scores["by_distractors"]) == ["10", "100", "1000", "1234"]
-    for size, found in scores["by_distractors"].items():
-        own = others[: int(size)]
-        expected = {f"rank{k}": plain.megaface(probes, labels, own, k, metric) for k in (1, 13)}
-        assert found == pytest.approx(expected)
-    assert "The mate goes first" in scores["warnings"][0]
-    assert Path("out/figures/cmc.png").exists()
-
-
-def test_distractors_refusals(score):
-    np.savez("x.npz", **plain.people(0))
-    assert "no distractors" in score.error("distractors", "x.npz")
-    np.savez("one.npz", features=np.eye(3), labels=[1, 2, 3])
-    assert "holds no distractors" in score.error("distractors", "one.npz")
-    assert "no mate" in score.error("distractors", "one.npz", "one.npz")
-    assert "at least 1" in score.error("distractors", "one.npz", "one.npz", "--rank=0")
 
 
 def faces(same, noise=0.9):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evaluators.identity.embeddings import AP_RULES, Embeddings, comparison
+from evaluators.identity.embeddings import AP_RULES, Embeddings, RetrievalRules, comparison
 from stream.errors import InputError, one_of
 from stream.runtime.progress import log
 from stream.store.in_place import from_arrays
@@ -45,7 +45,8 @@ def score_retrieval(
 
     query = _side("query", query_f, query_label, query_cam)
     gallery = _side("gallery", gallery_f, gallery_label, gallery_cam)
-    scores = retrieval(query, gallery, comparison(metric, threads), one_of("ap", ap, AP_RULES))
+    rules = RetrievalRules(ap=one_of("ap", ap, AP_RULES))
+    scores = retrieval(query, gallery, comparison(metric, threads), rules)
     for warning in scores["warnings"]:
         log.warning("%s", warning)
     return scores

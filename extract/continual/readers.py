@@ -1,5 +1,6 @@
 """What the network reads, by row number: decoded images, or stored features."""
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.continual.alignment import Landmarks, aligned
-from extract.continual.recipe import Recipe
+from extract.continual.options import Recipe
 from extract.images import Preprocessing, decoded, opened, upright
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.source import Location, Row
@@ -23,40 +24,45 @@ Numbers = NDArray[np.int64]
 _TASK_ROWS = 16
 
 
-class Inputs(Protocol):
+class RowReader(Protocol):
     def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
         """The rows that could be read, and their pixels (n, h, w, 3) or features (n, width)."""
 
 
 @dataclass
-class Decoding:
+class Decoder:
     """What the sets of images share. Decoded images are kept while `room` bytes last."""
 
     recipe: Recipe
     pool: Executor
     room: int
 
+    def reserve(self, images: int) -> NDArray[np.uint8] | None:
+        """An array to keep that many decoded images in, if there is room."""
+        shape = (images, *self.recipe.size, 3)
+        if math.prod(shape) > self.room:
+            return None
+        self.room -= math.prod(shape)
+        return np.empty(shape, np.uint8)
+
 
 @dataclass
-class Images:
-    """Where `lenient`, unreadable images are left out with a warning, up to one in twenty."""
+class ImageReader:
+    """Decodes a split's images. If `lenient`, it skips unreadable ones, up to one in twenty."""
 
     root: Path
     rows: Sequence[Row]
     landmarks: Landmarks | None
-    decoding: Decoding
+    decoder: Decoder
     lenient: bool
     _failed: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        shape = (len(self.rows), *self.decoding.recipe.size, 3)
-        fits = (size := int(np.prod(shape))) <= self.decoding.room
-        self.decoding.room -= size if fits else 0
-        self._kept = np.empty(shape, np.uint8) if fits else None
+        self._kept = self.decoder.reserve(len(self.rows))
         self._is_kept = np.zeros(len(self.rows), bool)
 
     def _pixels(self, row: Row) -> NDArray[np.uint8]:
-        recipe = self.decoding.recipe
+        recipe = self.decoder.recipe
         content = read_bytes(self.root, row.location or Location(row.id))
         if self.landmarks:
             return np.asarray(aligned(upright(content), self.landmarks.of(row.id), recipe.size))
@@ -66,7 +72,7 @@ class Images:
                 f"{recipe.size[1]}, so it may not be an aligned face. Give five landmarks for each "
                 "image with --landmarks, or pass --aligned if the faces only need scaling."
             )
-        return decoded(content, Preprocessing(recipe.size, None, "bilinear", (), ()), False)
+        return decoded(content, Preprocessing(recipe.size, None, "bilinear", (), ()), draft=False)
 
     def _fail(self, number: int, cause: Unreadable) -> None:
         problem = f"'{self.rows[number].id}' in {self.root} cannot be read ({cause})"
@@ -77,7 +83,7 @@ class Images:
             log.warning("%s, and is not trained on.", problem)
 
     def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
-        shape = (len(rows), *self.decoding.recipe.size, 3)
+        shape = (len(rows), *self.decoder.recipe.size, 3)
         pixels = np.empty(shape, np.uint8) if self._kept is None else self._kept[rows]
         good = self._is_kept[rows]
         if good.all():
@@ -91,13 +97,13 @@ class Images:
                     self._fail(int(rows[at]), cause)
 
         new = np.flatnonzero(~good)
-        list(self.decoding.pool.map(decode, np.split(new, range(_TASK_ROWS, len(new), _TASK_ROWS))))
+        list(self.decoder.pool.map(decode, np.split(new, range(_TASK_ROWS, len(new), _TASK_ROWS))))
         if self._kept is not None:
             self._kept[rows], self._is_kept[rows] = pixels, good
         return rows[good], pixels[good]
 
 
-class StoredFeatures:
+class FeatureReader:
     def __init__(self, split: Split) -> None:
         self._features = RandomAccess(split.features)
 
@@ -106,14 +112,14 @@ class StoredFeatures:
 
 
 def read_ahead(
-    inputs: Inputs, batches: Sequence[Numbers], reader: Executor | None
+    reader: RowReader, batches: Sequence[Numbers], background: Executor | None
 ) -> Iterator[tuple[Numbers, NDArray[Any]]]:
-    """With a `reader`, the next batch is read while this one is used."""
-    if reader is None or not batches:
-        yield from map(inputs.read, batches)
+    """Each batch in turn. With a `background` thread, the next is read while this one is used."""
+    if background is None or not batches:
+        yield from map(reader.read, batches)
         return
-    coming = reader.submit(inputs.read, batches[0])
+    coming = background.submit(reader.read, batches[0])
     for rows in batches[1:]:
-        ready, coming = coming.result(), reader.submit(inputs.read, rows)
+        ready, coming = coming.result(), background.submit(reader.read, rows)
         yield ready
     yield coming.result()

@@ -54,7 +54,7 @@ USUAL = "--backbone=own.py:network", *QUICK, "--seeds=1", "--eval=unseen=unseen"
 def train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "evaluators.identity.output.write_report", lambda out, *_: out.mkdir(exist_ok=True)
+        "evaluators.identity.report.write_report", lambda out, *_: out.mkdir(exist_ok=True)
     )
     write_folders(tmp_path / "seen", range(8))
     write_folders(tmp_path / "unseen", range(8, 13))

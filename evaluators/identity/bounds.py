@@ -1,4 +1,8 @@
-"""The inner kernel: int16 products of 6 queries with one panel of gallery rows, in registers.
+"""Bounds on distances from int16 codes, and the exact distance that settles what they cannot.
+
+The kernel multiplies 6 queries with one panel of gallery rows, in registers. Every distance here is
+squared, and in float64. Under cosine it is 2 - 2 similarity: that of unit rows, with 1 added for
+each zero row.
 
 Bound. A row x is scale * code plus an error of at most rho |x|, and half = |x|^2. With the sum of
 both sides' rho, the squared distance of q and m lies within rho (half_q + half_m) of
@@ -15,17 +19,108 @@ output is each pair's lower bound in float64, and one bit for each that is withi
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
+from stream.kernels.canonical import cosine_distance, dot, inverse_lengths, squared_distance
 from stream.kernels.cpu import chosen_kernel_name
 from stream.kernels.llvm import F64, I16, I32, I64, Emitter, Value
+from stream.rows import read_only
+from stream.runtime.compiler import compiled, compiled_loosely
 
 QUERIES = 6
+Floats = NDArray[np.float64]
+_LONGEST, _LARGEST = 46_000, 32_767  # Of a code, and of its elements. Rounding adds up to 128.
+_ROUNDING = 1e-9  # A generous share for float64's own errors.
 
 
-class Vnni(NamedTuple):
+class Vectors(NamedTuple):
+    """Rows of features (n, dim), with what the exact distance needs to know of them."""
+
+    values: NDArray[np.float32]
+    weights: Floats  # 1 / length under cosine, and otherwise 1.
+    cosine: bool
+
+
+class Int16Codes(NamedTuple):
+    """Centred rows as the kernel takes them, with the terms of the bound above."""
+
+    panels: NDArray[np.int32]  # (panels, dim / 2, rows in each); the last is padded.
+    scales: Floats  # These two are padded too.
+    halves: Floats
+    rho: float
+
+
+def as_vectors(values: NDArray[np.floating], *, cosine: bool) -> Vectors:
+    wide = read_only(np.ascontiguousarray(values, np.float32))
+    return Vectors(wide, inverse_lengths(wide) if cosine else np.ones(len(wide)), cosine)
+
+
+@compiled
+def distance(a: Vectors, i: int, b: Vectors, j: int) -> float:
+    if a.cosine:
+        return 2 * cosine_distance(dot(a.values, i, b.values, j), a.weights[i], b.weights[j])
+    return squared_distance(a.values, i, b.values, j)  # type: ignore[no-any-return]
+
+
+@compiled
+def distances(a: Vectors, left: NDArray[np.int64], b: Vectors, right: NDArray[np.int64]) -> Floats:
+    found = np.empty(len(left))
+    for at in range(len(left)):
+        found[at] = distance(a, left[at], b, right[at])
+    return found
+
+
+def centre_of(rows: Vectors) -> Floats:
+    """The mean of a sample. Uncentred, rows in a narrow cone lie within each other's bounds."""
+    every = max(1, len(rows.values) // 256)
+    return np.asarray((rows.values[::every] * rows.weights[::every, None]).mean(0))
+
+
+@compiled_loosely
+def _quantise(
+    values: NDArray[np.float32], weight: float, centre: Floats, code: NDArray[np.int16]
+) -> tuple[float, float, float]:
+    """Fill `code` for one row. Returns its scale, its squared length and its relative error."""
+    half, largest = 0.0, np.int64(0)
+    for column in range(len(values)):
+        value = np.float64(values[column]) * weight - centre[column]
+        half += value * value
+        largest = max(largest, np.float64(abs(value)).view(np.int64))  # As bits, it vectorises.
+    scale = max(np.sqrt(half) / _LONGEST, np.int64(largest).view(np.float64) / _LARGEST, 1e-150)
+    inverse, error = 1 / scale, 0.0
+    for column in range(len(values)):
+        value = (np.float64(values[column]) * weight - centre[column]) * inverse
+        rounded = np.rint(value)
+        code[column] = np.int32(rounded)
+        error += (value - rounded) ** 2
+    return scale, half, scale * np.sqrt(error / half) if half > 0 else 0.0
+
+
+@compiled
+def encoded(rows: Vectors, centre: Floats, panel_rows: int) -> Int16Codes:
+    count, dim = rows.values.shape
+    panels = np.empty((-(-count // panel_rows), (dim + 1) // 2, panel_rows), np.int32)
+    scales, halves = np.zeros(len(panels) * panel_rows), np.zeros(len(panels) * panel_rows)
+    codes, rho = np.zeros((panel_rows, panels.shape[1]), np.int32), 0.0
+    for panel in range(len(panels)):
+        for at in range(min(panel_rows, count - panel * panel_rows)):
+            row, code = panel * panel_rows + at, codes[at].view(np.int16)
+            scales[row], halves[row], error = _quantise(
+                rows.values[row], rows.weights[row], centre, code
+            )
+            halves[row] += rows.weights[row] == 0
+            rho = max(rho, error)
+        for step in range(panels.shape[1]):
+            for at in range(panel_rows):
+                panels[panel, step, at] = codes[at, step]
+    return Int16Codes(panels, scales, halves, rho * (1 + rho) + _ROUNDING)
+
+
+class VnniTile(NamedTuple):
     rows: int = 64
     lanes: int = 16
 
@@ -34,7 +129,7 @@ class Vnni(NamedTuple):
         return e.call("llvm.x86.avx512.vpdpwssd.512", sums.type, sums, left, right)
 
 
-class Avx2(NamedTuple):
+class Avx2Tile(NamedTuple):
     rows: int = 16
     lanes: int = 8
 
@@ -44,7 +139,7 @@ class Avx2(NamedTuple):
         return e.b.add(sums, e.call("llvm.x86.avx2.pmadd.wd", sums.type, *words))
 
 
-class Portable(NamedTuple):
+class PortableTile(NamedTuple):
     rows: int = 8
     lanes: int = 4
 
@@ -55,17 +150,19 @@ class Portable(NamedTuple):
         return e.b.add(sums, e.b.add(*(e.pick(products, range(odd, 8, 2)) for odd in (0, 1))))
 
 
-Tile = Vnni | Avx2 | Portable
+Int16Tile = VnniTile | Avx2Tile | PortableTile
 
 
-def chosen_tile() -> Tile:
-    """For the instructions that the neighbour search uses."""
+def chosen_tile() -> Int16Tile:
+    """The tile for the instructions that the neighbour search uses on this CPU."""
     name = chosen_kernel_name()
-    return Vnni() if name == "vnni" else Portable() if name == "blas" else Avx2()
+    if name == "vnni":
+        return VnniTile()
+    return PortableTile() if name == "blas" else Avx2Tile()
 
 
 def _products(
-    e: Emitter, tile: Tile, group: Value, panel: Value, steps: Value
+    e: Emitter, tile: Int16Tile, group: Value, panel: Value, steps: Value
 ) -> list[list[Value]]:
     b, integers = e.b, ir.VectorType(I32, tile.lanes)
     firsts = range(0, tile.rows, tile.lanes)

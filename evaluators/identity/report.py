@@ -1,15 +1,34 @@
-"""Each protocol's scores as a table and plots, for the terminal and for the page."""
+"""Each protocol's scores as a table and plots, for the terminal and for an --out folder."""
 
 import json
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 from evaluators.identity.embeddings import Scores
-from evaluators.report.figures import Line, Plot, styles
-from evaluators.report.page import Code, Folded, Part, Section
+from evaluators.report.figures import Line, Plot, Style, styles
+from evaluators.report.folder import check_ours, check_page
+from evaluators.report.page import Alert, Code, Folded, Part, Section, write_report
 from evaluators.report.tables import Cell, Estimate, Heading, Table
+from stream.runtime.atomic import claimed
+from stream.runtime.machine import project_version
+from stream.runtime.progress import log
+from stream.runtime.terminal import print_table
 
+FORMAT = 1
+SCORES = "scores.json"
+_PAGE_TITLES = {
+    "retrieval": "Retrieval of unseen identities",
+    "centres": "Nearest class centre",
+    "pairs": "Verification of pairs",
+    "distractors": "Identification among distractors",
+    "steps": "Unseen identities, step by step",
+}
 _TITLES = {"top1": "Top-1", "top5": "Top-5", "top10": "Top-10", "centre_top1": "Centre Top-1"}
 _COUNTS = ("queries", "skipped", "gallery", "junk", "centres")
 
@@ -69,12 +88,17 @@ def _estimate(point: Scores | None) -> Cell:
     return Estimate(point["mean"], None, point["deviation"]) if point else None
 
 
-def _step_line(result: Scores, curve: list[Scores], last: int, look: Any) -> Line:
-    flat = "reference, trained once" in result["marks"]
-    steps = [1, last] if flat else [point["step"] for point in curve]
-    means, deviations = np.array([[p["mean"], p["deviation"] or 0] for p in curve * (1 + flat)]).T
-    look = look._replace(dashes=(4, 2), marker="") if flat else look
-    return Line(result["method"], steps, means, look, means - deviations, means + deviations)
+def _banded(name: str, steps: list[int], points: list[Scores], style: Style) -> Line:
+    means = np.array([point["mean"] for point in points])
+    deviations = np.array([point["deviation"] or 0 for point in points])
+    return Line(name, steps, means, style, means - deviations, means + deviations)
+
+
+def _step_line(result: Scores, curve: list[Scores], last: int, style: Style) -> Line:
+    if "reference, trained once" in result["marks"]:
+        level = style._replace(dashes=(4, 2), marker="")
+        return _banded(result["method"], [1, last], [curve[0], curve[0]], level)
+    return _banded(result["method"], [point["step"] for point in curve], curve, style)
 
 
 def _columns(results: list[Scores]) -> list[tuple[str, str]]:
@@ -108,6 +132,7 @@ def _steps(scores: Scores) -> list[Part]:
 
 
 def step_details(scores: Scores, record: dict[str, Any]) -> list[Section]:
+    """The page's sections on every step, and on how the experiment was trained."""
     results, columns, rows = scores["results"], _columns(scores["results"]), []
     for result in results:
         points = {
@@ -128,7 +153,37 @@ def step_details(scores: Scores, record: dict[str, Any]) -> list[Section]:
     ]
 
 
-def parts_of(scores: Scores) -> list[Part]:
+def _parts(scores: Scores) -> list[Part]:
     """The main table first, and then a line on how to read it."""
     shown = {"pairs": _pairs, "distractors": _distractors, "steps": _steps}
     return shown.get(scores["protocol"], _ranked)(scores)
+
+
+def hand_over(
+    protocol: str, scores: Scores, out: Path | None, more: Sequence[Section] = (), *, as_json: bool
+) -> None:
+    """Print the scores, and save them in `out` with a page that also has the sections `more`."""
+    scores = {"format": FORMAT, "protocol": protocol, **scores}
+    parts = _parts(scores)
+    table, legend = parts[:2]
+    for warning in scores["warnings"]:
+        log.warning("%s", warning)
+    if as_json:
+        click.echo(json.dumps(scores))
+    else:
+        assert isinstance(table, Table)
+        print_table(*table.plain())
+        click.echo(legend)
+    if out:
+        command = shlex.join(["score-identities", *sys.argv[1:]])
+        sections = [
+            Section("", [*map(Alert, scores["warnings"]), *parts]),
+            *more,
+            Section("Scoring", [Code(f"{command}\n# replay-stream {project_version()}")]),
+        ]
+        content = json.dumps(scores, indent=1).encode() + b"\n"
+        with claimed(out, wait=True):
+            check_page(out)
+            check_ours(out / SCORES, FORMAT, "protocol", "score-identities")
+            page = write_report(out, _PAGE_TITLES[protocol], sections, {SCORES: content})
+        log.info("Report: %s", page)

@@ -9,6 +9,8 @@ from tests.browser import LAPTOP, PHONE, browser  # noqa: F401
 from tests.evaluators.identity import plain
 from tests.evaluators.identity.test_steps import ODD, write
 
+pytestmark = pytest.mark.slow
+
 
 def assert_readable(browser, page):  # noqa: F811
     for width in (PHONE, LAPTOP):
