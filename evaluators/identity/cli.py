@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from evaluators.identity.embeddings import AP_RULES, METRICS, Embeddings, RetrievalRules, comparison
-from evaluators.identity.files import ColumnFiles, column_from
-from evaluators.identity.guard import Guard, open_unseen
+from evaluators.identity.distances import check_no_metric, distances_in, open_distances
+from evaluators.identity.embeddings import AP_RULES, METRICS, RetrievalRules, comparison
+from evaluators.identity.files import ColumnFiles, column_from, open_sides
+from evaluators.identity.guard import Guard, check_strangers
 from evaluators.identity.pairs import USUAL_FARS, pairs_of, verification
-from evaluators.identity.report import hand_over, step_details
+from evaluators.identity.report import check_out, hand_over, step_details
 from stream.errors import InputError
-from stream.importers.identities import JUNK, identity_key
 from stream.importers.pairs import read_pairs
 from stream.runtime.machine import project_version
 from stream.runtime.terminal import reporting
@@ -75,8 +75,22 @@ def main() -> None:
     """
 
 
+def _in_place_of_file(context: click.Context, _option: object, text: str | None) -> str | None:
+    """The callback of --distances, with which FILE may be left out."""
+    if text is not None:
+        context.default_map = {"file": text}
+    return text
+
+
 @main.command()
 @_two_sets
+@click.option(
+    "--distances",
+    metavar="FILE",
+    is_eager=True,
+    callback=_in_place_of_file,
+    help="A query x gallery matrix, to rank by in place of embeddings.",
+)
 @_file("--cameras", "The cameras of FILE.")
 @_file("--gallery-cameras", "Those of GALLERY.")
 @_retrieval_options
@@ -94,6 +108,7 @@ def retrieval(
     gallery: str | None,
     labels: str | None,
     gallery_labels: str | None,
+    distances: str | None,
     cameras: str | None,
     gallery_cameras: str | None,
     ap: str,
@@ -109,17 +124,31 @@ def retrieval(
     """Top-1, CMC, mAP and mINP of queries in a gallery.
 
     FILE holds both, or only the queries of GALLERY. One set alone is scored against itself.
+
+    FILE may hold a query x gallery `distmat` in place of embeddings. With --distances, FILE gives
+    only the labels and cameras, and may be left out if the options name their files.
     """
     with reporting():
         how = comparison(metric, threads)
-        guard = Guard(trained=trained, separate_ids=separate_ids)
         columns = ColumnFiles(labels=labels, groups=cameras)
         gallery_columns = ColumnFiles(labels=gallery_labels, groups=gallery_cameras)
-        sides = open_unseen(file, gallery, guard, columns, gallery_columns)
-        from evaluators.identity.retrieval import retrieval
-
         rules = RetrievalRules(ap=ap, cameras=not no_cameras, unmatched=unmatched)
-        hand_over("retrieval", retrieval(*sides, how, rules), out, as_json=as_json)
+        check_out(out, "retrieval")
+        if distances is None and gallery is None:
+            distances = distances_in(file)
+        if distances is None:
+            matrix, sides = None, open_sides(file, gallery, columns, gallery_columns)
+        else:
+            check_no_metric(metric)
+            matrix, sides = open_distances(distances, file, gallery, columns, gallery_columns)
+        Guard(trained=trained, separate_ids=separate_ids).check(sides)
+        from evaluators.identity.retrieval import matrix_retrieval, retrieval
+
+        if matrix is None:
+            scores = retrieval(sides.query, sides.gallery, how, rules)
+        else:
+            scores = matrix_retrieval(sides.query, sides.gallery, matrix, rules)
+        hand_over("retrieval", scores, out, as_json=as_json)
 
 
 @main.command()
@@ -145,12 +174,13 @@ def centres(
     """
     with reporting():
         how = comparison(metric, threads)
-        guard = Guard(trained=trained, separate_ids=separate_ids)
         columns = ColumnFiles(labels=labels), ColumnFiles(labels=gallery_labels)
-        sides = open_unseen(file, gallery, guard, *columns)
+        check_out(out, "centres")
+        sides = open_sides(file, gallery, *columns)
+        Guard(trained=trained, separate_ids=separate_ids).check(sides)
         from evaluators.identity.centres import centres
 
-        hand_over("centres", centres(*sides, how), out, as_json=as_json)
+        hand_over("centres", centres(sides.query, sides.gallery, how), out, as_json=as_json)
 
 
 @main.command()
@@ -186,28 +216,15 @@ def pairs(
     with reporting():
         if listing and same:
             raise InputError("Pass --pairs or --same, not both.")
+        check_out(out, "pairs")
         listed = read_pairs(listing) if listing else []
         people = [photo.name for pair in listed for photo in (pair.first, pair.second)]
-        guard = Guard(trained=trained, separate_ids=separate_ids)
-        columns = ColumnFiles(ids=ids, same=same)
-        embeddings, gallery = open_unseen(file, None, guard, columns, people=people)
-        if gallery:
+        sides = open_sides(file, None, ColumnFiles(ids=ids, same=same))
+        Guard(trained=trained, separate_ids=separate_ids).check(sides, people)
+        if sides.gallery:
             raise InputError(f"{file} holds a query and a gallery. Name one, as PATH:NAME.")
-        scores = verification(embeddings, pairs_of(embeddings, listing), far)
+        scores = verification(sides.query, pairs_of(sides.query, listing), far)
         hand_over("pairs", scores, out, as_json=as_json)
-
-
-def _check_strangers(probes: Embeddings, gallery: Embeddings) -> None:
-    """A file's own gallery serves as distractors only if it holds none of the probes' people."""
-    if probes.labels is None or gallery.labels is None:
-        return
-    ours = set(map(identity_key, set(probes.labels.tolist())))
-    theirs = set(map(identity_key, set(gallery.labels.tolist())))
-    if shared := sorted((ours & theirs) - {str(JUNK)}):
-        raise InputError(
-            f"'{shared[0]}' is both a probe and in {gallery.name}, so those rows are no "
-            "distractors. Use score-identities retrieval, or give them the label -1."
-        )
 
 
 @main.command()
@@ -236,15 +253,16 @@ def distractors(
     """
     with reporting():
         how = comparison(metric, threads)
-        guard = Guard(trained=trained, separate_ids=separate_ids)
-        query, gallery = open_unseen(probes, others, guard, ColumnFiles(labels=labels))
-        if gallery is None:
+        check_out(out, "distractors")
+        sides = open_sides(probes, others, ColumnFiles(labels=labels))
+        Guard(trained=trained, separate_ids=separate_ids).check(sides)
+        if sides.gallery is None:
             raise InputError(f"{probes} holds no distractors. Name their file after it.")
         if others is None:
-            _check_strangers(query, gallery)
+            check_strangers(sides.query, sides.gallery)
         from evaluators.identity.distractors import distractors
 
-        scores = distractors(query, gallery, how, rank)
+        scores = distractors(sides.query, sides.gallery, how, rank)
         hand_over("distractors", scores, out, as_json=as_json)
 
 
@@ -281,6 +299,7 @@ def steps(
         from evaluators.identity.steps import StepOptions, open_experiment, score_experiment
 
         files, out = open_experiment(experiment), out or experiment / "report"
+        check_out(out, "steps", set(files.sets()))
         options = StepOptions(
             how=comparison(metric, threads),
             rules=RetrievalRules(ap=ap, cameras=not no_cameras),

@@ -1,9 +1,10 @@
 """Each protocol's scores as a table and plots, for the terminal and for an --out folder."""
 
 import json
+import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import click
 import numpy as np
 
 from evaluators.identity.embeddings import Scores
-from evaluators.report.figures import Line, Plot, Style, styles
-from evaluators.report.folder import check_ours, check_page
+from evaluators.report.figures import REFERENCE, Line, Plot, Style, styles
+from evaluators.report.folder import check_folder, check_ours, check_page
 from evaluators.report.page import Alert, Code, Folded, Part, Section, write_report
 from evaluators.report.tables import Cell, Estimate, Heading, Table
+from stream.errors import InputError
+from stream.importers.experiment import UNTRAINED
 from stream.runtime.atomic import claimed
 from stream.runtime.machine import project_version
 from stream.runtime.progress import log
@@ -30,6 +33,8 @@ _PAGE_TITLES = {
     "steps": "Unseen identities, step by step",
 }
 _TITLES = {"top1": "Top-1", "top5": "Top-5", "top10": "Top-10", "centre_top1": "Centre Top-1"}
+_FIGURES = {"retrieval": "cmc", "centres": "cmc", "pairs": "roc", "distractors": "distractors|cmc"}
+_STEP_SCORES = r"top1|mAP|centre_top1|accuracy|TAR@0\.001"  # `steps` plots these for each set.
 _COUNTS = ("queries", "skipped", "gallery", "junk", "centres")
 
 
@@ -106,6 +111,12 @@ def _columns(results: list[Scores]) -> list[tuple[str, str]]:
     return list(dict.fromkeys(found))
 
 
+def _untrained(scores: Scores, name: str, key: str) -> Scores | None:
+    """One score of the set `name` before any training, if the experiment has it."""
+    levels: dict[str, dict[str, Scores]] = scores.get("untrained", {}).get("scores", {})
+    return levels.get(name, {}).get(key)
+
+
 def _steps(scores: Scores) -> list[Part]:
     results, columns = scores["results"], _columns(scores["results"])
     header: list[Heading] = ["Method", *((name, _title(key)) for name, key in columns)]
@@ -117,6 +128,10 @@ def _steps(scores: Scores) -> list[Part]:
         ]
         for result in results
     ]
+    if "untrained" in scores:
+        levels = [_estimate(_untrained(scores, *column)) for column in columns]
+        seeds = len(scores["untrained"]["seeds"])
+        rows.append([UNTRAINED, *levels, 0, seeds, "the backbone before any training"])
     looks, last = styles(r["method"] for r in results), max(r["steps"] for r in results)
     parts: list[Part] = [
         Table("final", [*header, "Steps", "Seeds", "Note"], rows, digits=2),
@@ -126,6 +141,8 @@ def _steps(scores: Scores) -> list[Part]:
     for name, key in columns:
         curves = [(result, result["curves"].get(name, {}).get(key)) for result in results]
         lines = [_step_line(r, curve, last, looks[r["method"]]) for r, curve in curves if curve]
+        if level := _untrained(scores, name, key):
+            lines.append(_banded(UNTRAINED, [0, last], [level, level], REFERENCE))
         caption = f"{_title(key)} on {name}, with a band of one deviation."
         parts.append(Plot(f"{name}-{key}", "Step", f"{_title(key)} (%)", lines, caption=caption))
     return parts
@@ -144,6 +161,8 @@ def step_details(scores: Scores, record: dict[str, Any]) -> list[Section]:
         for step in sorted({step for *_, step in points}):
             cells = (_estimate(points.get((*column, step))) for column in columns)
             rows.append([result["method"], step, *cells])
+    if "untrained" in scores:
+        rows.append([UNTRAINED, 0, *(_estimate(_untrained(scores, *column)) for column in columns)])
     header: list[Heading] = ["Method", "Step", *((name, _title(key)) for name, key in columns)]
     made = [part for key in ("recipe", "methods") if isinstance(part := record.get(key), dict)]
     lines = [f"{name}: {json.dumps(value)}" for part in made for name, value in part.items()]
@@ -157,6 +176,29 @@ def _parts(scores: Scores) -> list[Part]:
     """The main table first, and then a line on how to read it."""
     shown = {"pairs": _pairs, "distractors": _distractors, "steps": _steps}
     return shown.get(scores["protocol"], _ranked)(scores)
+
+
+def _check_page_and_scores(out: Path) -> None:
+    check_page(out, identities=True)
+    check_ours(out / SCORES, FORMAT, "protocol", "score-identities")
+
+
+def check_out(out: Path | None, protocol: str, sets: Iterable[str] = ()) -> None:
+    """Before any work: raise if saving in `out` could replace one of the user's files.
+
+    `sets` are the names of an experiment's sets, after which `steps` names its figures.
+    """
+    if out is None:
+        return
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file, not a folder. Choose another name.")
+    _check_page_and_scores(out)
+    if protocol == "steps":
+        figures, tables = f"({'|'.join(map(re.escape, sets))})-({_STEP_SCORES})", "final|steps"
+    else:
+        figures, tables = _FIGURES[protocol], "scores"
+    names = rf"figures/({figures})\.(pdf|png)|tables/({tables})\.(csv|md|tex)"
+    check_folder(out, re.compile(names))
 
 
 def hand_over(
@@ -183,7 +225,6 @@ def hand_over(
         ]
         content = json.dumps(scores, indent=1).encode() + b"\n"
         with claimed(out, wait=True):
-            check_page(out)
-            check_ours(out / SCORES, FORMAT, "protocol", "score-identities")
+            _check_page_and_scores(out)  # Again, now that no other command can write there.
             page = write_report(out, _PAGE_TITLES[protocol], sections, {SCORES: content})
         log.info("Report: %s", page)

@@ -12,12 +12,12 @@ import numpy as np
 
 from evaluators.identity.centres import centres
 from evaluators.identity.distractors import distractors
-from evaluators.identity.embeddings import Comparison, Embeddings, RetrievalRules, Scores
-from evaluators.identity.files import TRAINED, open_sets, query_and_gallery
+from evaluators.identity.embeddings import Comparison, RetrievalRules, Scores
+from evaluators.identity.files import Sides, open_sides
 from evaluators.identity.pairs import has_pairs, pairs_of, verification
 from evaluators.identity.retrieval import retrieval
 from stream.errors import InputError
-from stream.importers.experiment import RECORD, read_record
+from stream.importers.experiment import RECORD, UNTRAINED, read_record
 from stream.importers.identities import check_unseen, is_junk
 from stream.runtime.progress import Task, progress
 
@@ -52,12 +52,14 @@ class ExperimentFiles:
 
     record: dict[str, Any]
     methods: list[FinishedRuns]
+    untrained: dict[int, SetPaths]  # By seed.
     warnings: list[str]
 
     def sets(self) -> list[str]:
         """The name of each set, once for every time that it was embedded."""
         steps = (steps for runs in self.methods for steps in runs.seeds.values())
-        return [name for own in steps for sets in own.values() for name in sets]
+        folders = [*(sets for own in steps for sets in own.values()), *self.untrained.values()]
+        return [name for sets in folders for name in sets]
 
 
 def _numbered(folder: Path, word: str) -> dict[int, Path]:
@@ -85,13 +87,27 @@ def _begun_runs(folder: Path) -> dict[str, dict[int, StepPaths]]:
             steps = _numbered(home, "step")
             if 0 in steps:
                 raise InputError(f"{steps[0]}: steps count from 1. Rename the folders.")
-            found[method.name][seed] = {n: own for n, p in steps.items() if (own := _sets(p))}
+            if steps or method.name != UNTRAINED:
+                found[method.name][seed] = {n: own for n, p in steps.items() if (own := _sets(p))}
     if not any(steps for seeds in found.values() for steps in seeds.values()):
         raise InputError(
             f"{folder} holds no embeddings like METHOD/seed-0/step-01/NAME.npz. Name a folder "
             "that train-continual wrote with --eval, or one laid out the same way."
         )
     return found
+
+
+def _untrained(folder: Path, methods: list[FinishedRuns]) -> dict[int, SetPaths]:
+    """The sets that were embedded before any training, of those that a method has too."""
+    if not (folder / UNTRAINED).is_dir():
+        return {}
+    finals = (steps[runs.last_step] for runs in methods for steps in runs.seeds.values())
+    names = {name for sets in finals for name in sets}
+    seeds = {
+        seed: {name: path for name, path in _sets(home).items() if name in names}
+        for seed, home in _numbered(folder / UNTRAINED, "seed").items()
+    }
+    return {seed: sets for seed, sets in seeds.items() if sets}
 
 
 def open_experiment(folder: Path) -> ExperimentFiles:
@@ -117,7 +133,7 @@ def open_experiment(folder: Path) -> ExperimentFiles:
             methods.append(FinishedRuns(method, last, done))
     if not methods:
         raise InputError(f"{warnings[0]} No run in {folder} has: let the training finish.")
-    return ExperimentFiles(record, methods, warnings)
+    return ExperimentFiles(record, methods, _untrained(folder, methods), warnings)
 
 
 class _SetScorer:
@@ -130,11 +146,9 @@ class _SetScorer:
         self._first_seen: dict[str, tuple[Path, bytes]] = {}
         self.warnings: dict[tuple[str, str], str] = {}  # The first of each kind for a set.
 
-    def _check(
-        self, name: str, path: Path, sets: dict[str, Embeddings], sides: list[Embeddings]
-    ) -> None:
-        labels = [side.labels.tolist() for side in sides if side.labels is not None]
-        content = [len(side) for side in sides], [sorted(map(str, own)) for own in labels]
+    def _check(self, name: str, path: Path, sides: Sides) -> None:
+        labels = [side.labels.tolist() for side in sides.sets if side.labels is not None]
+        content = [len(side) for side in sides.sets], [sorted(map(str, own)) for own in labels]
         digest = hashlib.sha256(repr(content).encode()).digest()
         first_path, first_digest = self._first_seen.setdefault(name, (path, digest))
         if first_digest != digest:
@@ -142,9 +156,7 @@ class _SetScorer:
                 f"{path} and {first_path} hold different rows or labels, so their scores cannot be "
                 "compared. Embed the same images in both."
             )
-        own = [
-            sets[n].identities.tolist() for n in TRAINED if n in sets and sets[n] is not sides[0]
-        ]
+        own = [column.tolist() for column in sides.trained]
         if self._trained is None and not own:
             self.warnings["", "unchecked"] = (
                 "Nothing says which identities were trained on, so it is not checked that these "
@@ -155,9 +167,9 @@ class _SetScorer:
             check_unseen(trained, set().union(*labels), str(path), f"--separate-ids {name}")
 
     def __call__(self, name: str, path: Path) -> dict[str, float]:
-        sets = open_sets(str(path))
-        query, gallery = query_and_gallery(sets)
-        self._check(name, path, sets, [query] if gallery is None else [query, gallery])
+        sides = open_sides(str(path))
+        self._check(name, path, sides)
+        query, gallery = sides.query, sides.gallery
         others = set(gallery.labels.tolist()) if gallery and gallery.labels is not None else set()
         if has_pairs(query):
             scores = verification(query, pairs_of(query, None), [0.001])
@@ -223,14 +235,32 @@ def _result(runs: FinishedRuns, record: dict[str, Any], scorer: _SetScorer) -> S
     }
 
 
+def _unbeaten(results: list[Scores], untrained: dict[str, Scores]) -> list[str]:
+    """A warning for each set on which no method ends above the untrained backbone."""
+    warnings = []
+    for name, levels in untrained.items():
+        finals = [result["final"].get(name, {}) for result in results]
+        cases = []
+        for score, level in levels.items():
+            means = [final[score]["mean"] for final in finals if score in final]
+            if means and max(means) <= level["mean"]:
+                cases.append(f"{score} {level['mean']:.2f} against at most {max(means):.2f}")
+        if cases:
+            warnings.append(
+                f"No method beats the untrained backbone on '{name}': {'; '.join(cases)}. "
+                "Training did not help there."
+            )
+    return warnings
+
+
 def score_experiment(experiment: ExperimentFiles, options: StepOptions) -> Scores:
-    """Each method's curves over the steps, as means and deviations over its seeds."""
+    """Each method's curves over the steps, and the level before any training, over their seeds."""
     with progress("Scoring", len(experiment.sets())) as task:
         scorer = _SetScorer(options, experiment.record, task)
         results = [_result(runs, experiment.record, scorer) for runs in experiment.methods]
-    return {
-        "results": results,
-        "metric": options.how.metric,
-        "ap": options.rules.ap,
-        "warnings": [*experiment.warnings, *scorer.warnings.values()],
-    }
+        untrained = _over_seeds(experiment.untrained, scorer)
+    scores: Scores = {"results": results}
+    if untrained:
+        scores["untrained"] = {"seeds": list(experiment.untrained), "scores": untrained}
+    warnings = [*experiment.warnings, *_unbeaten(results, untrained), *scorer.warnings.values()]
+    return scores | {"metric": options.how.metric, "ap": options.rules.ap, "warnings": warnings}

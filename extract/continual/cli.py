@@ -50,6 +50,12 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
     help="This set and SOURCE use the same numbers for different identities.",
 )
 @click.option(
+    "--unseen-share",
+    metavar="SHARE",
+    type=float,
+    help="Hold this share of SOURCE's identities out of training, as the set 'unseen'.",
+)
+@click.option(
     "--method",
     "methods",
     metavar="SPEC",

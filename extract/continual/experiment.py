@@ -29,7 +29,14 @@ from extract.continual.options import (
 )
 from extract.continual.readers import Decoder
 from extract.continual.runs import ExperimentRuns
-from extract.continual.sets import IdentitySet, is_stored, open_evals, open_set, training_split
+from extract.continual.sets import (
+    IdentitySet,
+    hold_out,
+    is_stored,
+    open_evals,
+    open_set,
+    training_split,
+)
 from extract.continual.steps import Steps, listed_steps, seeded_steps
 from extract.network.devices import devices_named, memory_reported
 from extract.settings import changes, flag
@@ -65,7 +72,9 @@ def _steps(options: TrainingOptions, identities: NDArray[Any]) -> tuple[list[Ste
     """Each seed's steps, and what tells this way of dividing them from another."""
     count = options.steps or USUAL_STEPS
     usual = options.source / f"split_{count}_step.txt"
-    path = options.split or (usual if usual.is_file() else None)
+    path = options.split
+    if path is None and options.unseen_share is None and usual.is_file():
+        path = usual
     if path is None:
         return [seeded_steps(identities, count, seed) for seed in range(options.seeds)], "seeded"
     steps = listed_steps(identities, path)
@@ -102,8 +111,12 @@ def _update_record(folder: Path, now: dict[str, Any]) -> None:
     now = json.loads(json.dumps({"format": FORMAT} | now))
     with locked(folder, wait=True):
         before = read_record(folder)
-        if "recipe" not in before and any(folder.glob("[!.]*")):
-            raise InputError(f"{folder} holds other files. Choose a new or an empty folder.")
+        if "recipe" not in before and (others := sorted(folder.glob("[!.]*"))):
+            raise InputError(
+                f"{folder} holds other files, such as {others[0]}. Choose a new or an empty folder."
+            )
+        if "data" in before:  # Version 0.1.0 had no such option, and held nothing out.
+            before["data"] = {"--unseen-share": None} | before["data"]
         for part, described in _CHANGED.items():
             earlier = before.get(part, {})
             if changed := [name for name in changes(earlier, now[part]) if name in earlier]:
@@ -147,10 +160,13 @@ def run_experiment(options: TrainingOptions) -> None:
         decoder = Decoder(recipe, pool, usable_memory() // 4)
         places = options.images.get(TRAIN), options.landmarks.get(TRAIN)
         source = open_set(options.source, decoder, *places, trained=True)
+        unseen = None
+        if options.unseen_share is not None:
+            source, unseen = hold_out(source, options.unseen_share)
         training = training_split(source)
         names, identities = coded(training.columns["labels"])
         steps, division = _steps(options, names)
-        evals, fingerprints = open_evals(options, source, decoder)
+        evals, fingerprints = open_evals(options, source, unseen, decoder)
         for split in (training, *(split for own in evals.values() for split in own.values())):
             split.reader.read(np.arange(0, len(split), -(-len(split) // 16)))  # Fail now, if ever.
         backbone = _backbone(recipe, source)
@@ -162,19 +178,30 @@ def run_experiment(options: TrainingOptions) -> None:
             "separate_ids": list(options.separate_ids),
             "recipe": _recorded(recipe, backbone, source),
             "methods": {method.name: method.record for method in methods},
-            "data": {"source": source.fingerprint, "--steps": len(steps[0]), "--split": division},
+            "data": {
+                "source": source.fingerprint,
+                "--steps": len(steps[0]),
+                "--split": division,
+                "--unseen-share": options.unseen_share,
+            },
             "evals": fingerprints,
             "trained": names[np.sort(np.concatenate(steps[0]))].tolist(),
         }
-        _update_record(options.out, record)
-
-        sizes = f"{len(training):,} rows of {len(names):,} identities"
-        log.info("Training on %s: %s.", device, sizes)
         has_spare_core = options.threads > 1 or device != "cpu"
         trainer = Trainer(recipe, backbone, device, background if has_spare_core else None)
         labels = identities.astype(np.int64)
         runs = ExperimentRuns(options.out, trainer, training.reader, labels, evals, methods)
-        every_run = [(method, seed) for method in methods for seed in range(options.seeds)]
         number, parts = options.part
-        for method, seed in every_run[number - 1 :: parts]:
+        every_run = [(method, seed) for method in methods for seed in range(options.seeds)]
+        share = every_run[number - 1 :: parts]
+        for method, seed in share:
+            runs.check_files(method, seed, len(steps[seed]))
+        _update_record(options.out, record)
+
+        sizes = f"{len(training):,} rows of {len(names):,} identities"
+        log.info("Training on %s: %s.", device, sizes)
+        for method, seed in share:
+            if method is methods[0]:  # So each seed falls to one part.
+                runs.embed_untrained(seed)
+        for method, seed in share:
             runs.run(method, seed, steps[seed])

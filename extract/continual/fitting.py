@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -123,7 +124,7 @@ class Trainer:
         if isinstance(loss_of, nn.Module):
             trained.append(loss_of)
         optimiser = self._optimiser(list(trained.to(self.device).train().parameters()))
-        first = _restored(saved, trained, optimiser, self.device) if saved.exists() else 0
+        first = _restored(saved, trained, optimiser) if saved.exists() else 0
         count = min(-(-len(rows) // recipe.batch), len(rows) // 2)  # Batch norm needs two rows.
         rate = recipe.lr if step.number == 1 else recipe.later_lr
         latest = time.monotonic()
@@ -189,14 +190,31 @@ def _save(path: Path, epochs: int, trained: nn.Module, optimiser: torch.optim.Op
         temporary.write_bytes(content.getbuffer())
 
 
-def _restored(path: Path, trained: nn.Module, optimiser: torch.optim.Optimizer, device: str) -> int:
+@contextmanager
+def _reading_checkpoint(path: Path) -> Iterator[None]:
     try:
-        state = torch.load(path, device, weights_only=True)
+        yield
+    except (NewerFormat, FileNotFoundError, torch.OutOfMemoryError):
+        raise
+    except Exception:  # torch raises many kinds.
+        raise InputError(
+            f"{path} is damaged, or is not from train-continual. Move it away, and run the command "
+            "again."
+        ) from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """The state that `_save` wrote. Any other file is refused."""
+    with _reading_checkpoint(path):
+        state = torch.load(path, "cpu", weights_only=True)
         check_format(path, state["format"], FORMAT)
+        return {key: state[key] for key in ("epochs", "weights", "optimiser")}
+
+
+def _restored(path: Path, trained: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+    """Load a checkpoint, and return how many epochs it has done."""
+    state = read_checkpoint(path)
+    with _reading_checkpoint(path):
         trained.load_state_dict(state["weights"])
         optimiser.load_state_dict(state["optimiser"])
         return int(state["epochs"])
-    except NewerFormat:
-        raise
-    except Exception:  # torch raises many kinds.
-        raise InputError(f"{path} is damaged. Remove it to begin its step again.") from None

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,25 @@ def backbone_for(recipe: Recipe, start: Path) -> TrainableBackbone:
     return TrainableBackbone(random, _output_width(random, recipe))
 
 
+@contextmanager
+def _reading_weights(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except NewerFormat:
+        raise
+    except (safetensors.SafetensorError, *DAMAGE):
+        raise InputError(
+            f"{path} is damaged, or is not from train-continual. Move its step's folder and the "
+            "later ones away to train them again."
+        ) from None
+
+
+def check_weights(path: Path) -> None:
+    """Raise unless the file's header is that of a step's weights."""
+    with _reading_weights(path), safetensors.safe_open(path, "pt") as file:
+        check_format(path, json.loads((file.metadata() or {})[_KEY])["format"], FORMAT)
+
+
 class Model(nn.Module):
     """`earlier` and `current` are the classifier's rows for earlier steps, and for this one."""
 
@@ -103,6 +123,11 @@ class Model(nn.Module):
         embeddings: Tensor = self.norm(self.projector(features.float()))
         return embeddings
 
+    def remove_neck(self) -> None:
+        """Make `embed` give the backbone's own features, and not a random projection of them."""
+        self.add_module("projector", nn.Identity())
+        self.add_module("norm", nn.Identity())
+
     def begin_step(self, identities: int) -> None:
         self.earlier = nn.Parameter(torch.cat([self.earlier, self.current]).detach())
         fresh = 0.01 * torch.randn(identities, self.earlier.shape[1])
@@ -117,16 +142,9 @@ class Model(nn.Module):
             temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
     def load(self, path: Path) -> None:
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                check_format(path, json.loads((file.metadata() or {})[_KEY])["format"], FORMAT)
+        check_weights(path)
+        with _reading_weights(path):
             tensors = safetensors.torch.load_file(path)
             for name in ("earlier", "current"):
                 setattr(self, name, nn.Parameter(tensors[name].to(self.earlier.device, copy=True)))
             self.load_state_dict(tensors)
-        except NewerFormat:
-            raise
-        except (safetensors.SafetensorError, *DAMAGE):
-            raise InputError(
-                f"{path} is damaged. Remove its step's folder and the later ones to train again."
-            ) from None

@@ -10,6 +10,7 @@ from stream.errors import InputError, one_of, real_number, whole_number
 
 USUAL_STEPS, USUAL_SEEDS = 5, 5
 TRAIN = "train"  # Names SOURCE where the other sets go by their names.
+UNSEEN = "unseen"  # Names the identities that `unseen_share` holds out of SOURCE.
 OPTIMISERS = ("sgd", "adam")
 SCHEDULES = ("cosine", "constant")
 PRECISIONS = ("float32", "bfloat16")
@@ -27,6 +28,7 @@ class TrainingOptions:
     images: dict[str, Path]
     landmarks: dict[str, Path]
     separate_ids: Collection[str]
+    unseen_share: float | None
     methods: Sequence[str]
     steps: int | None
     split: Path | None

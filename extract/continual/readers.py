@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,7 +19,6 @@ from extract.sources.source import Location, Row
 from stream.errors import InputError
 from stream.runtime.progress import log
 from stream.store.features import RandomAccess
-from stream.store.model import Split
 
 Numbers = NDArray[np.int64]
 _TASK_ROWS = 16
@@ -27,6 +27,9 @@ _TASK_ROWS = 16
 class RowReader(Protocol):
     def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
         """The rows that could be read, and their pixels (n, h, w, 3) or features (n, width)."""
+
+    def subset(self, rows: Numbers, *, lenient: bool) -> "RowReader":
+        """A reader of these rows alone, numbered from 0. Only if `lenient` may it skip any."""
 
 
 @dataclass
@@ -58,8 +61,16 @@ class ImageReader:
     _failed: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._kept = self.decoder.reserve(len(self.rows))
         self._is_kept = np.zeros(len(self.rows), bool)
+
+    @cached_property
+    def _kept(self) -> NDArray[np.uint8] | None:
+        """Reserved at the first read, so that a split which is never read takes no room."""
+        return self.decoder.reserve(len(self.rows))
+
+    def subset(self, rows: Numbers, *, lenient: bool) -> "ImageReader":
+        chosen = [self.rows[row] for row in rows]
+        return ImageReader(self.root, chosen, self.landmarks, self.decoder, lenient=lenient)
 
     def _pixels(self, row: Row) -> NDArray[np.uint8]:
         recipe = self.decoder.recipe
@@ -103,12 +114,21 @@ class ImageReader:
         return rows[good], pixels[good]
 
 
+@dataclass(frozen=True)
 class FeatureReader:
-    def __init__(self, split: Split) -> None:
-        self._features = RandomAccess(split.features)
+    """Reads a stored split. `places` are its rows' numbers there, if it has only some of them."""
+
+    features: RandomAccess
+    places: Numbers | None = None
+
+    def _stored_rows(self, rows: Numbers) -> Numbers:
+        return rows if self.places is None else self.places[rows]
+
+    def subset(self, rows: Numbers, *, lenient: bool) -> "FeatureReader":
+        return FeatureReader(self.features, self._stored_rows(rows))
 
     def read(self, rows: Numbers) -> tuple[Numbers, NDArray[Any]]:
-        return rows, self._features[rows].astype(np.float32)
+        return rows, self.features[self._stored_rows(rows)].astype(np.float32)
 
 
 def read_ahead(

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from extract.continual.options import TRAIN, USUAL_SEEDS, TrainingOptions
-from stream.errors import InputError, checked_part, one_of, whole_number
+from extract.continual.options import TRAIN, UNSEEN, USUAL_SEEDS, TrainingOptions
+from stream.errors import InputError, checked_part, one_of, real_number, whole_number
 from stream.runtime.extras import require
 from stream.runtime.machine import usable_threads
 
@@ -19,6 +19,18 @@ def _paths(given: Mapping[str, Place] | None, known: Collection[str]) -> dict[st
     return {one_of("set", name, known): Path(path).expanduser() for name, path in paths}
 
 
+def _check_unseen_share(share: float, names: Collection[str], split: Place | None) -> None:
+    if not 0 < real_number("unseen_share", share, 0) < 1:
+        raise InputError(f"--unseen-share must be above 0 and below 1, such as 0.2, not {share}.")
+    if UNSEEN in names:
+        raise InputError(f"--unseen-share makes the set '{UNSEEN}'. Give your --eval another name.")
+    if split is not None:
+        raise InputError(
+            "--split lists the identities to train on, so none can be drawn from them. Leave out "
+            "--split or --unseen-share."
+        )
+
+
 def train_continual(
     source: Place,
     out: Place,
@@ -28,6 +40,7 @@ def train_continual(
     images: Mapping[str, Place] | None = None,
     landmarks: Mapping[str, Place] | None = None,
     separate_ids: Collection[str] = (),
+    unseen_share: float | None = None,
     methods: Sequence[str] = (),
     steps: int | None = None,
     split: Place | None = None,
@@ -51,6 +64,8 @@ def train_continual(
             )
     for name in separate_ids:
         one_of("set", name, names or ["test"])
+    if unseen_share is not None:
+        _check_unseen_share(unseen_share, names, split)
     sets = [TRAIN, *names, *(f"{name}.distractors" for name in distractors or {})]
     options = TrainingOptions(
         source=Path(source),
@@ -60,6 +75,7 @@ def train_continual(
         images=_paths(images, sets),
         landmarks=_paths(landmarks, sets),
         separate_ids=separate_ids,
+        unseen_share=None if unseen_share is None else float(unseen_share),
         methods=[methods] if isinstance(methods, str) else methods,
         steps=None if steps is None else whole_number("steps", steps, 1),
         split=None if split is None else Path(split),

@@ -1,24 +1,32 @@
-"""One method under one seed: each step's weights and embeddings, where they are not yet there."""
+"""An experiment's runs, each one method under one seed: its steps' weights and embeddings.
+
+What the folder already holds is not made again.
+"""
 
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from extract.continual.fitting import StepRows, Trainer
+from extract.continual.fitting import StepRows, Trainer, read_checkpoint
 from extract.continual.methods import Method
-from extract.continual.model import Model
+from extract.continual.model import Model, check_weights
 from extract.continual.own_code import blamed
 from extract.continual.readers import Numbers, RowReader
 from extract.continual.sets import SetSplit
 from extract.continual.steps import Steps
-from stream.importers.experiment import step_folder
+from stream.errors import InputError
+from stream.importers.experiment import step_folder, untrained_folder
 from stream.runtime.atomic import discard_partials, locked, replacing, sync
-from stream.runtime.progress import progress
+from stream.runtime.limits import MAX_DIM
+from stream.runtime.progress import log, progress
 from stream.store.checks import checked_features, rows_of
+from stream.store.manifest import MANIFEST
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows
 
@@ -36,6 +44,13 @@ def _link_or_copy(source: Path, target: Path) -> None:
     except OSError:  # This file system has no hard links.
         shutil.copyfile(source, target)
         sync(target)
+
+
+def _same_weights(first: Model, second: Model) -> bool:
+    pairs = zip(
+        first.backbone.state_dict().values(), second.backbone.state_dict().values(), strict=True
+    )
+    return all(torch.equal(ours, theirs) for ours, theirs in pairs)
 
 
 @dataclass(frozen=True)
@@ -66,8 +81,8 @@ class ExperimentRuns:
                     with replacing(folder / name, durable=False) as temporary:
                         _link_or_copy(other / name, temporary)
 
-    def _shards(self, model: Model, split: SetSplit, place: Path) -> Iterator[Batch]:
-        size = usual_shard_rows(self.trainer.recipe.dim, itemsize=4)
+    def _shards(self, model: Model, width: int, split: SetSplit, place: Path) -> Iterator[Batch]:
+        size = usual_shard_rows(width, itemsize=4)
         with progress(f"Embedding {place.name}", len(split)) as task:
             for first in range(0, len(split), size):
                 rows, pieces = np.arange(first, min(first + size, len(split))), []
@@ -77,10 +92,10 @@ class ExperimentRuns:
                 features = checked_features(np.concatenate(pieces), rows_of(str(place), first))
                 yield {"features": features} | {n: c[rows] for n, c in split.columns.items()}
 
-    def _embed(self, model: Model, name: str, folder: Path) -> None:
+    def _embed(self, model: Model, width: int, name: str, folder: Path) -> None:
         with replacing(folder / name, durable=False) as temporary, editing(temporary) as edit:
             for stored_as, split in self.evals[name].items():
-                shards = self._shards(model, split, folder / name)
+                shards = self._shards(model, width, split, folder / name)
                 edit.write(stored_as, shards, {"by": "train-continual"}, "create", name)
 
     def _step(self, method: Method, step: StepRows, folder: Path) -> None:
@@ -100,8 +115,50 @@ class ExperimentRuns:
                 self.trainer.fit(model, method.loss, step, folder / CHECKPOINT)
                 model.save(folder / WEIGHTS)
             for name in missing:
-                self._embed(model, name, folder)
+                self._embed(model, self.trainer.recipe.dim, name, folder)
         (folder / CHECKPOINT).unlink(missing_ok=True)
+
+    def check_files(self, method: Method, seed: int, steps: int) -> None:
+        """Before any work: raise if a file that this run would take for its own is another's."""
+        folders = [step_folder(self.folder, method.name, seed, n) for n in range(1, steps + 1)]
+        for folder in folders:
+            if (folder / WEIGHTS).exists():
+                check_weights(folder / WEIGHTS)
+            if (folder / CHECKPOINT).exists():
+                with suppress(FileNotFoundError):  # Another process has just finished that step.
+                    read_checkpoint(folder / CHECKPOINT)
+        for folder in (*folders, untrained_folder(self.folder, seed)):
+            for path in (folder / name for name in self.evals):
+                if path.exists() and not (path / MANIFEST).exists():
+                    raise InputError(
+                        f"{path} is not from train-continual. Move it, or rename the set."
+                    )
+
+    def embed_untrained(self, seed: int) -> None:
+        """Embed each set with the backbone alone, as this seed's runs begin with it.
+
+        A backbone that begins the same under every seed, as a pretrained one does, is embedded
+        under seed 0 only.
+        """
+        folder, backbone = untrained_folder(self.folder, seed), self.trainer.backbone
+        if all((folder / name).exists() for name in self.evals):
+            return
+        if backbone.width > MAX_DIM:
+            log.warning(
+                "The untrained backbone's features are too wide to store, and are left out."
+            )
+            return
+        with blamed(backbone.file):
+            model = self.trainer.new_model(seed)
+            if seed and _same_weights(model, self.trainer.new_model(0)):
+                return
+            model.remove_neck()
+            folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder, wait=True):
+                for name in self.evals:
+                    discard_partials(folder / name)
+                    if not (folder / name).exists():
+                        self._embed(model, backbone.width, name, folder)
 
     def run(self, method: Method, seed: int, steps: Steps) -> None:
         once = {"first-step": steps[:1], "joint": [np.sort(np.concatenate(steps))]}

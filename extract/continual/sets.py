@@ -2,7 +2,8 @@
 
 import random
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.continual.alignment import read_landmarks
-from extract.continual.options import TrainingOptions
-from extract.continual.readers import Decoder, FeatureReader, ImageReader, RowReader
+from extract.continual.options import UNSEEN, TrainingOptions
+from extract.continual.readers import Decoder, FeatureReader, ImageReader, Numbers, RowReader
 from extract.sources.folders import walk, zip_files
 from extract.sources.recognising import open_source
 from extract.sources.source import (
@@ -25,13 +26,15 @@ from extract.sources.source import (
     readable,
 )
 from stream.errors import InputError
-from stream.importers.identities import JUNK, check_unseen
+from stream.importers.identities import JUNK, check_unseen, identity_key, store_training
 from stream.runtime.progress import log
-from stream.store.columns import as_integer
+from stream.store.columns import as_integer, coded
+from stream.store.features import RandomAccess
 from stream.store.folder import open_store
 from stream.store.manifest import MANIFEST
 
 UNDIVIDED = "all"
+_UNSEEN_SEED = 1993
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class SetSplit:
     def __len__(self) -> int:
         return len(self.columns["labels"])
 
+    def subset(self, rows: Numbers, *, lenient: bool) -> "SetSplit":
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return SetSplit(self.reader.subset(rows, lenient=lenient), columns)
+
 
 @dataclass(frozen=True)
 class IdentitySet:
@@ -53,6 +60,7 @@ class IdentitySet:
     splits: dict[str, SetSplit]
     fingerprint: str
     width: int | None = None  # Of stored features.
+    fitted: Collection[object] = ()  # The labels that a store's own projector was fitted on.
 
 
 def is_stored(path: Path) -> bool:
@@ -63,10 +71,14 @@ def _stored(path: Path) -> IdentitySet:
     splits, texts, width = {}, [], 0
     for name, stored in open_store(path).splits.items():
         columns = {c: stored.column(c) for c in stored.columns if c not in ("times", "norms")}
-        splits[name], width = SetSplit(FeatureReader(stored), columns), stored.features.shape[1]
+        splits[name], width = (
+            SetSplit(FeatureReader(RandomAccess(stored.features)), columns),
+            stored.features.shape[1],
+        )
         ends = np.concatenate([stored.features[:8], stored.features[-8:]])
         texts += [name, ends.tobytes().hex(), *map(str, columns["labels"])]
-    return IdentitySet(path, splits, digest_of_texts(texts), width)
+    fitted = (splits[name].columns["labels"].tolist() for name in store_training(path).fitted)
+    return IdentitySet(path, splits, digest_of_texts(texts), width, set().union(*fitted))
 
 
 def _column(texts: list[str]) -> NDArray[Any]:
@@ -129,6 +141,37 @@ def training_split(found: IdentitySet) -> SetSplit:
     )
 
 
+def hold_out(source: IdentitySet, share: float) -> tuple[IdentitySet, SetSplit]:
+    """The source less a `share` of its training identities, and those identities' rows.
+
+    The draw has a seed of its own, so that every run is scored on the same set.
+    """
+    training = training_split(source)
+    labels, codes = coded(training.columns["labels"])
+    keys = [identity_key(label) for label in labels]  # Two spellings of one name go together.
+    people = sorted(set(keys) - {str(JUNK)})
+    count = round(share * len(people))
+    if not 2 <= count <= len(people) - 2:
+        raise InputError(
+            f"--unseen-share {share:g} holds out {count:,} of the {len(people):,} identities in "
+            f"{source.path}, but scoring and training each need two or more. Change the share."
+        )
+    order = np.random.RandomState(_UNSEEN_SEED).permutation(
+        len(people)
+    )  # Its stream never changes.
+    drawn = {people[at] for at in order[:count]}
+    is_unseen = np.array([key in drawn for key in keys])[codes]
+    if np.bincount(codes[is_unseen]).max() < 2:
+        raise InputError(
+            f"No held-out identity of {source.path} has two images, so nothing could match. Check "
+            "that it has a folder or label for each identity, or raise --unseen-share."
+        )
+    log.info("Holding out %s of %s identities as '%s'.", f"{count:,}", f"{len(people):,}", UNSEEN)
+    rest = training.subset(np.flatnonzero(~is_unseen), lenient=True)
+    splits = {name: rest if own is training else own for name, own in source.splits.items()}
+    return replace(source, splits=splits), training.subset(np.flatnonzero(is_unseen), lenient=False)
+
+
 def scored_splits(found: IdentitySet, *, held_out: bool) -> dict[str, SetSplit]:
     """The splits to embed, by the name to store. With `held_out`, never one that is trained on."""
     if "query" in found.splits and "gallery" in found.splits:
@@ -164,7 +207,7 @@ def _check_unseen(
     trained = training_split(source)
     labels = [label for split in splits.values() for label in set(split.columns["labels"].tolist())]
     if not separate:
-        known = trained.columns["labels"].tolist()
+        known = [*trained.columns["labels"].tolist(), *source.fitted]
         check_unseen(known, labels, f"'{name}'", f"--separate-ids {name}")
         return
     files = _files(trained)
@@ -177,9 +220,12 @@ def _check_unseen(
 
 
 def open_evals(
-    options: TrainingOptions, source: IdentitySet, decoder: Decoder
+    options: TrainingOptions, source: IdentitySet, unseen: SetSplit | None, decoder: Decoder
 ) -> tuple[dict[str, dict[str, SetSplit]], dict[str, str]]:
-    """Each set's splits, and its fingerprint. The source's own test splits serve by default."""
+    """Each set's splits, and its fingerprint. `unseen` is what was held out of `source`.
+
+    With no --eval, the source's own test splits are a set.
+    """
 
     def opened(name: str, path: Path, *, labelled: bool = True) -> IdentitySet:
         places = options.images.get(name), options.landmarks.get(name)
@@ -208,8 +254,13 @@ def open_evals(
     if not evals and (own := scored_splits(source, held_out=True)):
         log.info("No --eval was given, so the source's own %s become 'test'.", " and ".join(own))
         evals["test"], fingerprints["test"] = own, source.fingerprint
+    if unseen is not None:
+        evals[UNSEEN], fingerprints[UNSEEN] = {"test": unseen}, f"held out of {source.fingerprint}"
     if not evals:
-        log.warning("Only weights are saved. To score them, run again with --eval NAME=SOURCE.")
+        log.warning(
+            "Only weights are saved. To score them, run again with --eval NAME=SOURCE, or train "
+            "into another folder with --unseen-share 0.2."
+        )
     for name, splits in evals.items():
         _check_unseen(name, splits, source, separate=name in options.separate_ids)
     return evals, fingerprints

@@ -2,6 +2,7 @@
 
 experiment.json
 METHOD/seed-0/step-01/NAME     embeddings of the set NAME: a store, NAME.npz or NAME.mat
+untrained/seed-0/NAME          the same set before any training, if it was embedded
 """
 
 from pathlib import Path
@@ -13,6 +14,7 @@ from stream.runtime.limits import check_limit
 
 FORMAT = 1
 RECORD = "experiment.json"
+UNTRAINED = "untrained"
 _MAX_SEEDS = 1_000_000
 _KINDS = {"steps": int, "trained": list, "references": list, "separate_ids": list, "runs": dict}
 
@@ -20,6 +22,11 @@ _KINDS = {"steps": int, "trained": list, "references": list, "separate_ids": lis
 def step_folder(experiment: Path, method: str, seed: int, step: int) -> Path:
     """Where one step's files lie. Steps count from 1."""
     return experiment / method / f"seed-{seed}" / f"step-{step:02d}"
+
+
+def untrained_folder(experiment: Path, seed: int) -> Path:
+    """Where the sets lie as the backbone embeds them before any training."""
+    return experiment / UNTRAINED / f"seed-{seed}"
 
 
 def read_record(experiment: Path) -> dict[str, Any]:

@@ -2,11 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from stream.errors import InputError
+from stream.store.manifest import MANIFEST, read_manifest
 
 JUNK = -1
+TRAINING_SPLITS = ("pretrain", "train")
+_EXTRACTOR = "extract-features"
 
 
 def identity_key(label: object) -> str:
@@ -34,3 +40,38 @@ def check_unseen(trained: Iterable[object], tested: Iterable[object], name: str,
             "be on unseen identities: remove these from one side. If the two sets only number "
             f"their identities separately, pass {flag}."
         )
+
+
+@dataclass(frozen=True)
+class StoreTraining:
+    """What a store's manifest says of the training behind its features."""
+
+    fitted: tuple[str, ...] = ()  # The splits that its projector was fitted on.
+    presumed: tuple[str, ...] = ()  # Imported training splits, of which only the name tells.
+    fitted_elsewhere: bool = False  # It took its projector from a file.
+
+
+def _projector_settings(origins: Iterable[Any]) -> Iterator[object]:
+    """The --projector of each extraction that a split's rows have been through."""
+    for origin in origins:
+        if isinstance(origin, dict) and origin.get("by") == _EXTRACTOR:
+            if isinstance(origin.get("settings"), dict):
+                yield origin["settings"].get("projector")
+            if isinstance(origin.get("earlier"), list):
+                yield from _projector_settings(origin["earlier"])
+
+
+def store_training(folder: Path) -> StoreTraining:
+    """Read it from the manifest. A folder of .npy files has none, and counts as imported."""
+    if not (folder / MANIFEST).is_file():
+        return StoreTraining(presumed=TRAINING_SPLITS)
+    fitted, presumed, elsewhere = [], [], False
+    for name, split in read_manifest(folder).splits.items():
+        projectors = list(_projector_settings(split.origins))
+        makers = [origin.get("by") for origin in split.origins]
+        if name == "pretrain" and "train" in projectors:
+            fitted.append(name)
+        elif name in TRAINING_SPLITS and makers != [_EXTRACTOR]:
+            presumed.append(name)
+        elsewhere |= any(projector not in ("train", "none") for projector in projectors)
+    return StoreTraining(tuple(fitted), tuple(presumed), fitted_elsewhere=elsewhere)

@@ -27,8 +27,12 @@ def distances(row, rows, metric):
 
 def retrieval(arrays, metric="euclidean", ap="plain", tie=lambda is_match: 0):
     found, labels = [], arrays["gallery_label"]
-    for q, (row, label) in enumerate(zip(arrays["query_f"], arrays["query_label"], strict=True)):
-        far, kept = distances(row, arrays["gallery_f"], metric), labels != -1
+    for q, label in enumerate(arrays["query_label"]):
+        if "distmat" in arrays:
+            far = arrays["distmat"][q]
+        else:
+            far = distances(arrays["query_f"][q], arrays["gallery_f"], metric)
+        kept = labels != -1
         if "query_cam" in arrays:
             kept &= (labels != label) | (arrays["gallery_cam"] != arrays["query_cam"][q])
         order = sorted(np.flatnonzero(kept), key=lambda g: (far[g], tie(labels[g] == label)))
@@ -40,7 +44,7 @@ def retrieval(arrays, metric="euclidean", ap="plain", tie=lambda is_match: 0):
             found.append([*tops, np.mean(terms), len(ranks) / ranks[-1]])
     names = "top1", "top5", "top10", "mAP", "mINP"
     scores = dict(zip(names, 100 * np.mean(found, 0), strict=True))
-    return scores | {"queries": len(found), "skipped": len(arrays["query_f"]) - len(found)}
+    return scores | {"queries": len(found), "skipped": len(arrays["query_label"]) - len(found)}
 
 
 def centre_top1(probes, labels, gallery, gallery_labels, own_rows, metric):

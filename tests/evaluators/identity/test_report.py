@@ -7,7 +7,7 @@ import pytest
 
 from tests.browser import LAPTOP, PHONE, browser  # noqa: F401
 from tests.evaluators.identity import plain
-from tests.evaluators.identity.test_steps import ODD, write
+from tests.evaluators.identity.test_steps import ODD, write, write_untrained
 
 pytestmark = pytest.mark.slow
 
@@ -22,16 +22,17 @@ def test_steps(score, browser):  # noqa: F811
     write(ODD, 2, 4, steps=4, references=["joint"], runs=dict.fromkeys(methods, 2))
     write("joint", 2, 1)
     write(methods[2], 2, 4)
+    write_untrained(2, 1)
     results = score.json("steps", "x")["results"]
     assert_readable(browser, "x/report/report.html")
-    assert browser.texts("#final tbody td:first-child") == methods
-    assert browser.texts("#plot-people-mAP li") == methods
-    assert browser.texts("#final tbody td:nth-child(3)") == [
+    assert browser.texts("#final tbody td:first-child") == [*methods, "untrained"]
+    assert browser.texts("#plot-people-mAP li") == [*methods, "untrained"]
+    assert browser.texts("#final tbody td:nth-child(3)")[:3] == [
         "{mean:.2f} ± {deviation:.2f}".format(**r["final"]["people"]["mAP"]) for r in results
     ]
     assert "reference, trained once" in browser.texts("#final tbody td:last-child")[1]
-    assert len(browser.texts("#steps tbody tr")) == 4 + 1 + 4
-    assert "not checked" in browser.texts(".alert")[0]
+    assert len(browser.texts("#steps tbody tr")) == 4 + 1 + 4 + 1
+    assert "not checked" in " ".join(browser.texts(".alert"))
 
 
 @pytest.mark.parametrize(("protocol", "plot"), [("pairs", "roc"), ("distractors", "distractors")])

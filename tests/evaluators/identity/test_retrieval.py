@@ -92,7 +92,7 @@ def test_equal_to_torchreid(people, metric, expected):
 
 
 def test_known_answers():
-    assert doctest.testmod(public) == (0, 2)
+    assert doctest.testmod(public) == (0, 3)
     one = {"query_f": [[0]], "query_label": [0], "gallery_f": [[1], [2], [3]]}
     assert score_retrieval(**one, gallery_label=[1, 0, 1], ap="trapezoid")["mAP"] == 25
     assert score_retrieval(**one, gallery_label=[-1, 0, 1])["mAP"] == 100
@@ -201,9 +201,28 @@ def test_table_and_files(score, tmp_path):
         "retrieval", "x.npz"
     )
     assert (tmp_path / "out/figures/cmc.pdf").read_bytes().startswith(b"%PDF")
-    (page := tmp_path / "out/report.html").write_text("mine")
-    assert "not from replay-stream" in score.run("retrieval", "x.npz", "--out=out").stderr
-    assert page.read_text() == "mine"
+    (tmp_path / "out/figures/roc.pdf").write_text("mine")
+    score("centres", "x.npz", "--out=out")
+    assert (tmp_path / "out/figures/roc.pdf").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name"),
+    [
+        ("retrieval", "figures/cmc.pdf"),
+        ("retrieval", "report.html"),
+        ("centres", "tables/scores.tex"),
+        ("centres", "scores.json"),
+        ("pairs", "figures/roc.png"),
+        ("distractors", "figures/distractors.png"),
+    ],
+)
+def test_a_users_file_in_the_way_is_named_before_any_input_is_read(score, tmp_path, protocol, name):
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert f"out/{name} is not from" in score.error(protocol, "absent.npz", "--out=out")
+    assert mine.read_text() == "mine"
+    assert "is a file" in score.error(protocol, "absent.npz", f"--out={mine}")
 
 
 def test_no_matrix_of_queries_by_gallery_is_made():
@@ -216,6 +235,7 @@ def test_no_matrix_of_queries_by_gallery_is_made():
     assert peak < 3000 * 12000 / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["evaluators.identity.cli", "extract.continual.cli"])
 def test_the_commands_start_without_heavy_imports(module):
     heavy = {"numba", "torch", "scipy", "matplotlib"}

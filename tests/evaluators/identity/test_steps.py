@@ -28,6 +28,13 @@ def write(method, seeds, steps, /, **record):
         Path("x/experiment.json").write_text(json.dumps({"format": 1} | record))
 
 
+def write_untrained(seeds, step):
+    """Embeddings as good as those of `step`."""
+    for seed in range(seeds):
+        (folder := Path(f"x/untrained/seed-{seed}")).mkdir(parents=True, exist_ok=True)
+        np.savez(folder / "people.npz", **embedded(seed, step))
+
+
 @pytest.fixture
 def no_page(monkeypatch):
     """Plots take most of the time."""
@@ -39,6 +46,7 @@ def no_page(monkeypatch):
 def test_means_curves_marks_and_files(score):
     write("mine", 5, 3)
     write(ODD, 2, 1)
+    write_untrained(2, 1)
     result = score("steps", "x")
     assert "not checked" in result.stderr
     odd, mine = json.loads(Path("x/report/scores.json").read_text())["results"]
@@ -57,6 +65,44 @@ def test_means_curves_marks_and_files(score):
     assert "&lt;script&gt;" in page
     assert "<script" not in page
     assert Path("x/report/figures/people-top1.pdf").exists()
+    level = np.mean([plain.retrieval(embedded(seed, 1))["mAP"] for seed in range(2)])
+    assert (rows[2]["Method"], rows[2]["Steps"]) == ("untrained", "0")
+    assert float(rows[2]["people mAP"]) == pytest.approx(level)
+    assert page.count("</svg>untrained</li>") == 3
+    assert "No method beats" not in result.stderr
+
+
+def test_it_is_said_when_no_method_beats_the_untrained_backbone(score, no_page):
+    write("mine", 2, 2, trained=["other"])
+    assert "untrained" not in score.json("steps", "x")
+    write_untrained(1, 50)
+    scores = score.json("steps", "x")
+    level = plain.retrieval(embedded(0, 50))["mAP"]
+    assert [result["method"] for result in scores["results"]] == ["mine"]
+    assert scores["untrained"]["scores"]["people"]["mAP"]["mean"] == pytest.approx(level)
+    (warning,) = scores["warnings"]
+    assert warning.startswith("No method beats the untrained backbone on 'people'")
+    assert f"mAP {level:.2f} against" in warning
+    np.savez("x/untrained/seed-0/people.npz", **plain.people(1))
+    assert "different rows" in score.error("steps", "x")
+
+
+def test_a_method_may_be_called_untrained(score, no_page):
+    write("untrained", 1, 2)
+    scores = score.json("steps", "x")
+    assert (scores["results"][0]["steps"], "untrained" in scores) == (2, False)
+
+
+@pytest.mark.parametrize("name", ["figures/people-mAP.pdf", "tables/final.tex"])
+def test_a_users_file_in_the_report_is_named_before_any_scoring(score, no_page, name):
+    write("mine", 1, 1)
+    (mine := Path("x/report", name)).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    message = score.error("steps", "x")
+    assert f"{mine} is not from" in message
+    assert "Scoring" not in message
+    mine.rename(mine.with_stem("other-mAP"))
+    score("steps", "x")
 
 
 def test_unfinished_runs_are_left_out_and_named(score, no_page):

@@ -17,6 +17,7 @@ from extract.continual.methods import methods_named
 from extract.continual.runs import WEIGHTS
 from stream import import_split, open_store
 from tests.conftest import Command
+from tests.evaluators.identity.test_guard import extract, imported
 from tests.extract.people import photo, save, write_folders, write_lfw, write_reid
 from tests.extract.pictures import SMALL
 
@@ -79,6 +80,12 @@ def embedded(out, name="unseen"):
     }
 
 
+def untrained(out, name="unseen"):
+    stores = Path(out).glob(f"untrained/*/{name}")
+    return {p.parent.name: np.array(open_store(p)["test"].features).tolist() for p in stores}
+
+
+@pytest.mark.slow
 def test_all_six_methods_then_parts_and_later_additions(train):
     train("seen", "whole", *USUAL, "--seeds=2")
     whole = embedded("whole")
@@ -97,7 +104,11 @@ def test_all_six_methods_then_parts_and_later_additions(train):
     for part in ("3/3", "1/3", "2/3"):
         train("seen", "parts", *USUAL, "--seeds=2", "--part", part)
     assert embedded("parts") == whole
-    assert "step 1 of" not in train("seen", "parts", *USUAL, "--seeds=2").stderr
+    assert untrained("parts") == untrained("whole")
+    assert untrained("whole")["seed-0"] != untrained("whole")["seed-1"]
+    again = train("seen", "parts", *USUAL, "--seeds=2").stderr
+    assert "step 1 of" not in again
+    assert "Embedding" not in again
 
 
 def test_a_step_sees_only_its_own_identities(train):
@@ -195,6 +206,8 @@ def test_the_loss_in_the_docs(train):
         (["--part=3/2"], "no part 3 of 2"),
         (["--preset=face", "--size=20"], "may not be an aligned face"),
         (["--device=cuda:99"], "torch finds"),
+        (["--unseen-share=0.5"], "Give your --eval another name"),
+        (["--unseen-share=1"], "above 0 and below 1"),
     ],
 )
 def test_refusals_come_before_anything_is_written(train, options, message):
@@ -206,10 +219,81 @@ def test_an_experiment_keeps_its_settings(train):
     train("seen", "x", *USUAL, "--method=joint")
     assert "another --epochs" in train.error("seen", "x", *USUAL, "--epochs=3")
     assert "another --steps" in train.error("seen", "x", *USUAL, "--steps=3")
-    assert "holds other files" in train.error("seen", "unseen", *USUAL)
+    assert "holds other files, such as unseen/P_10" in train.error("seen", "unseen", *USUAL)
     assert "not finite" in train.error("seen", "y", *USUAL, "--lr=1e30")
     write_folders(Path("unseen"), [20])
     assert "another set as 'unseen'" in train.error("seen", "x", *USUAL)
+
+
+def test_the_untrained_level_is_the_backbone_alone_and_an_older_experiment_gains_it(train):
+    Path("pixels.py").write_text("from torch.nn import Flatten")
+    options = "seen", "x", *USUAL, "--backbone=pixels.py:Flatten", "--method=lwf", "--seeds=2"
+    train(*options)
+    before, level = embedded("x"), untrained("x")
+    assert list(level) == ["seed-0"]
+    names = open_store("x/untrained/seed-0/unseen")["test"].column("ids")
+    pixels = np.array([Image.open(Path("unseen", name)) for name in names]).transpose(0, 3, 1, 2)
+    expected = pixels.reshape(len(names), -1) / 127.5 - 1
+    np.testing.assert_allclose(level["seed-0"], expected, atol=1e-6)
+    shutil.rmtree("x/untrained")
+    assert "step 1 of" not in train(*options).stderr
+    assert (embedded("x"), untrained("x")) == (before, level)
+
+
+def test_a_share_of_the_identities_is_held_out_for_every_run(train):
+    options = *USUAL[:-1], "--method=lwf", "--seeds=2"
+    train("seen", "x", *options, "--unseen-share=0.4")
+    trained = json.loads(Path("x/experiment.json").read_text())["trained"]
+    held = open_store("x/lwf/seed-1/step-02/unseen")["test"].column("labels")
+    assert (len(held), sorted([*trained, *set(held)])) == (12, [f"P_{n}" for n in range(8)])
+    assert scored("steps", "x")["results"][0]["seeds"] == [0, 1]
+    for other in (["--unseen-share=0.5"], []):
+        assert "another --unseen-share" in train.error("seen", "x", *options, *other)
+    assert "holds out 1 of the 8" in train.error("seen", "y", *options, "--unseen-share=0.1")
+    Path("apart").mkdir()
+    for name in set(held):
+        Path("seen", name).rename(Path("apart", name))
+    train("seen", "by-hand", *options, "--eval=unseen=apart")
+    assert embedded("by-hand") == embedded("x")
+
+
+def test_held_out_rows_of_a_store_keep_their_features(train):
+    labels = np.arange(40) % 10
+    np.savez("x.npz", features=np.c_[labels, np.arange(40)], labels=labels)
+    import_split("store", "x.npz")
+    options = "store", "x", "--method=joint", "--seeds=1", "--steps=2", "--epochs=1", "--dim=2"
+    train(*options, "--unseen-share=0.3")
+    held = open_store("x/untrained/seed-0/unseen")["test"]
+    assert held.features[:][:, 0].tolist() == held.column("labels").tolist()
+    assert len(held) == 12
+    record = json.loads(Path("x/experiment.json").read_text())
+    del record["data"]["--unseen-share"]  # As the first release wrote it.
+    Path("x/experiment.json").write_text(json.dumps(record))
+    assert "another --unseen-share" in train.error(*options, "--unseen-share=0.3")
+
+
+def test_identities_that_a_stores_projector_was_fitted_on_are_not_unseen(train):
+    imported("raw", pretrain=[1, 2, 3], train=[4, 5, 6, 7], test=[3, 8])
+    extract("raw", "fitted")
+    assert "such as '3'" in train.error("fitted", "x", "--steps=2")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lwf/seed-0/step-02/checkpoint.pt",
+        f"lwf/seed-0/step-02/{WEIGHTS}",
+        "lwf/seed-0/step-01/unseen",
+        "joint/seed-0/step-01/checkpoint.pt",
+    ],
+)
+def test_a_users_file_in_an_experiment_is_named_before_any_work(train, name):
+    train("seen", "x", *USUAL, "--method=joint", "--epochs=1")
+    (mine := Path("x", name)).parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"mine": 1}, mine)
+    before = {path: path.read_bytes() for path in Path("x").rglob("*") if path.is_file()}
+    assert f"{mine} is" in train.error("seen", "x", *USUAL, "--epochs=1")
+    assert {path: path.read_bytes() for path in Path("x").rglob("*") if path.is_file()} == before
 
 
 def test_unreadable_images(train):
@@ -226,12 +310,15 @@ def test_a_projector_from_stored_features_learns_to_ignore_noise(train):
         features = np.hstack([signal, rng.normal(0, 3, (len(labels), 24))])
         np.savez("x.npz", features=features, labels=labels)
         import_split("store", "x.npz", split=split)
-    train("store", "x", "--method=joint", "--seeds=1", "--dim=8", "--epochs=30")
-    assert scored("retrieval", "store")["mAP"] < 10
+    train("store", "x", "--method=joint", "--seeds=2", "--dim=8", "--epochs=30")
+    level = scored("steps", "x")["untrained"]
+    assert level["seeds"] == [0]
+    assert level["scores"]["test"]["mAP"]["mean"] == scored("retrieval", "store")["mAP"] < 10
     assert scored("steps", "x")["results"][0]["final"]["test"]["mAP"]["mean"] > 70
     assert "holds images" in train.error("store", "y", "--eval=unseen=unseen")
 
 
+@pytest.mark.slow
 def test_the_face_preset_with_pairs_distractors_and_landmarks(train):
     write_folders(Path("faces"), range(4), 2, (112, 112))
     write_folders(Path("probes"), range(20, 22), 2, (112, 112))
@@ -263,6 +350,7 @@ def test_the_face_preset_with_pairs_distractors_and_landmarks(train):
     assert result["final"]["mega"]["top1"]["mean"] == scored("distractors", step / "mega")["rank1"]
 
 
+@pytest.mark.slow
 def test_the_person_preset_on_crl_persons_layout(train, small_weights):
     write_reid(Path("crl"), "{}_0_{}_{}.jpg", ("train", "query", "gallery"))
     Path("crl/split_2_step.txt").write_text("0: [1, 2, 3]\n1: [4, 5]\n")
