@@ -10,6 +10,7 @@ from stream import import_split, open_store, synthesise
 from stream.importers.decimals import DECIMALS
 from stream.importers.options import time_format_option
 from stream.neighbours.cache import GRAPHS, holdings, remove
+from stream.runtime.machine import project_version
 from stream.runtime.scratch import gigabytes
 from stream.runtime.terminal import print_table, printable, reporting
 from stream.store.export import export_store
@@ -27,7 +28,7 @@ _cache = click.option(
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="replay-stream")
+@click.version_option(project_version())
 @click.pass_context
 def main(context: click.Context) -> None:
     """Make and inspect stores: folders of features and labels that replay-stream replays."""
@@ -76,7 +77,10 @@ def _show(store: Path, description: dict[str, Any]) -> None:
 @time_format_option
 @click.option("--shard-rows", type=click.IntRange(1), help="Rows a shard.  [default: up to 128 MB]")
 def import_(store: Path, replace: bool, append: bool, **options: Any) -> None:
-    """Import .npy, .npz, HDF5, .mat, .pt, Parquet or delimited text as a split of STORE.
+    """Import arrays or tables as a split of STORE.
+
+    It reads .npy, .npz, HDF5, .mat, .pt, safetensors, Parquet, Arrow, delimited text, JSON Lines,
+    ARFF, LIBSVM and Matrix Market. Text and .npy may be compressed.
 
     \b
     Each FILE may be written as:
@@ -84,6 +88,7 @@ def import_(store: Path, replace: bool, append: bool, **options: Any) -> None:
       data.npz:NAME    an array, dataset or column in it
       NAME             the same, in the features file; -1 is a table's last column
       'part*.npy'      several files, in number order (1, 2, 10)
+      folder           a Hugging Face data set
     """
     if replace and append:
         raise click.UsageError("Pass --replace or --append, not both.")

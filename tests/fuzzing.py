@@ -1,5 +1,6 @@
 """Seeded damage to a small file of each kind that we parse, and the readers that must bear it."""
 
+import gzip
 import io
 import json
 import pickle
@@ -10,7 +11,10 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import safetensors.numpy
 import scipy.io
+import scipy.sparse
 
 from extract.continual.alignment import read_landmarks
 from extract.continual.steps import listed_steps
@@ -113,10 +117,19 @@ def _tar(folder):
     return write_tar(folder / "whole.tar", files).read_bytes()
 
 
-def _mat(compressed):
+def _mat(*, compressed=False, sparse=False):
     arrays = {"features": _X, "labels": _Y.astype(object), "ids": _Y, "groups": _X[:, 0]}
+    if sparse:
+        arrays["features"] = scipy.sparse.csc_matrix(_X)
     content = _saved(scipy.io.savemat, arrays, do_compression=compressed)
     return b"MATLAB 5.0".ljust(116) + content[116:]  # Less the date.
+
+
+def _arrow():
+    table = pyarrow.table({"features": _X.tolist(), "label": _Y})
+    with pyarrow.ipc.new_stream(file := io.BytesIO(), table.schema) as stream:
+        stream.write_table(table)
+    return file.getvalue()
 
 
 @cache
@@ -129,6 +142,9 @@ def targets(folder: Path):
     listing = "path,label,date,split\na/1.jpg,3,2020-01-02,train\nb/2.jpg,4,2020-01-03,train\n"
     marks = "".join(f"{n}.jpg 1 2 3 4 5 6 7 8 9 1{n}\n" for n in range(3))
     names = "query/0001_c1s1_001051_00.jpg\ngallery/-1_c2_f04.jpg\ntrain/3_0_2_7.jpg"
+    arff = (
+        "@relation r\n@attribute a real\n@attribute b real\n@attribute class {x,y}\n@data\n1,2,x\n"
+    )
     images = [b"first", np.frombuffer(b"second", np.uint8)]
     found = {
         "table.csv": (table, _imported),
@@ -156,8 +172,18 @@ def targets(folder: Path):
         "x.npy": (_saved(np.save, np.asfortranarray(_X)), _imported),
         "y.npy": (_saved(np.save, _Y), _npy_in_npz),
         "x.npz": (_saved(np.savez_compressed, features=_X, labels=_Y), _imported),
-        "plain.mat": (_mat(False), _imported),
-        "packed.mat": (_mat(True), _imported),
+        "plain.mat": (_mat(), _imported),
+        "packed.mat": (_mat(compressed=True), _imported),
+        "sparse.mat": (_mat(sparse=True), _imported),
+        "sparse.npz": (_saved(scipy.sparse.save_npz, scipy.sparse.csr_matrix(_X)), _imported),
+        "x.mtx": (_saved(scipy.io.mmwrite, scipy.sparse.coo_matrix(_X)), _imported),
+        "x.libsvm": ("1 1:0.5 3:2\n-1 2:4\n", _imported),
+        "x.arff": (arff, _imported),
+        "x.jsonl": ('{"label": "a", "x": [1, 2.5]}\n' * 3, _imported),
+        "vectors.csv": ("label,x\n" + 'a,"[1, 2.5]"\nb,"[3.\n 4.]"\n' * 2, _imported),
+        "x.csv.gz": (gzip.compress(table.encode(), mtime=0), _imported),
+        "x.arrow": (_arrow(), _imported),
+        "x.safetensors": (safetensors.numpy.save({"features": _X}), _imported),
         "x.tar": (_tar(folder), _extracted),
         **{f"{m}.zip": (_zip(m), _extracted) for m in (0, 8, 12, 14)},
         **{f"{p}.bin": (pickle.dumps((images, np.array([True])), p), _extracted) for p in (2, 5)},

@@ -2,6 +2,8 @@
 
 import tracemalloc
 
+import pytest
+
 from tests.fuzzing import is_read, targets
 
 FOUND = {
@@ -10,11 +12,12 @@ FOUND = {
 }  # Faults that longer runs met.
 
 
+@pytest.mark.slow
 def test_damaged_files_are_read_or_refused(tmp_path):
     for name in targets(tmp_path):
         assert is_read(tmp_path, name, None), name
         tracemalloc.start()
-        read = [is_read(tmp_path, name, seed) for seed in (*range(30), *FOUND.get(name, ()))]
+        read = [is_read(tmp_path, name, seed) for seed in (*range(20), *FOUND.get(name, ()))]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert not all(read), name

@@ -1,1 +1,1 @@
-"""Users' files into a store: .npy, .npz, HDF5 and delimited text."""
+"""Users' files into a store. Each format has a module, and `formats` tells which a file needs."""

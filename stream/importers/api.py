@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from itertools import chain
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, whole_number
+from stream.importers.doubts import Doubts
 from stream.importers.interface import Hints, InputArray, check_comparable_times, joined_chunks
 from stream.importers.locate import locate
 from stream.runtime.progress import log, progress
-from stream.store.checks import check_row_counts, check_widths, warn_of_spellings
-from stream.store.columns import coded
+from stream.store.checks import check_row_counts, check_widths
 from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.shard import Batch
 from stream.store.writer import editing, usual_shard_rows
@@ -31,9 +31,10 @@ def _check_sizes(sources: dict[str, list[InputArray]]) -> None:
     check_widths({source.name: source.shape[1] for source in features})
     for role, column in sources.items():
         # Files that come in pairs must match pair by pair.
-        paired = len(column) == len(features)
-        groups = [([f], [c]) for f, c in zip(features, column, strict=False)]
-        for ours, theirs in groups if paired else [(features, column)]:
+        groups = [(features, column)]
+        if len(column) == len(features):
+            groups = [([f], [c]) for f, c in zip(features, column, strict=True)]
+        for ours, theirs in groups:
             rows, count = (sum(source.shape[0] for source in group) for group in (ours, theirs))
             try:
                 check_row_counts(_name(ours), rows, _name(theirs), role, count)
@@ -65,49 +66,62 @@ def _check_column_order(features: list[InputArray], headers: dict[str, list[str]
         headers.setdefault(features[0].name, list(features[0].header))
 
 
-def _recut(sources: list[InputArray], rows: int) -> Iterator[NDArray[Any]]:
-    held: list[NDArray[Any]] = []
-    missing = rows
-    for chunk in chain.from_iterable(source.chunks() for source in sources):
-        while len(chunk):
-            held.append(chunk[:missing])
-            chunk, missing = chunk[missing:], missing - len(held[-1])
-            if not missing:
-                yield joined_chunks(held)
-                held, missing = [], rows
-    if held:
-        yield joined_chunks(held)
+def _pieces(sources: list[InputArray], rows: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """The sources' chunks, cut where shards of `rows` end. Each comes after its first row."""
+    first = 0
+    for source in sources:
+        stop = first + source.shape[0]
+        for chunk in source.chunks():
+            while len(chunk) and first + len(chunk) <= stop:
+                piece, chunk = np.split(chunk, [rows - first % rows])
+                yield first, piece
+                first += len(piece)
+            first += len(chunk)
+        if first != stop:
+            raise InputError(f"{source.name} changed while it was read. Import it again.")
 
 
-def _warn_of_doubts(batch: Batch, first: int, latest: float) -> bool:
-    """Warn of what is legal but is more often a mistake. Returns whether it did."""
-    if (
-        "times" in batch
-        and (back := np.flatnonzero(np.diff(batch["times"], prepend=latest) < 0)).size
-    ):
-        log.warning(
-            "Time goes backwards at row %d. Rows are replayed in the order given.", first + back[0]
-        )
-        return True
-    labels = batch["labels"]
-    if first == 0 and len(labels) >= 20 and len(coded(labels).values) == len(labels):
-        log.warning(
-            "Every label is different, starting with '%s'. Is it the right column?", labels[0]
-        )
-        return True
-    return labels.dtype == object and warn_of_spellings(coded(labels).values)
+def _column_shards(sources: list[InputArray], rows: int) -> Iterator[NDArray[Any]]:
+    for _, pieces in groupby(_pieces(sources, rows), lambda piece: piece[0] // rows):
+        yield joined_chunks([piece for _, piece in pieces])
 
 
-def _shards(sources: dict[str, list[InputArray]], rows: int, label: str) -> Iterator[Batch]:
-    first, latest, warned = 0, -np.inf, False
-    with progress(label, sum(source.shape[0] for source in sources["features"])) as task:
-        for parts in zip(*(_recut(column, rows) for column in sources.values()), strict=True):
+def _feature_shards(sources: list[InputArray], rows: int) -> Iterator[NDArray[Any]]:
+    """Each piece is copied as it comes, since a view of a mapped file would hold that file open."""
+    total, dim = sum(source.shape[0] for source in sources), sources[0].shape[1]
+    for first, piece in _pieces(sources, rows):
+        start = first % rows
+        if start == 0:
+            shard = np.empty((min(rows, total - first), dim), piece.dtype)
+        if piece.itemsize > shard.itemsize:  # A file of float32 follows one of float16.
+            narrow, shard = shard, np.empty_like(shard, piece.dtype)
+            shard[:start] = narrow[:start]
+        shard[start : start + len(piece)] = piece
+        if start + len(piece) == len(shard):
+            yield shard
+
+
+def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Iterator[Batch]:
+    doubts = Doubts(sources["features"], split)
+    total = sum(source.shape[0] for source in sources["features"])
+    cut = [
+        (_feature_shards if role == "features" else _column_shards)(found, rows)
+        for role, found in sources.items()
+    ]
+    with progress(f"Importing {split}", total) as task:
+        for parts in zip(*cut, strict=True):
             batch = dict(zip(sources, parts, strict=True))
-            warned = warned or _warn_of_doubts(batch, first, latest)
+            doubts.see(batch)
             yield batch
-            first += len(parts[0])
-            latest = batch["times"][-1] if "times" in batch else latest
             task.advance(len(parts[0]))
+    doubts.finish()
+
+
+def _say_which_columns(features: InputArray) -> None:
+    if features.header or features.positions:
+        names = [features.column_name(column) for column in range(features.shape[1])]
+        shown = names if len(names) <= 12 else [*names[:6], "...", *names[-5:]]
+        log.info("The features are these columns of %s: %s.", features.name, ", ".join(shown))
 
 
 def import_split(
@@ -139,8 +153,9 @@ def import_split(
     hints = Hints(header, decimal, time_format)
     with editing(Path(store)) as edit:
         edit.check_free(split, mode)
-        sources = locate(given, hints)
+        sources = locate(given, hints, split=split)
         _check_sizes(sources)
+        _say_which_columns(sources["features"][0])
         earlier = _origins(Path(store), split if mode == "replace" else None)
         _check_column_order(sources["features"], {n: o.get("header", []) for n, o in earlier})
         rows = shard_rows or usual_shard_rows(sources["features"][0].shape[1], itemsize=4)
@@ -153,5 +168,5 @@ def import_split(
                 {n: o["dated"] for n, o in earlier if "dated" in o} | clocks, hints
             )
             origin["dated"] = all(clocks.values())
-        shards = _shards(sources, rows, f"Importing {split}")
+        shards = _shards(sources, rows, split)
         edit.write(split, shards, origin, mode, _name(sources["features"]))

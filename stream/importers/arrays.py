@@ -25,6 +25,7 @@ from stream.store.checks import check_feature_shape, checked_features, column_ro
 from stream.store.columns import Place
 
 MAX_EXPANSION, ALWAYS_UNPACKED = 200, 2**30  # Times its file's size; and bytes.
+_SHORT_NAMES = {"features": ("x", "X"), "labels": ("y", "Y")}
 Chunks = Iterator[NDArray[Any]]
 
 
@@ -45,16 +46,31 @@ def sliced(array: Any) -> Chunks:
 
 
 def held(array: Any) -> Array:
-    """From an array in memory, or one that is mapped."""
+    """An array that is in memory, or mapped."""
     return Array(array.shape, array.dtype, partial(sliced, array))
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """(n, d) for a pooled map such as (n, d, 1, 1) or (n, 1, d). Other shapes stay."""
+    if len(shape) > 2 and sum(size != 1 for size in shape[1:]) == 1:
+        return shape[0], math.prod(shape[1:])
+    return shape
+
+
+def _is_wide(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and min(_as_matrix(shape)) > 1
 
 
 def _label(path: Path, name: str) -> str:
     return f"{path}:{name}" if name else str(path)
 
 
+def most_unpacked(path: Path) -> int:
+    return max(ALWAYS_UNPACKED, MAX_EXPANSION * path.stat().st_size)
+
+
 def check_expansion(path: Path, name: str, unpacked: int, remedy: str = "save it as .npy") -> None:
-    if unpacked > max(ALWAYS_UNPACKED, MAX_EXPANSION * path.stat().st_size):
+    if unpacked > most_unpacked(path):
         raise InputError(
             f"{_label(path, name)} would unpack to {unpacked:,} bytes, and the limit is "
             f"{MAX_EXPANSION} times the size of its file. If it is not damaged, {remedy}."
@@ -62,13 +78,14 @@ def check_expansion(path: Path, name: str, unpacked: int, remedy: str = "save it
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, remedy: str = "Copy or save it again.") -> Iterator[None]:
+    """Turns whatever a library raises over `path` into one message."""
     try:
         yield
     except (InputError, MemoryError, PermissionError):
         raise
     except Exception as error:  # The libraries raise many kinds for a damaged file.
-        raise InputError(f"{path} cannot be read ({error}). Copy or save it again.") from None
+        raise InputError(f"{path} cannot be read ({error}). {remedy}") from None
 
 
 def zip_entries(path: Path) -> list[zipfile.ZipInfo]:
@@ -78,6 +95,8 @@ def zip_entries(path: Path) -> list[zipfile.ZipInfo]:
 
 @dataclass(frozen=True)
 class ArrayFile:
+    """An `InputFile` whose parts are arrays."""
+
     path: Path
     _arrays: dict[str, Callable[[], Array]]  # Opened on demand: an unused one may be anything.
     hints: Hints = NO_HINTS
@@ -90,22 +109,25 @@ class ArrayFile:
     def array(self, name: str) -> Array:
         return self._arrays[name]()
 
-    def choose(self, role: str, name: str | None) -> str:
-        if name is None:
-            short = {"features": ("x", "X"), "labels": ("y", "Y")}.get(role, ())
-            name = usual_name(role, self._arrays) or next(
-                (n for n in short if n in self._arrays), None
+    def usual(self, role: str) -> str | None:
+        """The array whose name says that it has that role."""
+        short = (name for name in _SHORT_NAMES.get(role, ()) if name in self._arrays)
+        return usual_name(role, self._arrays) or next(short, None)
+
+    def _only_fitting(self, role: str) -> str:
+        shapes = {key: opened().shape for key, opened in self._arrays.items()}
+        fitting = [key for key, shape in shapes.items() if _is_wide(shape) == (role == "features")]
+        if len(shapes) != 1 and len(fitting) != 1:
+            raise InputError(
+                f"Which array of {self.path} holds the {role}? "
+                f"Write --{role} {self.path}:NAME. It has: {', '.join(shapes) or 'none'}."
             )
+        return (fitting or list(shapes))[0]
+
+    def choose(self, role: str, name: str | None) -> str:
+        """The array's name as the file spells it."""
         if name is None:
-            arrays = {key: opened() for key, opened in self._arrays.items()}
-            wide = {key for key, a in arrays.items() if len(a.shape) > 1 and min(a.shape) > 1}
-            fitting = [key for key in arrays if (key in wide) == (role == "features")]
-            if len(arrays) != 1 and len(fitting) != 1:
-                raise InputError(
-                    f"Which array of {self.path} holds the {role}? "
-                    f"Write --{role} {self.path}:NAME. It has: {', '.join(arrays) or 'none'}."
-                )
-            name = (fitting or list(arrays))[0]
+            return self.usual(role) or self._only_fitting(role)
         name = name if name in self._arrays else name.lstrip("/")
         spellings = {own.lower(): own for own in self._arrays}
         if name not in self._arrays and name.lower() not in spellings:
@@ -116,15 +138,16 @@ class ArrayFile:
     def features(self, name: str | None) -> InputArray:
         name = self.choose("features", name)
         label, array = _label(self.path, name), self.array(name)
-        check_feature_shape(label, array.shape, array.dtype)
+        shape = _as_matrix(array.shape)
+        check_feature_shape(label, shape, array.dtype)
 
         def chunks() -> Chunks:
             first = 0
             for chunk in array.chunks():
-                yield checked_features(chunk, rows_of(label, first))
+                yield checked_features(chunk.reshape(-1, shape[1]), rows_of(label, first))
                 first += len(chunk)
 
-        return InputArray(label, array.shape, chunks)
+        return InputArray(label, shape, chunks)
 
     def column(self, role: str, name: str | None) -> InputArray:
         name = self.choose(role, name)

@@ -1,4 +1,4 @@
-"""Numbers as people write them: with a decimal point or comma, and marks between thousands."""
+"""Numbers as people write them: decimal points or commas, marks between thousands, and vectors."""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +12,9 @@ _GROUPED = {
 _UNGROUPED = {
     name: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for name, mark in _MARKS.items()
 }
+_PLAIN = re.compile(r"[-+.\deE]*")
+# As Python, JSON, numpy and torch print a vector: [1.5, 2], [1.5 2.] or tensor([1.5, 2.]).
+_VECTOR = re.compile(r"(?:array\(|tensor\()?\[{1,2}(\s*[-+.\d][^\[\]]*)\]{1,2}(?:(?:,[^()]*)?\))?")
 
 
 def _read(field: str, decimal: str) -> str | None:
@@ -27,7 +30,7 @@ def _readings(field: str) -> dict[str, str]:
 
 
 def is_ambiguous(field: str) -> bool:
-    """As 1,234 is."""
+    """Whether it spells two different numbers, as 1,234 does."""
     return len(set(_readings(field).values())) > 1
 
 
@@ -40,8 +43,8 @@ def is_number(field: str) -> bool:
 
 
 def plain(field: str, decimal: str | None) -> str:
-    """As `float` reads it. What is no number, or is one of two, comes back as it was."""
-    if field.isdigit():
+    """The field as `float` takes it. One that is no number, or is ambiguous, is left as it is."""
+    if _PLAIN.fullmatch(field) and (decimal != "comma" or "." not in field):
         return field
     if decimal:
         return _read(field.strip(), decimal) or field
@@ -56,3 +59,14 @@ def find_decimal(fields: Iterable[str]) -> str | None:
         if len(readings) == 1 and (found := next(iter(readings))) == "point":
             break
     return found
+
+
+def is_vector(field: str) -> bool:
+    return bool(_VECTOR.fullmatch(field))
+
+
+def vector(field: str) -> list[float]:
+    """The numbers of a vector in a cell. Anything else raises ValueError."""
+    if not (match := _VECTOR.fullmatch(field)):
+        raise ValueError(field)
+    return list(map(float, match[1].split("," if "," in match[1] else None)))

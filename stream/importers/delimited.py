@@ -1,11 +1,7 @@
-"""Delimited text, read a chunk of lines at a time."""
+"""A table in delimited text: which of its columns are features, labels, an index and so on."""
 
-import csv
-import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from functools import cached_property
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
-from stream.importers.decimals import is_ambiguous, is_number, plain
+from stream.importers.cells import Cells
+from stream.importers.decimals import is_number, is_vector, plain, vector
 from stream.importers.interface import (
-    CHUNK_VALUES,
     INDEX_NAME,
     NO_HINTS,
     Hints,
@@ -25,22 +21,31 @@ from stream.importers.interface import (
     usual_name,
 )
 from stream.importers.layout import IsData, find_layout
-from stream.importers.text import records, text_lines
-from stream.runtime.progress import log
+from stream.importers.text import line_blocks, text_lines
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 
-_SAMPLED_LINES, _FEWEST_INDEXED = 60, 8
+_SAMPLED_ROWS, _FEWEST_INDEXED = 60, 8
+# A column of a table this wide is kept, up to this many characters, to save reading all the rest.
+_WIDE, _MOST_KEPT = 32, 2**22
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
 _SHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 TOTALS = ("total", "totals", "grand total", "sum")
-_SETTLE_MARKS = (
-    "Save the numbers with a decimal point and no other marks, or import the file with "
-    "feature-store and --decimal point or --decimal comma."
-)
+
+
+def _counts_up(texts: Iterator[str]) -> bool:
+    start = rows = 0
+    for rows, text in enumerate(texts, 1):
+        number = as_integer(text) if text.isdigit() else None
+        start = number if rows == 1 and number else start
+        if number != start + rows - 1:
+            return False
+    return rows >= _FEWEST_INDEXED
 
 
 class DelimitedFile:
+    """An `InputFile` of text. `one_column`, `wanted` and `is_data` help to find its layout."""
+
     def __init__(
         self,
         path: Path,
@@ -50,156 +55,155 @@ class DelimitedFile:
         is_data: IsData = lambda field: False,
     ) -> None:
         self.path, self._hints = path, hints
-        try:
-            lines = list(islice(text_lines(path), _SAMPLED_LINES))
-            layout = find_layout(lines, hints, one_column, set(wanted), is_data)
-        except csv.Error:
-            raise self._unclosed_quote(1) from None
+        lines = next(line_blocks(text_lines(path), _SAMPLED_ROWS), [])
+        layout = find_layout(lines, hints, set(wanted), is_data, one_column=one_column)
         if layout is None:
             raise InputError(f"{path} is empty: it has no rows. Check that it was saved whole.")
-        self._layout, self.names = layout, layout.names
+        self.layout, self.names = layout, layout.names
+        if layout.header_like_a_row:
+            raise self._header_or_row()
+        self._cells = Cells(path, layout)
+        self._row_count: int | None = None
+        self._kept: dict[tuple[int, bool], list[str]] = {}  # Each block's cells, joined by NULs.
         indexes = self._indexes()
         self.index = str(-layout.width) if indexes else None  # "0" may be a name.
         self.free_columns = list(range(indexes, layout.width))
+
+    def _header_or_row(self) -> InputError:
+        word = next(name for name in self.names if name and not is_number(name))
+        return InputError(
+            f"{self.path}, line {self.layout.header_line} may be a header or a row: '{word}' could "
+            "name a column or a class. Import it with --no-header if it is a row, or --header."
+        )
 
     def _indexes(self) -> int:
         """How many of the first columns only number the rows."""
         if self.names:
             return next((c for c, n in enumerate(self.names) if not INDEX_NAME.fullmatch(n)), 0)
-        start = rows = 0
-        for rows, (_, fields) in enumerate(self._records() if self._layout.width > 1 else (), 1):
-            number = as_integer(fields[0].strip()) if fields[0].strip().isdigit() else None
-            start = number if rows == 1 and number else start
-            if number != start + rows - 1:
-                return 0
-        return int(rows >= _FEWEST_INDEXED)
-
-    def _unclosed_quote(self, line: int) -> InputError:
-        return InputError(f"{self.path}: a quote opens at or after line {line} and never closes.")
-
-    def _records(self, verbatim: bool = False) -> Iterator[tuple[int, list[str]]]:
-        width, number = self._layout.width, self._layout.first_line
-        lines = (
-            line for line in text_lines(self.path, verbatim) if line[0] >= self._layout.first_line
-        )
-        try:
-            for row, (number, fields) in enumerate(records(lines, self._layout.separator, True)):
-                if len(fields) < width or any(map(str.strip, fields[width:])):
-                    raise InputError(
-                        f"{self.path}, row {row} (line {number}) has {len(fields)} fields, but the "
-                        f"table has {width}. Correct it, or quote text that holds a separator."
-                    )
-                yield number, fields
-        except csv.Error:
-            raise self._unclosed_quote(number) from None
+        if self.layout.width == 1:
+            return 0
+        start = (row[0] for row in self._cells.first_rows(_FEWEST_INDEXED, verbatim=False))
+        whole = chain.from_iterable(texts for texts, _ in self._texts(0))
+        return int(_counts_up(start) and _counts_up(whole))
 
     def first_rows(self) -> list[list[str]]:
-        first = islice(self._records(verbatim=True), _SAMPLED_LINES)
-        return [[field.strip() for field in fields] for _, fields in first]
+        return list(self._cells.first_rows(_SAMPLED_ROWS, verbatim=True))
 
-    @cached_property
-    def _rows(self) -> int:
-        totals: list[tuple[int, int]] = []
-        rows = 0
-        for rows, (number, fields) in enumerate(self._records(), 1):
-            if fields[0].strip(" :").lower() in TOTALS and len(totals) < 2:
-                totals.append((rows, number))
-        if totals and totals[0][0] == rows > 2:  # Elsewhere too, it is the name of a class.
-            raise InputError(
-                f"{self.path}, row {rows - 1} (line {totals[0][1]}) is a row of totals. Remove it."
-            )
-        return rows
+    def _texts(self, column: int, *, verbatim: bool = False) -> Iterator[tuple[list[str], Place]]:
+        """A column's cells, a block at a time."""
+        kept = self._kept.get((column, verbatim))
+        blocks = (text.split("\0") for text in kept) if kept else self._read(column, verbatim)
+        first = 0
+        for texts in blocks:
+            yield texts, self._cells.place(first)
+            first += len(texts)
 
-    def _chunks(self, verbatim: bool = False) -> Iterator[tuple[list[list[str]], Place]]:
-        remaining, first = self._records(verbatim), 0
-        while chunk := list(islice(remaining, max(1, CHUNK_VALUES // 8 // self._layout.width))):
+    def _read(self, column: int, verbatim: bool) -> Iterator[list[str]]:
+        """Goes through the file for one column, and on the way counts and checks the rows."""
+        rows, first_total = 0, None
+        kept, room = [], _MOST_KEPT if self.layout.width >= _WIDE else 0
+        doubted = self.names[column] if self.layout.header_in_doubt else None
+        for starts, texts in self._cells.texts([0, column], verbatim=verbatim):
+            if doubted and doubted in texts and not is_number(doubted):
+                raise self._header_or_row()
+            if first_total is None:
+                totals = (n for n, s in enumerate(starts, rows) if s.strip(" :").lower() in TOTALS)
+                first_total = next(totals, None)
+            if room > 0:
+                kept.append("\0".join(texts))
+                room -= len(kept[-1]) + 1
+            rows += len(texts)
+            yield texts
+        if first_total == rows - 1 > 1:  # Where it comes earlier too, it is the name of a class.
+            raise InputError(f"{self._cells.place()(rows - 1)} is a row of totals. Remove it.")
+        self._row_count = rows
+        if room > 0:
+            self._kept[column, verbatim] = kept
 
-            def place(row: int, first: int = first, chunk: Any = chunk) -> str:
-                return f"{self.path}, row {first + row} (line {chunk[row][0]})"
-
-            yield [fields for _, fields in chunk], place
-            first += len(chunk)
-
-    def _plain(self, field: str) -> str:
-        return plain(field, self._layout.decimal)
-
-    def _check_marks(self, fields: list[str], width: int, place: Place) -> None:
-        """Refuses a number that the first lines have not told how to read."""
-        # Only where semicolons hint at decimal commas is 1.234 in doubt too.
-        marks = re.compile("[,.]" if self._layout.separator == ";" else ",")
-        if self._layout.decimal or not marks.search("".join(fields)):
-            return
-        for at, field in enumerate(fields):
-            if marks.search(field) and is_ambiguous(field):
-                raise InputError(
-                    f"{place(at // width)}: '{field.strip()}' may be a fraction or thousands. "
-                    + _SETTLE_MARKS
-                )
-
-    def _floats(
-        self, rows: list[list[str]], columns: list[int], place: Place, remedy: str
-    ) -> NDArray[np.float64]:
-        fields = [fields[column] for fields in rows for column in columns]
-        self._check_marks(fields, len(columns), place)
-        with suppress(ValueError):  # The quick way, for a file with no marks between thousands.
-            if self._layout.decimal != "comma":
-                return np.fromiter(map(float, fields), np.float64)
-            if not any("." in field for field in fields):
-                return np.fromiter((float(f.replace(",", ".")) for f in fields), np.float64)
-        values = np.empty(len(fields))
-        for at, field in enumerate(fields):
-            try:
-                values[at] = float(self._plain(field))
-            except ValueError:
-                row, column = at // len(columns), columns[at % len(columns)]
-                name = self.names[column] if self.names else column
-                advice = _SETTLE_MARKS if is_number(field) else remedy.format(name)
-                raise InputError(
-                    f"{place(row)}: '{field.strip()[:80]}' in column {name} is not a plain "
-                    f"number. {advice}"
-                ) from None
-        return values
+    def _rows(self, column: int = 0) -> int:
+        """The number of rows. If that is not yet known, `column` is read to count them."""
+        return self._row_count or sum(len(texts) for texts, _ in self._texts(column))
 
     def _unnamed(self) -> list[int]:
         """The free columns, less those whose names give them a role."""
-        spare = spare_names(self.names) if self._layout.width > 1 else set()
+        spare = spare_names(self.names) if self.layout.width > 1 else set()
         return [c for c in self.free_columns if not self.names or self.names[c] not in spare]
 
     def features(self, name: str | None) -> InputArray:
-        if name is not None:
-            raise InputError(
-                f"{self.path} is a text table, whose features are all the columns not used for "
-                f"something else. Leave out ':{name}'."
-            )
-        if self.index and not self.names:
-            log.info("Column 0 of %s counts the rows, so it is no feature.", self.path)
+        """A column with a vector in each cell, or else all the columns left over."""
         columns = self._unnamed()
-        shape = (self._rows, len(columns))
-        if self._layout.width == 1 and not self.names:
+        row = next(self._cells.first_rows(1, verbatim=False))
+        vectors = [c for c in columns if is_vector(row[c])]
+        if name is not None and not is_vector(row[self.position(name)]):
+            raise InputError(
+                f"Column {name} of {self.path} holds no vectors. Leave out ':{name}', and the "
+                "features are all the columns not used for something else."
+            )
+        name = name or usual_name("features", (self.names[c] for c in vectors if self.names))
+        if name or len(vectors) == 1:
+            return self._vectors(self.position(name) if name else vectors[0])
+        if vectors:
+            raise InputError(
+                f"{self.path} has {len(vectors)} columns of vectors. Which holds the features? "
+                f"Write --features {self.path}:COLUMN."
+            )
+        if self.layout.width == 1 and not self.names:
             raise InputError(
                 f"{self.path} is 1-D, one value a line, but features must be 2-D. Check that it is "
                 "the features file; if so, give its one column a header line."
             )
-        check_feature_shape(str(self.path), shape, np.dtype(float))
+        check_feature_shape(str(self.path), (self._rows(), len(columns)), np.dtype(float))
         remedy = (
             "Correct it; or, if that column is no feature, name it as in --labels {0} or --ids {0}."
         )
         return self.numbers(columns, remedy)
 
+    def _vectors(self, column: int) -> InputArray:
+        def read(text: str, place: Place, row: int) -> list[float]:
+            try:
+                return vector(text)
+            except ValueError:
+                remedy = "Correct it."
+                if "..." in text:
+                    remedy = "It was cut short when it was printed: save it with tolist()."
+                raise InputError(
+                    f"{place(row)}: '{text[:60]}' is not a list of numbers. {remedy}"
+                ) from None
+
+        def chunks() -> Iterator[NDArray[Any]]:
+            for texts, place in self._texts(column):
+                values = np.empty((len(texts), shape[1]))
+                for row, text in enumerate(texts):
+                    if len(numbers := read(text, place, row)) != shape[1]:
+                        raise InputError(
+                            f"{place(row)} has {len(numbers)} values, but row 0 has {shape[1]}. "
+                            "Give every row the same number."
+                        )
+                    values[row] = numbers
+                yield checked_features(values, place)
+
+        first = next(self._cells.first_rows(1, verbatim=False))[column]
+        shape = self._rows(), len(read(first, self._cells.place(), 0))
+        label = f"{self.path}:{self.names[column] if self.names else column}"
+        check_feature_shape(label, shape, np.dtype(float))
+        return InputArray(label, shape, chunks)
+
     def numbers(self, columns: list[int], remedy: str = "Correct it.") -> InputArray:
         """`remedy` is for a field that is no number, and may name its column as {0}."""
 
         def chunks() -> Iterator[NDArray[Any]]:
-            for rows, place in self._chunks():
-                values = self._floats(rows, columns, place, remedy)
-                yield checked_features(values.reshape(len(rows), -1), place)
+            first = 0
+            for values in self._cells.numbers(columns, remedy):
+                yield checked_features(values, self._cells.place(first))
+                first += len(values)
 
-        names = [self.names[column] for column in columns] if self.names else []
-        return InputArray(str(self.path), (self._rows, len(columns)), chunks, tuple(names))
+        header = tuple(self.names[column] for column in columns) if self.names else ()
+        shape = self._rows(), len(columns)
+        return InputArray(str(self.path), shape, chunks, header, positions=tuple(columns))
 
     def _index(self, role: str, name: str | None) -> int:
         name = name if name is not None else usual_name(role, self.names)
-        width = self._layout.width
+        width = self.layout.width
         if name is None:
             if len(unnamed := self._unnamed()) == 1:
                 return unnamed[0]
@@ -210,8 +214,8 @@ class DelimitedFile:
         return self.position(name)
 
     def position(self, name: str) -> int:
-        """Of the column with that name, or with that number."""
-        width = self._layout.width
+        """The position of the column with that name, or with that number."""
+        width = self.layout.width
         for names, wanted in ((self.names, name), ([n.lower() for n in self.names], name.lower())):
             if names.count(wanted) > 1:
                 raise InputError(f"{self.path} has several columns '{name}'. Give a position.")
@@ -228,35 +232,38 @@ class DelimitedFile:
         self.free_columns = [column for column in self.free_columns if column != index]
         return self.column_at(role, index, f"{self.path}:{name}" if name else str(self.path))
 
-    def column_at(self, role: str, index: int, label: str) -> InputArray:
-        """The role "paths" takes every character as it is written."""
+    def _integers(self, texts: list[str]) -> dict[str, int | None]:
+        return {text: as_integer(plain(text, self.layout.decimal)) for text in set(texts)}
 
-        def texts() -> Iterator[tuple[list[str], Place]]:
-            for rows, place in self._chunks(verbatim=role == "paths"):
-                yield [fields[index].strip() for fields in rows], place
-
-        def integers(chunk: list[str], place: Place) -> dict[str, int | None]:
-            found = {text: as_integer(self._plain(text)) for text in set(chunk)}
+    def _is_whole(self, role: str, index: int, verbatim: bool) -> bool:
+        """Whether a column holds only whole numbers. A gap among them is refused."""
+        for texts, place in self._texts(index, verbatim=verbatim):
+            found = self._integers(texts)
             gaps = [text for text in found if text.lower() in _GAPS or text in _SHEET_ERRORS]
             if gaps and any(number is not None for number in found.values()):
-                row = min(map(chunk.index, gaps))
+                row = min(map(texts.index, gaps))
                 raise InputError(
-                    f"{place(row)}: '{chunk[row]}' is a missing value among whole-number {role}. "
+                    f"{place(row)}: '{texts[row]}' is a missing value among whole-number {role}. "
                     "Fill it in, or remove that row."
                 )
-            return found
+            if None in found.values():
+                return False
+        return True
+
+    def column_at(self, role: str, index: int, label: str) -> InputArray:
+        """The role "paths" takes every character as it is written."""
+        verbatim, numeric = role == "paths", role in ("times", "norms")
 
         def raw() -> Iterator[tuple[NDArray[Any], Place]]:
-            numeric = role in ("times", "norms")
-            whole = not numeric and all(None not in integers(*chunk).values() for chunk in texts())
-            for chunk, place in texts():
+            whole = not numeric and self._is_whole(role, index, verbatim)
+            for texts, place in self._texts(index, verbatim=verbatim):
                 if whole:
-                    yield np.array(list(map(integers(chunk, place).get, chunk)), np.int64), place
+                    yield np.array(list(map(self._integers(texts).get, texts)), np.int64), place
                 elif numeric:
-                    self._check_marks(chunk, 1, place)
-                    yield np.array(list(map(self._plain, chunk)), object), place
+                    self._cells.check_marks(texts, 1, place)
+                    yield np.array([plain(t, self.layout.decimal) for t in texts], object), place
                 else:
-                    yield np.array(chunk, object), place
+                    yield np.array(texts, object), place
 
         name = self.names[index] if self.names else ""
-        return column_source(label, self._rows, role, raw, name, self._hints)
+        return column_source(label, self._rows(index), role, raw, name, self._hints)

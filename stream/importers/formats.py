@@ -1,53 +1,85 @@
-"""Telling what kind of input a file is, by its content."""
+"""Telling what kind of input a file is: by its content, or if that is damaged, by its suffix."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import h5py
 
-from stream.errors import InputError
+from stream.importers.arff import is_arff, open_arff
 from stream.importers.arrays import ArrayFile, zip_entries
+from stream.importers.arrow import open_arrow, open_parquet
+from stream.importers.compression import decompressed
 from stream.importers.delimited import DelimitedFile
 from stream.importers.hdf5 import open_hdf5
 from stream.importers.interface import NO_HINTS, Hints, InputFile
+from stream.importers.jsonl import is_json, open_jsonl
 from stream.importers.matlab import open_matlab
-from stream.importers.npz import open_npy, open_npz
-from stream.importers.parquet import open_parquet
+from stream.importers.npz import NPY_MAGIC, open_compressed_npy, open_npy, open_npz
 from stream.importers.pytorch import OLD_MAGIC, open_pytorch
+from stream.importers.safetensors import open_safetensors
+from stream.importers.sparse import is_libsvm, open_libsvm, open_matrix_market
+from stream.importers.text import text_lines
+
+_Opener = Callable[[Path], ArrayFile]
+_SNIFFED_LINES = 20
+_BY_START: dict[bytes | tuple[bytes, ...], _Opener] = {
+    (b"MATLAB 5.0", b"MATLAB 7.3"): open_matlab,
+    NPY_MAGIC: open_npy,
+    OLD_MAGIC: open_pytorch,
+    b"PAR1\x15": open_parquet,
+    (b"ARROW1\0", b"\xff\xff\xff\xff"): open_arrow,
+}
+_BY_SUFFIX: dict[str, _Opener] = {
+    ".mat": open_matlab,
+    ".npy": open_npy,
+    ".parquet": open_parquet,
+    ".safetensors": open_safetensors,
+}
 
 
-def _open_zip(path: Path) -> ArrayFile:
-    names = [member.filename for member in zip_entries(path)]
-    if any(name.endswith("/data.pkl") for name in names):
-        return open_pytorch(path)
-    if any(name.endswith(".npy") for name in names):
-        return open_npz(path)
-    if {"xl/workbook.xml", "content.xml"} & set(names):
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    raise InputError(f"{path} is a zip archive with no .npy arrays. Unpack it first.")
-
-
-def _open_arrays(path: Path) -> ArrayFile | None:
+def _binary_format(path: Path) -> _Opener | None:
     with path.open("rb") as file:
-        magic, suffix = file.read(16), path.suffix.lower()
-    if magic.startswith((b"MATLAB 5.0", b"MATLAB 7.3")) or suffix == ".mat":
-        return open_matlab(path)
-    if magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return _open_zip(path)
-    if magic.startswith(b"\x93NUMPY") or suffix == ".npy":
-        return open_npy(path)
-    if magic.startswith(OLD_MAGIC):
-        return open_pytorch(path)
-    if magic.startswith(b"PAR1\x15") or suffix == ".parquet":
-        return open_parquet(path)
-    return open_hdf5(path) if h5py.is_hdf5(path) else None
+        start = file.read(32)
+    if start.startswith(b"PK\x03\x04"):
+        names = [member.filename for member in zip_entries(path)]
+        if any(name.endswith("/data.pkl") for name in names):
+            return open_pytorch
+        if any(name.endswith(".npy") for name in names):
+            return open_npz
+    for marks, opener in _BY_START.items():
+        if start.startswith(marks):
+            return opener
+    if start[4:9] == b"\0\0\0\0{":  # The length of a header, and the header's JSON.
+        return open_safetensors
+    if path.suffix.lower() in _BY_SUFFIX and not start.startswith(b"version https://git-lfs"):
+        return _BY_SUFFIX[path.suffix.lower()]
+    if h5py.is_hdf5(path):
+        return open_hdf5
+    with decompressed(path) as content:
+        return open_compressed_npy if content.peek().startswith(NPY_MAGIC) else None
+
+
+def _text_format(path: Path) -> _Opener | None:
+    """None for delimited text."""
+    lines = list(islice(text_lines(path), _SNIFFED_LINES))
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    if not lines:
+        return None
+    if lines[0][1].startswith("%%MatrixMarket"):
+        return open_matrix_market
+    if is_arff(lines) or ".arff" in suffixes:
+        return open_arff
+    if is_libsvm(lines) or suffixes & {".libsvm", ".svmlight"}:
+        return open_libsvm
+    return open_jsonl if is_json(lines) else None
 
 
 def open_input(
     path: Path, hints: Hints = NO_HINTS, one_column: bool = False, wanted: Collection[str] = ()
 ) -> InputFile:
-    """For a text file, `one_column` and the `wanted` column names help to find its layout."""
-    if arrays := _open_arrays(path):
-        return replace(arrays, hints=hints)
-    return DelimitedFile(path, hints, one_column, wanted)
+    """For delimited text, `one_column` and the `wanted` column names help to find its layout."""
+    if opener := _binary_format(path) or _text_format(path):
+        return replace(opener(path), hints=hints)
+    return DelimitedFile(path, hints, one_column=one_column, wanted=wanted)

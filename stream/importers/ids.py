@@ -24,6 +24,8 @@ _IF_SHARED = re.compile(r"(.*[_ ]|image|img|sample|uu?)ids?|keys?|name")  # May 
 
 @dataclass(frozen=True)
 class Ids:
+    """A part of a file that may name its rows."""
+
     name: str  # Of the part, in lower case.
     holder: str  # As messages name it.
     _read: Callable[[], NDArray[Any]]  # Only if the other side has ids too.
@@ -63,13 +65,13 @@ def _codes(ours: NDArray[Any], theirs: NDArray[Any]) -> list[NDArray[np.int32]]:
 
 
 def _stems(ids: NDArray[Any]) -> NDArray[Any]:
-    """The same for 7, 0007.jpg and train/7.png."""
+    """Ids without folders, endings and leading zeros: the same for 7, 0007.jpg and train/7.png."""
     stems = (re.sub(r"^.*[/\\]|\.[A-Za-z]\w{1,4}$", "", str(one)) for one in ids.tolist())
     return np.fromiter(map(identity_key, stems), object, len(ids))
 
 
 def _rows(ours: Ids, theirs: Ids) -> Rows | None:
-    """None if these ids say nothing about the order."""
+    """For each of our rows, theirs with the same id. None if the ids say nothing of the order."""
     if not (len(ours.values) and len(theirs.values)):
         return None
     wanted, held = _codes(ours.values, theirs.values)
@@ -82,7 +84,8 @@ def _rows(ours: Ids, theirs: Ids) -> Rows | None:
     found = times_held[wanted]
     if ours.name != theirs.name and not found.any():
         return None
-    for row in np.flatnonzero(found != 1)[:1]:
+    if (found != 1).any():
+        row = int(np.argmax(found != 1))
         problem = "has it more than once" if found[row] else f"has none such in '{theirs.name}'"
         raise InputError(
             f"Row {row} of {ours.holder} has the id '{ours.values[row]}', but {theirs.holder} "
@@ -114,7 +117,8 @@ def matched_rows(ours: Sequence[Ids], theirs: Sequence[Ids]) -> Rows | None:
     if ours and theirs:
         log.warning(
             "The ids in %s and %s do not say which row is which, so rows are paired by position.",
-            *(ours[0].holder, theirs[0].holder),
+            ours[0].holder,
+            theirs[0].holder,
         )
     return None
 
@@ -124,7 +128,8 @@ def check_same_index(ours: Sequence[InputFile], theirs: Sequence[InputFile]) -> 
     indexes = []
     for files in (ours, theirs):
         with suppress(InputError):
-            indexes += [_ids(files, files[0].index)] if files[0].index else []
+            if files[0].index:
+                indexes.append(_ids(files, files[0].index))
     if len(indexes) == 2 and all(len(index.values) for index in indexes):
         a, b = _codes(*(index.values for index in indexes))
         if not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b)):

@@ -67,6 +67,13 @@ class InputArray:
     chunks: Callable[[], Iterator[NDArray[Any]]]
     header: tuple[str, ...] = ()  # The names of a table's feature columns.
     dated: bool = False  # Times that are seconds since 1970, and not plain numbers.
+    positions: tuple[int, ...] = ()  # Of a text table's feature columns, in their file.
+
+    def column_name(self, column: int) -> str:
+        """A column of features, as its file knows it."""
+        if self.header:
+            return self.header[column]
+        return str(self.positions[column] if self.positions else column)
 
 
 def column_source(

@@ -3,12 +3,17 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, takewhile
+from operator import gt, lt
 
-from stream.importers.decimals import find_decimal, is_number
+from stream.importers.decimals import find_decimal, is_number, is_vector, plain
 from stream.importers.interface import USUAL_NAMES, Hints
 from stream.importers.text import NO_SEPARATOR, WHITESPACE, Line, records
 
 IsData = Callable[[str], bool]  # Knows a field that only a row of data has, such as a file name.
+Record = tuple[int, list[str]]  # A line's number, and its fields.
+_SHORTEST_AXIS = 8
 _MISSING = {"", "na", "n/a", "null", "none", "?", "-"}
 _COLUMN_NAMES = {name for names in USUAL_NAMES.values() for name in names}
 
@@ -20,15 +25,29 @@ class Layout:
     width: int  # Less any empty columns at the right.
     names: list[str]  # Empty when there is no header.
     decimal: str | None  # None if the first lines do not tell.
+    titles: tuple[int, ...]  # The lines above the data that are neither rows nor the header.
+    header_line: int | None
+    header_in_doubt: bool  # It was detected, and its only word may be a class.
+    header_like_a_row: bool  # It is in doubt, and its numbers may be values too.
+    numbered: (
+        bool  # The first row reads 0, 1, 2..., as the header of pandas' nameless columns does.
+    )
 
 
-def _sample(lines: list[Line], separator: str) -> list[tuple[int, list[str]]]:
+def _is_vector_or(is_data: IsData, field: str) -> bool:
+    return is_vector(field) or is_data(field)
+
+
+def _sample(lines: list[Line], separator: str) -> list[Record]:
     return [(n, [field.strip() for field in fields]) for n, fields in records(lines, separator)]
 
 
 def _separator(lines: list[Line], one_column: bool, is_data: IsData) -> str:
     """The first that cuts out known data, or the one that cuts evenly into the most numbers."""
     shares = {}
+    whole = [fields[0] for _, fields in _sample(lines, NO_SEPARATOR)]
+    if not one_column and whole and is_vector(whole[-1]) and all(map(is_vector, whole[1:])):
+        return NO_SEPARATOR
     for separator in ("\t", ";", ",", "|", WHITESPACE):
         rows = [fields for _, fields in _sample(lines, separator)]
         body = rows[len(rows) // 3 :] or [[""]]
@@ -44,6 +63,10 @@ def _separator(lines: list[Line], one_column: bool, is_data: IsData) -> str:
         if width > 1 and even and not prose and 1 not in (widths if one_column else ()):
             shares[separator] = share
     return max(shares, key=shares.__getitem__, default=NO_SEPARATOR)
+
+
+def _has_fractions(rows: list[list[str]]) -> bool:
+    return any(is_number(f) and not f.lstrip("+-").isdigit() for row in rows for f in row)
 
 
 def _is_header(first: list[str], body: list[list[str]], wanted: set[str], is_data: IsData) -> bool:
@@ -65,8 +88,25 @@ def _is_header(first: list[str], body: list[list[str]], wanted: set[str], is_dat
     if not numbers or numbers != [str(n) for n in range(len(numbers))]:
         return False
     indexed = first[0] == "" and all(columns[0])
-    fractions = any(is_number(f) and not f.lstrip("+-").isdigit() for row in body for f in row)
-    return indexed or len(numbers) >= 16 or (len(numbers) >= 3 and fractions)
+    return indexed or len(numbers) >= 16 or (len(numbers) >= 3 and _has_fractions(body))
+
+
+def _could_be_a_row(first: list[str], body: list[list[str]], wanted: set[str]) -> bool:
+    """Whether a header has numbers above all numbers, and one word, which may be a class."""
+    words = [c for c, name in enumerate(first) if not is_number(name)]
+    if len(words) != 1 or first[words[0]].lower() in {"", *wanted}:
+        return False
+    return not all(is_number(row[words[0]]) for row in body if words[0] < len(row))
+
+
+def _numbers_are_names(first: list[str], body: list[list[str]]) -> bool:
+    """Whether a line's numbers are like positions or wavelengths, and so unlike a row's."""
+    numbers = [name for name in first if is_number(name)]
+    values = [float(plain(name, find_decimal([name]) or "point")) for name in numbers]
+    rising, falling = (all(test(*pair) for pair in pairwise(values)) for test in (lt, gt))
+    if len(numbers) >= _SHORTEST_AXIS and (rising or falling):
+        return True
+    return all(map(str.isdigit, numbers)) and (rising or _has_fractions(body))
 
 
 def _is_title(fields: list[str], following: list[str], body: list[str]) -> bool:
@@ -92,41 +132,64 @@ def _titles(above: list[list[str]], wanted: set[str]) -> int:
     return named[0] if named else next(filled, len(above))
 
 
+def _below_titles(
+    sample: list[Record], hints: Hints, wanted: set[str], is_data: IsData
+) -> list[Record]:
+    if known := [n for n, (_, fields) in enumerate(sample) if any(map(is_data, fields))]:
+        return sample[_titles([fields for _, fields in sample[: known[0]]], wanted) :]
+    while hints.header is not False and len(sample) > 2:
+        if not _is_title(sample[0][1], sample[1][1], sample[-1][1]):
+            break
+        sample = sample[1:]
+    return sample
+
+
+def _width(rows: list[list[str]], names: list[str]) -> int:
+    """Up to the last named column, or to where most rows have their last value."""
+    filled = Counter(max(c for c, field in enumerate(row) if field) + 1 for row in rows)
+    named = max((c + 1 for c, name in enumerate(names) if name), default=0)
+    return max(filled.most_common(1)[0][0], named)
+
+
 def find_layout(
-    lines: list[Line], hints: Hints, one_column: bool, wanted: set[str], is_data: IsData
+    lines: list[Line], hints: Hints, wanted: set[str], is_data: IsData, *, one_column: bool
 ) -> Layout | None:
     """None if there are no rows. `wanted` holds column names that the user gave, in lower case."""
-    comments, header = [], hints.header
-    while lines and lines[0][1].startswith("# "):  # As numpy.savetxt writes its header.
-        comments, lines = [(lines[0][0], lines[0][1][2:])], lines[1:]
+    comments = list(takewhile(lambda line: line[1].startswith("# "), lines))
+    lines = lines[len(comments) :]
+    if not one_column and any("[" in line for _, line in lines):
+        is_data = partial(_is_vector_or, is_data)
     separator = _separator(lines, one_column, is_data)
     if hints.decimal and one_column and all(is_number(line) for _, line in lines[1:]):
         separator = NO_SEPARATOR
-    sample = _sample(lines, separator)
-    if not sample:
+    whole = _sample(lines, separator)
+    if not whole:
         return None
-    if known := [n for n, (_, fields) in enumerate(sample) if any(map(is_data, fields))]:
-        sample = sample[_titles([fields for _, fields in sample[: known[0]]], wanted) :]
-    else:
-        while (
-            header is not False
-            and len(sample) > 2
-            and _is_title(*(sample[i][1] for i in (0, 1, -1)))
-        ):
-            sample = sample[1:]
-    rows, names = [fields for _, fields in sample], []
-    if header or (header is None and _is_header(rows[0], rows[1:], wanted, is_data)):
-        names, rows, sample = rows[0], rows[1:], sample[1:]
+    sample = _below_titles(whole, hints, wanted, is_data)
+    above = [number for number, _ in (*comments, *whole[: len(whole) - len(sample)])]
+    rows = [fields for _, fields in sample]
+    header_line, names = None, []
+    if hints.header or (hints.header is None and _is_header(rows[0], rows[1:], wanted, is_data)):
+        (header_line, names), rows, sample = sample[0], rows[1:], sample[1:]
     if not rows:
         return None
-    filled = Counter(max(c for c, field in enumerate(row) if field) + 1 for row in rows)
-    width = max(
-        filled.most_common(1)[0][0], max((c + 1 for c, n in enumerate(names) if n), default=0)
-    )
-    if not names and header is not False:
-        names = next((f for _, f in _sample(comments, separator) if len(f) == width), [])
+    in_doubt = hints.header is None and _could_be_a_row(names, rows, wanted)
+    numbered = hints.header is None and not names and rows[0] == [*map(str, range(len(rows[0])))]
+    width = _width(rows, names)
+    if not names and hints.header is not False and comments:  # numpy.savetxt's header is a comment.
+        last = _sample([(comments[-1][0], comments[-1][1][2:])], separator)
+        header_line, names = last[0] if last and len(last[0][1]) == width else (None, [])
     if names and len(names) == width - 1:  # R leaves the column of row names out of the header.
         names = ["", *names]
-    names = [*names, *[""] * width][:width] if names else []
-    decimal = hints.decimal or find_decimal(field for row in rows for field in row)
-    return Layout(separator, sample[0][0], width, names, decimal)
+    return Layout(
+        separator,
+        first_line=sample[0][0],
+        width=width,
+        names=[*names, *[""] * width][:width] if names else [],
+        decimal=hints.decimal or find_decimal(field for row in rows for field in row),
+        titles=tuple(number for number in above if number != header_line),
+        header_line=header_line,
+        header_in_doubt=in_doubt,
+        header_like_a_row=in_doubt and not _numbers_are_names(names, rows),
+        numbered=numbered,
+    )

@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from stream.errors import InputError
 from stream.importers.delimited import DelimitedFile
 from stream.importers.formats import open_input
+from stream.importers.huggingface import dataset_files
 from stream.importers.ids import (
     Ids,
     check_same_index,
@@ -41,24 +43,30 @@ def in_number_order(path: str) -> list[tuple[int, str]]:
     return [(int(piece) if i % 2 else 0, piece) for i, piece in enumerate(pieces)]
 
 
-def _files(pattern: str) -> list[Path]:
-    matches = [pattern] if Path(pattern).exists() else glob.glob(pattern)  # noqa: PTH207
-    for path in map(Path, matches):
-        if not path.is_file():
+def _files(pattern: str, split: str | None) -> list[Path]:
+    files = []
+    for match in [pattern] if Path(pattern).exists() else glob.glob(pattern):  # noqa: PTH207
+        path = Path(match)
+        if not (found := [path] if path.is_file() else dataset_files(path, split)):
             raise InputError(
-                f"{path} is a folder or a pipe, not a file. Name a file, or several with a quoted "
-                "pattern such as 'folder/part*.npy'."
+                f"{path} is a folder or a pipe, not a file. Name a file, several with a quoted "
+                "pattern such as 'folder/part*.npy', or a folder of Arrow or Parquet files."
             )
-    return [Path(match) for match in sorted(matches, key=in_number_order)]
+        files += found
+    return sorted(files, key=lambda path: in_number_order(str(path)))
 
 
-def address(role: str, text: str, home: list[Path]) -> _Address:
-    """`home` holds the features files, in which a bare name is sought."""
+def address(role: str, text: str, home: list[Path], split: str | None = None) -> _Address:
+    """The files that `text` means, and the name of a part of them.
+
+    `home` holds the features files, in which a bare name is sought. `split` chooses among the
+    splits of a data set's folder.
+    """
     is_folder_too = bool(home) and Path(text).is_dir() and "/" not in text
-    if text and not is_folder_too and (paths := _files(text)):
+    if text and not is_folder_too and (paths := _files(text, split)):
         return _Address(paths, None)
     file, colon, name = text.rpartition(":")
-    if file and (paths := _files(file)):
+    if file and (paths := _files(file, split)):
         return _Address(paths, name)
     if not home or (file and colon) or re.search(r"\.[A-Za-z]\w*$", text):
         raise InputError(f"{text} does not exist. Check the path given for the {role}.")
@@ -91,33 +99,89 @@ def _columns(
     }
 
 
+def _say_how_read(files: Iterable[InputFile]) -> None:
+    """Tells which lines of text files were not taken as rows. Like files share a note."""
+    notes: dict[str, list[Path]] = {}
+    for file in files:
+        if isinstance(file, DelimitedFile):
+            layout, said = file.layout, []
+            if layout.titles:
+                lines = ", ".join(map(str, layout.titles))
+                said.append(f"skipped as a title or comment: line {lines}")
+            if layout.header_line:
+                said.append(f"line {layout.header_line} is the header")
+            if file.index:
+                said.append("column 0 is an index, so it is no feature")
+            if layout.numbered and layout.width > 1:
+                said.append("the first row reads 0, 1...: pass --header if it names the columns")
+            notes.setdefault("; ".join(said), []).append(file.path)
+    for note, paths in notes.items():
+        if note:
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            log.info("%s%s: %s.", paths[0], more, note)
+
+
+def _below_pandas_header(
+    file: InputFile, role: str, source: InputArray, rows: int, hints: Hints
+) -> InputArray:
+    """pandas heads a nameless series with 0, which only the number of rows tells from a value."""
+    is_series = isinstance(file, DelimitedFile) and file.layout.numbered and file.layout.width == 1
+    if not is_series or source.shape[0] != rows + 1:
+        return source
+    log.warning(
+        "%s has one line too many, and starts with the header 0 that pandas writes, so that line "
+        "is skipped. If it is a row, the files do not match.",
+        file.path,
+    )
+    return DelimitedFile(file.path, replace(hints, header=True), one_column=True).column(role, None)
+
+
+def _unasked(
+    first: InputFile, home: list[Path], given: Collection[str], *, labelled: bool
+) -> dict[str, _Address]:
+    """The columns that the features files hold under their usual names, and labels if need be."""
+    found = {}
+    for role in COLUMNS:
+        if role not in given and (name := usual_name(role, first.names)):
+            found[role] = _Address(home, name)
+            log.info("Taking the %s from '%s' in %s.", role, name, first.path)
+    if labelled and "labels" not in {*given, *found}:
+        if isinstance(first, DelimitedFile) or len(first.names) < 2:
+            raise InputError(
+                f"No labels were given, and {first.path} has no part named 'label'. "
+                "Pass --labels FILE, or --labels COLUMN for a column of that file."
+            )
+        found["labels"] = _Address(home, None)
+    return found
+
+
 def locate(
-    given: Mapping[str, str], hints: Hints = NO_HINTS, labelled: bool = True
+    given: Mapping[str, str],
+    hints: Hints = NO_HINTS,
+    labelled: bool = True,
+    split: str | None = None,
 ) -> dict[str, list[InputArray]]:
     """For "features" and each column, its sources in order."""
-    home = address("features", given["features"], [])
-    addresses = {r: address(r, text, home.paths) for r, text in given.items() if r != "features"}
+    home = address("features", given["features"], [], split)
+    addresses = {
+        role: home._replace(name=None)
+        if text == given["features"] and home.name is None
+        else address(role, text, home.paths, split)
+        for role, text in given.items()
+        if role != "features"
+    }
     files: dict[Path, InputFile] = {}
 
     def opened(path: Path) -> InputFile:
         if (key := path.resolve()) not in files:
-            names = [a.name for a in (*addresses.values(),) if path in a.paths and a.name]
+            names = [a.name for a in (home, *addresses.values()) if a.name and path in a.paths]
             wanted = {name.lower() for name in names if not name.lstrip("-").isdigit()}
-            files[key] = open_input(path, hints, path not in home.paths and not names, wanted)
+            one_column = path not in home.paths and not names
+            files[key] = open_input(path, hints, one_column=one_column, wanted=wanted)
         return files[key]
 
     feature_files = [opened(path) for path in home.paths]
-    for role in COLUMNS:
-        if role not in addresses and (name := usual_name(role, feature_files[0].names)):
-            addresses[role] = _Address(home.paths, name)
-            log.info("Taking the %s from '%s' in %s.", role, name, home.paths[0])
-    if labelled and "labels" not in addresses:
-        if isinstance(feature_files[0], DelimitedFile) or len(feature_files[0].names) < 2:
-            raise InputError(
-                f"No labels were given, and {home.paths[0]} has no part named 'label'. "
-                "Pass --labels FILE, or --labels COLUMN for a column of that file."
-            )
-        addresses["labels"] = _Address(home.paths, None)
+    addresses |= _unasked(feature_files[0], home.paths, addresses, labelled=labelled)
     by_files: dict[tuple[Path, ...], dict[str, str | None]] = {}
     for role in sorted(addresses, key=lambda role: role != "ids"):  # The others may need them.
         by_files.setdefault(tuple(addresses[role].paths), {})[role] = addresses[role].name
@@ -129,4 +193,14 @@ def locate(
         )
         columns |= _columns(feature_files, list(map(opened, paths)), parts, apart, id_part)
     features = [file.features(home.name) for file in feature_files]
+    counts = [source.shape[0] for source in features]
+    for role, sources in columns.items():
+        own = list(map(opened, addresses[role].paths))
+        expected = [sum(counts)] if len(own) == 1 else counts
+        if len(sources) == len(own) == len(expected):
+            columns[role] = [
+                _below_pandas_header(file, role, source, rows, hints)
+                for file, source, rows in zip(own, sources, expected, strict=True)
+            ]
+    _say_how_read(files.values())
     return {"features": features} | {role: columns[role] for role in COLUMNS if role in columns}

@@ -12,8 +12,9 @@ from stream.errors import InputError
 from stream.importers.arrays import Array, ArrayFile, held, reading
 from stream.importers.hdf5 import check_dataset, dataset_array, opened_hdf5
 from stream.importers.matlab_tags import check_headings, check_variable
+from stream.importers.sparse import sparse_array
 
-_NOT_ARRAYS = ("struct", "object", "function", "function_handle", "opaque", "sparse", "string")
+_NOT_ARRAYS = ("struct", "object", "function", "function_handle", "opaque", "string")
 
 
 def _refuse(path: Path, name: str, kind: str) -> Array:
@@ -24,7 +25,7 @@ def _refuse(path: Path, name: str, kind: str) -> Array:
 
 
 def _cells(cells: NDArray[Any], content: Any) -> NDArray[Any]:
-    """Each cell holds one number or one text."""
+    """The one number or text in each cell, or None. `content` reads a cell."""
     contents = (np.asarray(content(cell)) for cell in cells.ravel())
     values = (one.item() if one.size == 1 else None for one in contents)
     return np.fromiter(values, object, cells.size).reshape(cells.shape)
@@ -38,6 +39,8 @@ def _old_variable(path: Path, name: str, kind: str, position: int) -> Array:
     with reading(path):
         check_variable(path, position)
         values = loadmat(path, appendmat=False, variable_names=[name])[name]
+        if not isinstance(values, np.ndarray):
+            return sparse_array(path, name, values)
         if values.dtype == object:
             return held(_cells(values, lambda cell: cell))
         return held(np.strings.rstrip(values) if values.dtype.kind == "U" else values)
@@ -61,9 +64,24 @@ def _new_values(path: Path, name: str, dataset: Any) -> NDArray[Any]:
     return values
 
 
+def _new_sparse(path: Path, name: str, group: Any) -> Array:
+    """A group of compressed columns: the values, their rows, and where each column starts."""
+    from scipy.sparse import csc_array
+
+    keys = "data", "ir", "jc"
+    if not all(isinstance(group.get(key, getlink=True), h5py.HardLink) for key in keys):
+        return _refuse(path, name, "sparse matrix with no values")
+    values, rows, starts = (_new_values(path, name, group[key]).ravel() for key in keys)
+    shape = int(group.attrs["MATLAB_sparse"]), len(starts) - 1
+    matrix = csc_array((values, rows.astype(np.int64), starts.astype(np.int64)), shape)
+    return sparse_array(path, name, matrix)
+
+
 def _new_variable(path: Path, name: str) -> Array:
     with opened_hdf5(path) as file:
         item, kind = file[name], _class_of(file[name])
+        if "MATLAB_sparse" in item.attrs:
+            return _new_sparse(path, name, item)
         if kind in _NOT_ARRAYS or not isinstance(item, h5py.Dataset):
             return _refuse(path, name, kind if kind in _NOT_ARRAYS else "object")
         if kind in ("char", "cell") or item.attrs.get("MATLAB_empty"):

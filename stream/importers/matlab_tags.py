@@ -18,7 +18,7 @@ from stream.importers.arrays import check_expansion
 _MATRIX, _COMPRESSED = 14, 15
 _START = 4096  # Bytes that hold a matrix's flags, dimensions and name.
 _VALUE_TYPES = {*range(1, 8), 9, 12, 13, 16, 17, 18}
-_CELL, _PLAIN_CLASSES, _COMPLEX = 1, {4, *range(6, 16)}, 0x800
+_CELL, _SPARSE, _PLAIN_CLASSES, _COMPLEX = 1, 5, {4, *range(6, 16)}, 0x800
 
 
 def _elements(content: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:
@@ -42,12 +42,14 @@ def _check_matrix(content: memoryview, order: str) -> None:
     bits, _ = struct.unpack(f"{order}II", flags)
     shape = np.frombuffer(dimensions, f"{order}i4").tolist()
     kinds = {kind for kind, _ in parts}
+    size, value_parts = math.prod(shape), 2 if bits & _COMPLEX else 1
     if bits & 0xFF == _CELL:
-        fits = kinds <= {_MATRIX} and len(parts) == math.prod(shape)
+        fits = kinds <= {_MATRIX} and len(parts) == size
+    elif bits & 0xFF == _SPARSE:  # Its rows and its columns' starts come before its values.
+        fits, size = kinds <= _VALUE_TYPES and len(parts) == 2 + value_parts, shape[-1]
     else:
-        fits = bits & 0xFF in _PLAIN_CLASSES and kinds <= _VALUE_TYPES
-        fits = fits and len(parts) == 1 + bool(bits & _COMPLEX)
-    if not fits or len(shape) < 2 or min(shape) < 0 or math.prod(shape) > len(content):
+        fits = bits & 0xFF in _PLAIN_CLASSES and kinds <= _VALUE_TYPES and len(parts) == value_parts
+    if not fits or len(shape) < 2 or min(shape) < 0 or size > len(content):
         raise ValueError("a variable is damaged, or holds more than numbers and text")
     for kind, part in parts:
         if kind == _MATRIX:
@@ -69,7 +71,7 @@ def _variables(path: Path) -> tuple[Iterator[tuple[int, memoryview]], str]:
 
 
 def check_headings(path: Path) -> None:
-    """Of every variable. Like `check_variable`, it raises one of many kinds of error."""
+    """Checks how every variable starts. Like `check_variable`, it raises many kinds of error."""
     variables, order = _variables(path)
     for kind, content in variables:
         start = content[:_START]

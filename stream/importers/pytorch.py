@@ -1,6 +1,7 @@
-""".pt files: tensors, alone or in dicts, lists and tuples. No other object is ever unpickled."""
+""".pt files: tensors and numpy arrays, alone or in dicts, lists and tuples. No code is ever run."""
 
 import pickle
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stream.errors import InputError
 from stream.importers.arrays import (
@@ -22,10 +24,66 @@ from stream.importers.arrays import (
     sliced,
     zip_entries,
 )
+from stream.importers.sparse import sparse_array
 from stream.runtime.extras import require
 
 OLD_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # Before PyTorch 1.6.
 _DEEPEST, _MOST_PARTS = 4, 10_000
+
+
+class _NumpyType:
+    """Stands in for a pickled numpy.dtype, and admits only numbers and text."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        if not re.fullmatch(r"[biufSU][0-9]{1,6}", code):
+            raise pickle.UnpicklingError(code)
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _NumpyArray:
+    """Stands in for a pickled array. numpy's own unpickling can be made to read any memory."""
+
+    def __init__(self, *_: object) -> None:
+        self.values: NDArray[Any] = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, kind, fortran, content = state
+        values = np.frombuffer(content, kind.dtype).reshape(shape, order="F" if fortran else "C")
+        self.values = values.astype(values.dtype.newbyteorder("="))
+
+
+def _numpy_scalar(kind: _NumpyType, content: bytes) -> Any:
+    return np.frombuffer(content, kind.dtype).item()
+
+
+def _stand_ins() -> list[Any]:
+    """Each stand-in, with a name under which numpy 1 or 2 pickles what it stands for."""
+    found: list[Any] = [(_NumpyType, "numpy.dtype"), (_NumpyArray, "numpy.ndarray")]
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+        found.append((_NumpyArray, f"{module}._reconstruct"))
+        found.append((_numpy_scalar, f"{module}.scalar"))
+    return found
+
+
+def _unwrapped(value: Any) -> Any:
+    """A numpy array of numbers as a tensor, and one of text as a list. Anything else as it is."""
+    import torch
+
+    if not isinstance(value, _NumpyArray):
+        return value
+    is_text = value.values.dtype.kind in "SU"
+    return value.values.ravel().tolist() if is_text else torch.from_numpy(value.values)
+
+
+def _sparse(path: Path, name: str, tensor: Any) -> Array:
+    from scipy.sparse import coo_array
+
+    entries = tensor.to_sparse_coo().coalesce().float().detach()
+    matrix = coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), tensor.shape)
+    return sparse_array(path, name, matrix)
 
 
 def _tensors(path: Path, name: str, tensors: list[Any]) -> Array:
@@ -55,6 +113,8 @@ def _array(path: Path, name: str, value: Any) -> Array:
     with reading(path):
         if _is_list_of(value, str | bytes | int | float):
             return held(np.array(value, object))
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            return _sparse(path, name, value)
         if isinstance(value, torch.Tensor):
             return _tensors(path, name, [torch.atleast_1d(value)])
         # Vectors of fractions are a row of features each. Any others are batches of rows.
@@ -67,6 +127,9 @@ def _array(path: Path, name: str, value: Any) -> Array:
 def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     import torch
 
+    value = _unwrapped(value)
+    if _is_list_of(value, _NumpyArray):
+        value = list(map(_unwrapped, value))
     # A pair such as (features, labels) is two arrays. A list of like tensors is one.
     alike = _is_list_of(value, torch.Tensor) and len({(t.shape[1:], t.dtype) for t in value}) == 1
     if isinstance(value, torch.Tensor) or alike or _is_list_of(value, str | bytes | int | float):
@@ -86,13 +149,18 @@ def open_pytorch(path: Path) -> ArrayFile:
     members = zip_entries(path) if zipfile.is_zipfile(path) else []
     check_expansion(path, "", sum(member.file_size for member in members))
     mapped = bool(members) and not any(member.compress_type for member in members)
-    with reading(path), warnings.catch_warnings(action="ignore"):
+    with (
+        reading(path),
+        warnings.catch_warnings(action="ignore"),
+        torch.serialization.safe_globals(_stand_ins()),
+        torch.sparse.check_sparse_tensor_invariants(),
+    ):
         try:
             content = torch.load(path, "cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError:
             raise InputError(
-                f"{path} is damaged, or holds objects other than tensors, which are never loaded. "
-                "Save only tensors and lists, with torch.from_numpy for a numpy array."
+                f"{path} is damaged, or holds Python objects, which are never loaded. "
+                "Save only tensors, numpy arrays of numbers or text, and lists."
             ) from None
         parts = dict(islice(_parts(content), _MOST_PARTS + 1))
     if not 0 < len(parts) <= _MOST_PARTS:

@@ -1,7 +1,9 @@
 """From a text file's bytes to its lines, and from lines to fields."""
 
-import codecs
 import csv
+import io
+import json
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -9,45 +11,64 @@ from itertools import chain
 from pathlib import Path
 
 from stream.errors import InputError
+from stream.importers.arrays import check_expansion, most_unpacked
+from stream.importers.compression import decompressed
+from stream.importers.unread import not_text, refuse_unread
 
 MAX_LINE = 2**24
+BLOCK_CHARACTERS = 2**22
 WHITESPACE, NO_SEPARATOR = " ", "\n"
 Line = tuple[int, str]  # Numbered from 1, as in an editor.
 # No-break spaces, the minus sign and full-width digits: they look the same, so they mean the same.
 _LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"} | {0xFEE0 + ord(c): c for c in "-.0123456789"}
-_NOT_TEXT = {
-    (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first.",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
-        "is a pickle, and those are never loaded. Save it as .npy, .npz or text."
-    ),
-    (b"\xd0\xcf\x11\xe0",): "is a spreadsheet. Save it as CSV.",
-    (b"version https://git-lfs",): "is a Git LFS pointer, not the data. Run git lfs pull.",
-}
+_OPENING_QUOTE = re.compile(r'(^|[\s,;|])"')
+_LONGEST_QUOTED = 2**17  # Characters in a field that runs over several lines.
 
 
 def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
-    """The lines that are not blank, each after its number."""
-    with path.open("rb") as file:
-        start = file.read(32)
-    for marks, problem in _NOT_TEXT.items():
-        if start.startswith(marks):
-            raise InputError(f"{path} {problem}")
-    wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
+    """The lines that are not blank, each after its number.
+
+    Unless `verbatim`, characters that look the same are made the same.
+    """
+    with decompressed(path) as file:
+        refuse_unread(path, file.peek())
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace")
+        size, allowed = 0, most_unpacked(path)
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
             if "\ufffd" in line or "\0" in line:
-                raise InputError(
-                    f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8."
-                )
+                raise not_text(path, number, line)
             if len(line) > MAX_LINE:
                 raise InputError(
                     f"{path}, line {number} passes the limit of {MAX_LINE:,} characters. "
                     "Write a line for each row."
                 )
+            size += len(line)
+            if size > allowed:
+                check_expansion(path, "", size, "unpack it first")
             if not (verbatim or line.isascii()):
                 line = unicodedata.normalize("NFC", line.translate(_LOOK_ALIKES))
             if not line.isspace():
                 yield number, line
+
+
+def line_blocks(lines: Iterable[Line], rows: int | None = None) -> Iterator[list[Line]]:
+    """Runs of `rows` rows, or else of about BLOCK_CHARACTERS. None ends inside a quoted field."""
+    block: list[Line] = []
+    size = count = quoted_until = 0
+    for number, line in lines:
+        block.append((number, line))
+        size += len(line)
+        if '"' in line and line.count('"') % 2:
+            opens = not quoted_until and _OPENING_QUOTE.search(line)
+            quoted_until = size + _LONGEST_QUOTED if opens else 0
+        if size < quoted_until:
+            continue
+        count, quoted_until = count + 1, 0
+        if count == rows or (rows is None and size >= BLOCK_CHARACTERS):
+            yield block
+            block, size, count = [], 0, 0
+    if block:
+        yield block
 
 
 def records(
@@ -57,6 +78,7 @@ def records(
 
     With `strict`, a stray quote raises csv.Error, where it would swallow the lines below it.
     """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # A field may be a whole vector.
     remaining = iter(lines)
     for number, line in remaining:
         if '"' in line:

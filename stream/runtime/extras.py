@@ -14,6 +14,7 @@ _MODULES = {
     "transformers": ("transformers",),
     "cluster": ("distributed",),
     "parquet": ("pyarrow",),
+    "libsvm": ("sklearn",),
 }
 
 

@@ -118,7 +118,7 @@ def _names(values: NDArray[Any], role: str, place: Place) -> NDArray[Any]:
 
 
 def warn_of_spellings(labels: Iterable[str]) -> bool:
-    """Of two classes such as 'Cat' and 'cat.', which are more often one. Returns whether it did."""
+    """Warns of classes such as 'Cat' and 'cat.', which are more often one. True if it did."""
     spellings: dict[str, str] = {}
     for label in labels:
         key = unicodedata.normalize("NFKC", label).casefold().strip(" .")

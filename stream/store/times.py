@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from stream.store.columns import Place
 
 Floats = NDArray[np.float64]
 _Reader = Callable[[Floats], Floats]  # From numbers to seconds, or to NaN.
-_ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}  # Of y, m, d.
+_ORDERS = {"day-first": "%d %m %y", "month-first": "%m %d %y", "year-first": "%y %m %d"}
 TIME_FORMATS = (*_ORDERS, "excel", "number")
 _EPOCH_TIMES = 631_152_000, 4_102_444_800  # 1990 and 2100.
 _SERIAL_DATES, _SERIAL_1970 = (32_874, 73_051), 25_569  # The same years, in a spreadsheet.
@@ -61,7 +61,7 @@ def _from_serials(numbers: Floats) -> Floats:
 
 
 def _from_digits(numbers: Floats) -> Floats:
-    """20120331 or 20120331140500. NaN from the first that is neither."""
+    """Seconds from numbers such as 20120331 or 20120331140500; NaN from the first other one on."""
     seconds = np.full(len(numbers), np.nan)
     with suppress(ValueError):
         for row, number in enumerate(numbers.tolist()):
@@ -73,11 +73,15 @@ def _from_digits(numbers: Floats) -> Floats:
 
 
 def _day(short: re.Match[str], order: str) -> date | None:
-    fields = short[1], short[3], short[4]
-    year, month, day = (fields[at] for at in _ORDERS[order])
-    century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
+    """The date that a match of _SHORT_DATE means in that order, if any."""
+    pattern = _ORDERS[order].replace("%y", "%Y") if len(short[4]) == 4 else _ORDERS[order]
+    return _strict_day(" ".join(short.group(1, 3, 4)), pattern)
+
+
+@lru_cache(maxsize=1024)  # Rows in a run share their day.
+def _strict_day(text: str, pattern: str) -> date | None:
     with suppress(ValueError):
-        return date(century + int(year), int(month), int(day)) if len(year) > 1 else None
+        return datetime.strptime(text, pattern).date()
     return None
 
 
@@ -104,6 +108,8 @@ def _moment(text: str) -> datetime:
 
 @dataclass(frozen=True)
 class Clock:
+    """How one column spells its times."""
+
     orders: tuple[str, ...]  # Those that 01/02/2012 may be in.
     from_numbers: _Reader | None  # None leaves them as they are.
 
@@ -129,7 +135,7 @@ class Clock:
             ) from None
 
     def read(self, values: NDArray[Any], place: Place) -> Floats:
-        """(n,) numbers, texts or datetime64. What is missing comes back as NaN."""
+        """The times of (n,) numbers, texts or datetime64. What is missing comes back as NaN."""
         if values.dtype.kind == "M":
             return np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
         numbers, texts = _parts(values)
@@ -137,7 +143,8 @@ class Clock:
         if self.from_numbers:
             finite = np.isfinite(numbers)
             times[finite] = self.from_numbers(numbers[finite])
-            for row in np.flatnonzero(finite & np.isnan(times))[:1].tolist():
+            if (unread := finite & np.isnan(times)).any():
+                row = int(unread.argmax())
                 raise InputError(
                     f"{place(row)}: {numbers[row]:.15g} is a plain number among dates. Write it as "
                     "a date, or pass --time-format excel or --time-format number."
@@ -174,7 +181,8 @@ def _number_reader(values: NDArray[Any], place: Place, name: str) -> _Reader | N
         log.warning(
             "%s: %.15g is taken as a plain number. Pass --time-format excel if it is a "
             "spreadsheet's date, or else --time-format number.",
-            *(place(0), numbers[0]),
+            place(0),
+            numbers[0],
         )
     return None
 
@@ -182,9 +190,9 @@ def _number_reader(values: NDArray[Any], place: Place, name: str) -> _Reader | N
 def settled_clock(
     chunks: Iterable[tuple[NDArray[Any], Place]], time_format: str | None = None, name: str = ""
 ) -> Clock:
-    """The first chunk says what numbers mean. More are read only until one order fits the dates.
+    """The clock of the column called `name`.
 
-    `name` is that of the column.
+    Its first chunk says what numbers mean. More are read only until one order fits the dates.
     """
     orders = (time_format,) if time_format in _ORDERS else tuple(_ORDERS)
     reader: _Reader | None = _from_serials if time_format == "excel" else None

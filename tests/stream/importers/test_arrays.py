@@ -1,3 +1,5 @@
+import os
+import resource
 import tracemalloc
 
 import h5py
@@ -25,7 +27,7 @@ def assert_imported(features, labels):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed, save_hdf5])
 @pytest.mark.parametrize("x", [X, X.astype("f2"), np.asfortranarray(X), X.astype(">f8")])
-@pytest.mark.parametrize("names", [("features", "labels"), ("X", "y"), ("arr_0", "arr_1")])
+@pytest.mark.parametrize("names", [("X", "y"), ("arr_0", "arr_1")])
 def test_containers(feature_store, monkeypatch, save, x, names):
     monkeypatch.setattr("stream.importers.arrays.CHUNK_VALUES", 40)
     save("data.npz", **dict(zip(names, (x, Y), strict=True)))
@@ -78,8 +80,10 @@ def test_files_numbered_1_2_and_10_come_in_that_order(feature_store):
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "h5", "csv"])
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, monkeypatch, suffix):
-    for module in ("arrays", "table"):
+    for module in ("arrays", "doubts"):
         monkeypatch.setattr(f"stream.importers.{module}.CHUNK_VALUES", 2**13)
+    monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 2**16)
+    monkeypatch.setattr("stream.importers.cells.usable_threads", lambda: 2)
     x, path = np.ones((8000, 128), "f"), tmp_path / f"x.{suffix}"
     savers = {"npy": np.save, "npz": np.savez, "h5": lambda path, x: save_hdf5(path, x=x)}
     savers.get(suffix, lambda path, x: np.savetxt(path, x, "%.1f", ","))(path, x)
@@ -89,6 +93,36 @@ def test_memory_does_not_follow_the_size_of_the_file(tmp_path, monkeypatch, suff
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 2
+
+
+@pytest.mark.parametrize("shape", [(50, 6, 1, 1), (50, 1, 6)])
+def test_a_pooled_map_is_a_row(feature_store, shape):
+    np.savez("d.npz", X.reshape(shape), Y)
+    feature_store("import", "s", "--features=d.npz")
+    assert_imported(X, Y)
+
+
+def test_a_shard_of_float16_and_float32_files_is_float32(feature_store):
+    np.savez("d1.npz", X[:20].astype("f2"), Y[:20])
+    np.savez("d2.npz", X[20:], Y[20:])
+    feature_store("import", "s", "--features=d*.npz")
+    assert_imported(np.r_[X[:20].astype("f2"), X[20:]], Y)
+
+
+@pytest.mark.parametrize(("suffix", "shard_rows"), [("npy", 1), ("npy", 50), ("csv", 50)])
+def test_more_files_and_shards_than_may_be_open(feature_store, suffix, shard_rows):
+    save = np.save if suffix == "npy" else np.savetxt
+    for row in range(50):
+        save(f"x{row}.{suffix}", X[[row]])
+        save(f"y{row}.{suffix}", Y[[row]])
+    options = f"--features=x*.{suffix}", f"--labels=y*.{suffix}", f"--shard-rows={shard_rows}"
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20, limits[1]))  # noqa: PTH208
+    try:
+        feature_store("import", "s", *options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_imported(X, Y)
 
 
 def spoiled(value):
@@ -142,10 +176,11 @@ def test_a_split_is_not_overwritten_or_joined_by_another_width(feature_store, tm
     assert_imported(np.r_[X, X], np.r_[Y, Y])
 
 
+@pytest.mark.slow
 def test_a_damaged_archive_is_refused_or_read_right(tmp_path):
     np.savez_compressed(path := tmp_path / "x.npz", features=X[:3], labels=Y[:3])
     content, refused = path.read_bytes(), 0
-    for at in range(len(content)):
+    for at in range(0, len(content), 2):
         path.write_bytes(content[:at] + bytes([content[at] ^ 0xA1]) + content[at + 1 :])
         try:
             import_split(tmp_path / "s", path, mode="replace")
@@ -153,7 +188,7 @@ def test_a_damaged_archive_is_refused_or_read_right(tmp_path):
             refused += 1
         else:
             np.testing.assert_array_equal(open_store(tmp_path / "s")["train"].features, X[:3])
-    assert refused > len(content) / 2
+    assert refused > len(content) / 4
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.h5"])

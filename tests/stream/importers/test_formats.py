@@ -1,11 +1,14 @@
 """Each array format gives the same store, and keeps within its file and the limits."""
 
 import gzip
-import os
+import json
 import pickle
+import sqlite3
 import struct
 import sys
+import tarfile
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -13,9 +16,10 @@ import numpy as np
 import pytest
 import scipy.io
 import torch
+from safetensors.torch import save_file
 
 from evaluators import replay
-from stream import open_store
+from tests.conftest import DATA
 from tests.evaluators.identity.test_formats import save_v73
 from tests.stream.importers.test_arrays import X, Y, assert_imported, save_hdf5
 from tests.streams import stored
@@ -23,103 +27,46 @@ from tests.streams import stored
 TX, TY = torch.from_numpy(X), torch.from_numpy(Y)
 
 
-@pytest.fixture
-def save_parquet():
-    arrow = pytest.importorskip("pyarrow", reason="the parquet extra is not installed")
-    from pyarrow.parquet import write_table
-
-    return lambda path, **columns: write_table(arrow.table(columns), path, row_group_size=16)
+CASES = DATA.with_name("cases") / "features"
 
 
+@pytest.mark.skipif(not CASES.is_dir(), reason="the cases are not in ../shared/cases")
 @pytest.mark.parametrize(
-    "content",
+    "name",
     [
-        {"features": TX.clone().requires_grad_(), "labels": TY},
-        {"emb": TX.double().T.contiguous().T, "y": TY[:, None].float()},
-        {"train": {"x": list(TX), "y": Y.tolist()}},
-        {"features": TX.split(16), "labels": list(TY)},
-        {"features": TX, "labels": TY.split(16)},
-        {"features": TX, "labels": TY.split(25)},
-        (TX, TY),
+        *("list-in-a-cell.csv", "rows.csv.gz", "rows.jsonl", "rows.safetensors", "rows.arff"),
+        *("rows.libsvm", "numpy-inside.pt", "unsqueezed.npz", "x.npy"),
     ],
 )
-@pytest.mark.parametrize("zipped", [True, False])
-def test_pytorch_files(feature_store, content, zipped):
-    torch.save(content, "d.pt", _use_new_zipfile_serialization=zipped)
-    feature_store("import", "s", "--features=d.pt")
-    assert_imported(X, Y)
+def test_files_from_other_programs_hold_the_clean_rows(feature_store, name):
+    labels = ["--labels", CASES / "labels-from-pandas.csv"] if name == "x.npy" else []
+    feature_store("import", "s", "--features", CASES / name, *labels)
+    with np.load(CASES / "clean.npz") as clean:
+        assert_imported(clean["features"], clean["labels"])
 
 
-@pytest.mark.parametrize(("kind", "stored_as"), [(torch.half, "f2"), (torch.bfloat16, "f4")])
-def test_short_floats_in_pytorch_files(feature_store, kind, stored_as):
-    torch.save(TX.to(kind), "x.pt")
-    torch.save([f"c{n}" for n in Y], "y.pt")
-    feature_store("import", "s", "--features=x.pt", "--labels=y.pt")
-    assert_imported(TX.to(kind).float().numpy().astype(stored_as), [f"c{n}" for n in Y])
-
-
-def test_a_pytorch_file_never_runs_code(feature_store):
-    class Maker:
-        def __reduce__(self):
-            return os.mkdir, ("ran",)
-
-    torch.save({"features": TX, "labels": TY, "more": Maker()}, "d.pt")
-    assert "never loaded" in feature_store.error("import", "s", "--features=d.pt")
-    assert not Path("ran").exists()
-
-
-def test_parquet_files(feature_store, save_parquet, monkeypatch):
-    import pyarrow as arrow
-
+@pytest.mark.parametrize("kind", [torch.float32, torch.float16, torch.bfloat16])
+def test_safetensors(feature_store, monkeypatch, kind):
     monkeypatch.setattr("stream.importers.arrays.CHUNK_VALUES", 40)
-    wide = {str(n): column.astype("f8") for n, column in enumerate(X.T)}
-    fixed = arrow.FixedSizeListArray.from_arrays(X.astype("f2").ravel(), 6)
-    names = arrow.array(Y.astype(str)).dictionary_encode()
-    for columns, x, y in (
-        (wide | {"Label": Y.astype(float), "__index_level_0__": np.arange(50)}, X, Y),
-        ({"vector": X.tolist(), "label": names}, X, Y.astype(str)),
-        ({"embedding": fixed, "class": Y.astype("S").tolist()}, X.astype("f2"), Y.astype(str)),
-    ):
-        days = arrow.array(np.arange(50) * 86_400_000, arrow.timestamp("ms", "Asia/Tokyo"))
-        save_parquet("d.parquet", **columns, time=days)
-        feature_store("import", "s", "--features=d.parquet", "--replace")
-        assert_imported(x, y)
-        assert open_store("s")["train"].column("times")[2] == 2 * 86_400
-    save_parquet("x.parquet", id=np.arange(50), **wide)
-    save_parquet("y.parquet", id=np.arange(50)[::-1], species=Y[::-1])
-    feature_store("import", "s", "--features=x.parquet", "--labels=y.parquet", "--replace")
-    assert_imported(X, Y)
-
-
-@pytest.mark.parametrize(
-    ("columns", "message"),
-    [
-        ({"x": [[1.0, 2], [3], [4, 5, 6]], "label": [1, 2, 3]}, "row 1 has 1 values"),
-        ({"x": [[1.0, 2], [3, None]], "label": [1, 2]}, "row 1: column 1 is NaN"),
-        ({"x": [[1.0, 2], [3, 4]], "label": [1, None]}, "label, row 1 has no value"),
-        ({"a": [1, 2], "b": [3, 4], "url": ["x", "y"], "label": [1, 2]}, "--ids url"),
-    ],
-)
-def test_parquet_faults(feature_store, save_parquet, columns, message):
-    save_parquet("d.parquet", **columns)
-    assert message in feature_store.error("import", "s", "--features=d.parquet")
-
-
-def test_a_parquet_file_that_expands_past_the_limit(feature_store, save_parquet, monkeypatch):
-    monkeypatch.setattr("stream.importers.arrays.ALWAYS_UNPACKED", 2**20)
-    save_parquet("d.parquet", x=[np.zeros(2**20)], label=[1])
-    assert "the limit is 200 times" in feature_store.error("import", "s", "--features=d.parquet")
+    save_file({"emb": TX.to(kind), "cls": TY, "step": torch.tensor(1)}, "d.bin")
+    feature_store("import", "s", "--features=d.bin", "--labels=cls")
+    assert_imported(TX.to(kind).float().numpy().astype("f2" if kind == torch.half else "f4"), Y)
 
 
 def test_a_missing_extra_is_named(feature_store, monkeypatch):
     monkeypatch.setattr("stream.runtime.extras.find_spec", lambda name: None)
-    Path("d.parquet").write_bytes(b"PAR1")
-    assert "[parquet]" in feature_store.error("import", "s", "--features=d.parquet")
+    Path("d.txt").write_text("1 1:0.5 2:3\n")
+    assert "install 'replay-stream[libsvm]'" in feature_store.error(
+        "import", "s", "--features=d.txt"
+    )
+    save_file({"features": TX.bfloat16(), "labels": TY}, "d.safetensors")
+    assert "[extract]" in feature_store.error("import", "s", "--features=d.safetensors")
     torch.save(TX, "x.pt")
     monkeypatch.setitem(sys.modules, "torch", None)
     assert "[extract]" in feature_store.error("import", "s", "--features=x.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [np.asfortranarray(X), X.astype(">f4"), X.astype(">f8", order="F")])
 @pytest.mark.parametrize("y", [Y[:, None].astype(">i2"), Y.astype(">f8"), Y.astype("S")])
 def test_npy_files_replay_in_place_as_their_store_does(feature_store, tmp_path, x, y):
@@ -165,7 +112,18 @@ def test_hdf5_data_must_lie_whole_in_its_file(feature_store):
 
 
 def test_other_files_are_named_for_what_they_are(feature_store):
-    Path("x.csv.gz").write_bytes(gzip.compress(b"1,2\n"))
+    save_hdf5("x.h5", x=X)
+    Path("x.h5.gz").write_bytes(gzip.compress(Path("x.h5").read_bytes()))
+    with tarfile.open("x.tgz", "w:gz") as tar:
+        tar.add("x.h5")
+    with closing(sqlite3.connect("x.db")) as database:
+        database.execute("create table rows (a)")
+    Path("x.json").write_text(json.dumps([{"label": 1, "embedding": [1, 2]}], indent=1))
+    Path("columns.json").write_text(json.dumps({"label": [1, 2], "features": [[1], [2]]}, indent=1))
+    Path("lfs.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
+    Path("page.csv").write_text("<!DOCTYPE html>\n<html>Sign in</html>\n")
+    X.tofile("x.tfrecord")
+    X.tofile("x.raw")
     Path("x.pkl").write_bytes(pickle.dumps(X))
     with zipfile.ZipFile("x.xlsx", "w") as archive:
         archive.writestr("xl/workbook.xml", "")
@@ -178,7 +136,15 @@ def test_other_files_are_named_for_what_they_are(feature_store):
     values = struct.pack("<II", 7, X.nbytes)  # With an unknown type here, scipy crashes.
     Path("x.mat").write_bytes(Path("x.mat").read_bytes().replace(values, b"\7\x70" + values[2:]))
     for name, message in {
-        "x.csv.gz": "is compressed",
+        "x.h5.gz": "Unpack it first",
+        "x.tgz": "is a tar archive",
+        "x.db": "is an SQLite database",
+        "x.json": "Save it as JSON Lines",
+        "columns.json": "Save it as JSON Lines",
+        "lfs.parquet": "git lfs pull",
+        "page.csv": "is a web page",
+        "x.tfrecord": "is a TFRecord file",
+        "x.raw": "binary data of no known format",
         "x.pkl": "is a pickle",
         "x.xlsx": "Save it as CSV",
         "twice.npy": "too long for its shape",

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from stream import open_store
@@ -48,6 +49,7 @@ SAVED = {
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "numpy header": "# " + CLEAN,
     "pandas index": each_line(CLEAN, lambda i, line: f"{i - 1 if i else ''},{line}"),
+    "wavelengths": CLEAN.replace("a,b,c", "600,400,500"),
     "pandas numbers": CLEAN.replace("a,b,c", "0,1,2"),
     "r row names": each_line(CLEAN, lambda i, line: f'"{i}",{line}' if i else line),
 }
@@ -82,6 +84,9 @@ def test_a_label_column_by_name_or_position(feature_store, text, option):
         ("1.0\n2.000000e+00\n3\n1\n", [1, 2, 3, 1]),
         ("a b\na\xa0b\n\uff11\n1\n", ["a b", "a b", "1", "1"]),
         ("y\n1\n2\n3\n1\n", [1, 2, 3, 1]),
+        ("0\n1\n2\n3\n1\n", [1, 2, 3, 1]),
+        ("0\n1\n2\n3\n", [0, 1, 2, 3]),
+        ("0\ncat\ndog\ncat\nemu\n", LABELS),
         (",0\n0,7\n1,8\n2,7\n3,9\n", [7, 8, 7, 9]),
         ("007\n7\n10\n7\n", ["007", "7", "10", "7"]),
         (
@@ -96,7 +101,7 @@ def test_a_label_column_by_name_or_position(feature_store, text, option):
     ],
 )
 def test_labels_in_their_own_file(feature_store, text, labels):
-    options = ["--no-header"] * text.startswith(("cat", "a b"))
+    options = ["--no-header"] if text.startswith(("cat", "a b")) else []
     train = imported(
         feature_store, {"x.csv": FEATURES, "y.txt": text}, "--labels", "y.txt", *options
     )
@@ -145,6 +150,10 @@ def test_ids_times_and_groups(feature_store):
         ("1,2\n3,4\n", 'label\na\n"b\nc\n', "a quote opens at or after line 2"),
         ("a,b\n1,2\n3,4\nTotal,6\n", "1\n2\n3\n", "row 2 (line 4) is a row of totals"),
         ("1,2\n3,4\n5,6\n", "1\n#N/A\n2\n", "'#N/A' is a missing value"),
+        ("1,2\n3,4\n", "1\n2\n3\n", "has 3 labels"),
+        ('v\n"[1, 2]"\n"[3]"\n', "1\n2\n", "row 1 (line 3) has 1 values, but row 0 has 2"),
+        ("v\n[1. 2. ... 8. 9.]\n[1. 2. ... 8. 9.]\n", "1\n2\n", "cut short when it was printed"),
+        ("u;v\n[1, 2];[3, 4]\n[1, 2];[3, 4]\n", "1\n2\n", "--features x.csv:COLUMN"),
         ("1,2\n3,4\n", "species\ncat\ndog\n", "--header"),
         ("1,2\n3,4\n5,6\n", "1\nNaN\n2\n", "row 1 (line 2): 'NaN' is a missing value"),
         ("1,2\n3,4\n", "1,5\n2,6\n", "y.txt:COLUMN"),
@@ -209,3 +218,55 @@ def test_mistyped_names(feature_store):
     command = "import", "s", "--features", "x.csv", "--labels"
     assert "Did you mean 'label'?" in feature_store.error(*command, "lable")
     assert "labels.npy does not exist" in feature_store.error(*command, "labels.npy")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda x, y: f'{y},"{x}"',
+        lambda x, y: f"{y}\t{x}",
+        lambda x, y: f'{y},"{np.array2string(np.array(x), 12)}"',
+        lambda x, y: f'{y},"tensor([{x}], dtype=torch.float16)"',
+    ],
+)
+def test_a_vector_in_each_cell(feature_store, row):
+    rows = "".join(row(x, y) + "\n" for x, y in zip(X * 20, LABELS * 20, strict=True))
+    header = "label\tvec\n" if "\t" in rows else "label,vec\n"
+    train = imported(feature_store, {"x.csv": header + rows})
+    assert (train.features[:].tolist(), train.column("labels").tolist()) == (X * 20, LABELS * 20)
+
+
+def test_a_vector_on_each_line(feature_store):
+    files = {"x.csv": "".join(f"{x}\n" for x in X), "y.txt": "1\n2\n1\n3\n"}
+    assert imported(feature_store, files, "--labels=y.txt").features[:].tolist() == X
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [("0.5,0.1,target", "cat"), ("0.1,0.5,class", "cat"), ("0,1,target", "target")],
+)
+def test_a_first_row_whose_class_is_a_columns_name_is_not_dropped(feature_store, first, last):
+    Path("x.csv").write_text(f"{first}\n" + "0.25,2,dog\n" * 99 + f"1,1,{last}\n")
+    assert "--no-header" in feature_store.error("import", "s", "--features=x.csv", "--labels=-1")
+    assert len(imported(feature_store, {}, "--labels=-1", "--no-header")) == 101
+    assert len(imported(feature_store, {}, "--labels=-1", "--header", "--replace")) == 100
+
+
+def test_the_lines_skipped_and_the_columns_taken_are_told(feature_store):
+    for name in ("x1.csv", "x2.csv"):
+        Path(name).write_text("Garden objects\n\n" + SAVED["pandas index"])
+    told = feature_store("import", "s", "--features=x*.csv").stderr
+    assert "x1.csv and 1 more: skipped as a title or comment: line 1; line 3 is the header" in told
+    assert "The features are these columns of x1.csv: a, b, c." in told
+
+
+def test_a_wide_table_of_many_blocks(feature_store, monkeypatch):
+    monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 2000)
+    x = np.random.default_rng(0).normal(size=(90, 40)).astype("f")
+    text = "".join(f"{','.join(map(str, row))},{n % 7}\n" for n, row in enumerate(x))
+    train = imported(feature_store, {"x.csv": text}, "--labels=-1", "--shard-rows=32")
+    np.testing.assert_array_equal(train.features, x)
+    assert train.column("labels").tolist() == [n % 7 for n in range(90)]
+    Path("x.csv").write_text(text + "\n" + "0," * 39 + "inf,1\n")
+    message = feature_store.error("import", "t", "--features=x.csv", "--labels=-1")
+    assert "row 90 (line 92): column 39 is infinity" in message
