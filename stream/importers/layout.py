@@ -168,7 +168,8 @@ def find_layout(
     sample = _below_titles(whole, hints, wanted, is_data)
     above = [number for number, _ in (*comments, *whole[: len(whole) - len(sample)])]
     rows = [fields for _, fields in sample]
-    header_line, names = None, []
+    header_line = None
+    names: list[str] = []
     if hints.header or (hints.header is None and _is_header(rows[0], rows[1:], wanted, is_data)):
         (header_line, names), rows, sample = sample[0], rows[1:], sample[1:]
     if not rows:

@@ -29,7 +29,7 @@ def sparse_array(path: Path, name: str, matrix: Any) -> Array:
         if (np.diff(matrix.indptr) < 0).any():  # It skips this where there are no values.
             raise ValueError("its indices are out of order")
     rows = matrix.tocsr()
-    return Array(rows.shape, rows.dtype, lambda: (chunk.toarray() for chunk in sliced(rows)))
+    return Array(rows.shape, rows.dtype, lambda: map(type(rows).toarray, sliced(rows)))
 
 
 def _content(path: Path) -> bytes:
