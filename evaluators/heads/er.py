@@ -69,3 +69,9 @@ class Er(ArrayState):
 
     def predict(self, x: Rows) -> Codes:
         return self._model.best(x)
+
+    def idle_options(self) -> dict[str, str]:
+        """The options that have had no effect on the stream's predictions, each with the reason."""
+        if self.sampling == "uniform" and self.pool != Er.pool:
+            return {"pool": "only sampling=mir draws a pool"}
+        return {}

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.prototypes import InBlocks
+from evaluators.heads.prototypes import AnyRows, InBlocks
 from evaluators.heads.ridge import Ridge
 from evaluators.heads.slda import Slda
+from stream import InputError
+
+_ORDINARY_LENGTHS = 2.0**-4, 2.0**7  # Of rows, for which float32 features lose nothing that counts.
+_LARGEST_ANGLE = 1e12  # Beyond it float64 holds too few digits of a phase.
 
 
 class _Lifted(InBlocks):
+    """A head on features of x W. A row's own length decides the precision of its features."""
+
     width: int
     seed: int
 
@@ -19,13 +25,23 @@ class _Lifted(InBlocks):
         self._inner, self._projection = inner, np.zeros((0, 0), np.float32)
 
     @abstractmethod
-    def _features(self, projected: Rows) -> Rows: ...
+    def _features(self, projected: AnyRows) -> AnyRows: ...
 
-    def _lift(self, x: Rows) -> Rows:
+    def _lengths(self, x: Rows) -> AnyRows:
+        return np.asarray(np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64)))
+
+    def _lift(self, x: Rows) -> AnyRows:
         if not len(self._projection):
             shape = x.shape[1], self.width
             self._projection = np.random.default_rng(self.seed).standard_normal(shape, np.float32)
-        return self._features(x @ self._projection)
+        lengths = self._lengths(x)
+        unusual = (lengths < _ORDINARY_LENGTHS[0]) | (lengths > _ORDINARY_LENGTHS[1])
+        if not unusual.any():
+            return self._features(x @ self._projection)
+        ordinary = np.where(unusual[:, None], np.float32(0), x)
+        lifted = self._features(ordinary @ self._projection).astype(np.float64)
+        precise = self._features(x.astype(np.float64) @ self._projection)
+        return np.where(unusual[:, None], precise, lifted)
 
     def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
         return self._inner.learn_between(self._lift(x), y, self._lift(queries), visible)
@@ -45,7 +61,7 @@ class RanPac(_Lifted):
     def __post_init__(self) -> None:
         self._begin(Ridge(self.penalty))
 
-    def _features(self, projected: Rows) -> Rows:
+    def _features(self, projected: AnyRows) -> AnyRows:
         return np.maximum(projected, 0, out=projected)
 
 
@@ -65,6 +81,23 @@ class RanDumb(_Lifted):
             2 * np.pi * np.random.default_rng([self.seed, 1]).random(self.width, np.float32)
         )
 
-    def _features(self, projected: Rows) -> Rows:
-        waves = np.cos(projected * (2 * self.gamma) ** 0.5 + self._phases)
-        return np.asarray(waves * (2 / self.width) ** 0.5, np.float32)
+    def _lengths(self, x: Rows) -> AnyRows:
+        """In radians."""
+        angles: AnyRows = super()._lengths(x) * (2 * self.gamma) ** 0.5
+        if angles.max(initial=0) > _LARGEST_ANGLE:
+            raise InputError(
+                "The features are too large beside gamma for float64. "
+                "Lower gamma, or pass --scale online."
+            )
+        return angles
+
+    def _features(self, projected: AnyRows) -> AnyRows:
+        projected *= (2 * self.gamma) ** 0.5
+        projected += self._phases
+        np.cos(projected, out=projected)
+        projected *= (2 / self.width) ** 0.5
+        return projected
+
+    def idle_options(self) -> dict[str, str]:
+        assert isinstance(self._inner, Slda)
+        return self._inner.idle_options()

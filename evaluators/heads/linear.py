@@ -1,4 +1,10 @@
-"""A linear classifier that takes gradient steps, and its losses: what `sgd` and `er` share."""
+"""A linear classifier that takes gradient steps, and its losses: what `sgd` and `er` share.
+
+It works in float32 until it learns a row so long that a step would swamp the scores' last digits,
+and from then on in float64. The kernels are for float32 alone.
+"""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +14,24 @@ from evaluators.heads.state import ArrayState, with_room
 from stream import InputError
 from stream.runtime.compiler import compiled_loosely
 
-Scores = NDArray[np.float32]
+Scores = NDArray[Any]  # Of the weights' type.
+_LARGEST_STEP = 1e5  # In a score. float32 would be out by a hundredth.
+_LEAST_RATE = 1e-10  # A lower one counts as this, so that no long row stays in float32.
 _LEAST_EXPONENT = -60.0  # Any lower gives subnormal numbers, which CPUs multiply slowly.
 _FEW_ROWS = 16
 MANY_ROWS = 32  # From here on, a product's time follows its rows and not its weights.
+
+
+@compiled_loosely
+def _survey(x: Rows, y: Codes) -> tuple[float, int]:
+    """The greatest squared length of the rows, and their greatest class."""
+    longest, last = 0.0, 0
+    for r in range(len(x)):
+        row, squared = x[r], np.float32(0)
+        for i in range(len(row)):
+            squared += row[i] * row[i]
+        longest, last = max(longest, float(squared)), max(last, y[r])
+    return longest, last
 
 
 @compiled_loosely
@@ -41,6 +61,11 @@ def _lower(scores: Scores) -> None:
 
 def softmax_gradient(scores: Scores, y: Codes) -> Scores:
     """Of each row's cross-entropy, with respect to its scores (n, C), which it overwrites."""
+    if scores.dtype == np.float64:
+        np.exp(scores - scores.max(axis=1, keepdims=True), out=scores)
+        scores /= scores.sum(axis=1, keepdims=True)
+        scores[np.arange(len(y)), y] -= 1
+        return scores
     _lower(scores)
     _normalise(np.exp(scores, out=scores), y)
     return scores
@@ -111,21 +136,29 @@ class Linear(ArrayState):
         if rate <= 0 or rate * decay >= 1:
             raise InputError("lr must be above 0, and lr times weight_decay below 1.")
         self._rate, self._keep = rate, 1 - rate * decay
-        self._classes = 0
+        self._classes, self._precise = 0, False
         self.predicted: tuple[Rows, Scores] | None = None
-        self._weights, self._biases = np.zeros((0, 0), np.float32), np.zeros((0, 1), np.float32)
+        self._weights: NDArray[Any] = np.zeros((0, 0), np.float32)
+        self._biases: NDArray[Any] = np.zeros((0, 1), np.float32)
 
     def meet(self, x: Rows, y: Codes) -> None:
-        self._classes = max(self._classes, int(y.max()) + 1)
+        """Make ready to learn these rows."""
+        longest, last = _survey(x, y)
+        if max(self._rate, _LEAST_RATE) * (longest + 1) > _LARGEST_STEP and not self._precise:
+            self._weights, self._biases = self._weights.astype(float), self._biases.astype(float)
+            self._precise, self.predicted = True, None
+        self._classes = max(self._classes, last + 1)
         self._weights = with_room(self._weights, self._classes, x.shape[1])
         self._biases = with_room(self._biases, self._classes, 1)
 
     def scores(self, x: Rows) -> Scores:
-        if len(x) <= _FEW_ROWS // 4:
+        if len(x) <= _FEW_ROWS // 4 and not self._precise:
             return _few_scores(x, self._weights[: self._classes], self._biases)
-        with np.errstate(over="ignore", invalid="ignore"):  # `best` says so.
-            scores = x @ self._weights[: self._classes].T
+        with np.errstate(over="ignore", invalid="ignore"):
+            scores: Scores = x @ self._weights[: self._classes].T
         scores += self._biases[: self._classes, 0]
+        if self._precise and not np.isfinite(scores).all():
+            raise InputError("The weights have overflowed. Lower lr, or pass --scale online.")
         return scores
 
     def incoming_scores(self, x: Rows) -> Scores:
@@ -137,29 +170,26 @@ class Linear(ArrayState):
 
     def best(self, x: Rows) -> Codes:
         scores = self.scores(x)
-        best = scores.argmax(axis=1)
-        if not np.isfinite(scores[0, best[0]]):
-            raise InputError("The weights have overflowed. Lower lr, or pass --scale online.")
         self.predicted = x, scores
-        return np.asarray(best)
+        return np.asarray(scores.argmax(axis=1))
 
     def step(self, *parts: tuple[Rows, Scores]) -> None:
         """One step on the mean loss of all rows, given their gradients. Biases do not decay."""
-        self.predicted, keep = None, np.float32(self._keep)
-        weights = self._weights[: self._classes]
-        size = np.float32(self._rate / sum(len(x) for x, _ in parts))
+        weights, number = self._weights[: self._classes], self._weights.dtype.type
+        self.predicted, keep = None, number(self._keep)
+        size = number(self._rate / sum(len(x) for x, _ in parts))
         for x, gradient in parts:
-            if len(x) <= _FEW_ROWS:
+            if len(x) <= _FEW_ROWS and not self._precise:
                 _descend(weights, self._biases, keep, size, gradient, x)
             else:
                 self._biases[: self._classes, 0] -= np.full(len(x), size) @ gradient
                 if keep < 1:
                     weights *= keep
                 weights -= gradient.T @ (size * x)
-            keep = np.float32(1)
+            keep = number(1)
 
     def scores_after(self, probes: Rows, scores: Scores, x: Rows, gradient: Scores) -> Scores:
         """What the `scores` of `probes` would become after a step, without taking it."""
         biases = self._biases[: self._classes, 0]
-        change = (probes @ x.T + 1) * np.float32(self._rate / len(x)) @ gradient
+        change = (probes @ x.T.astype(scores.dtype) + 1) * (self._rate / len(x)) @ gradient
         return np.asarray((scores - biases) * self._keep + biases - change)

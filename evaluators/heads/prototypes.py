@@ -6,6 +6,7 @@ for each class it takes the last version that it may see.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from evaluators.heads.interface import Codes, Rows
 from evaluators.heads.state import ArrayState, with_room
 from stream.runtime.compiler import compiled
 
+AnyRows = NDArray[Any]  # float32, or float64 from a lift.
 _SCORES_AT_ONCE = 2**22
 
 
 @compiled
-def _add_rows(sums: NDArray[np.float64], x: Rows, y: Codes, average: bool) -> NDArray[np.float64]:
+def _add_rows(
+    sums: NDArray[np.float64], x: AnyRows, y: Codes, average: bool
+) -> NDArray[np.float64]:
     """Add x (m, d) to the classes' sums (C, d + 1), whose last column counts rows.
 
     Returns (m, d): the sum or mean of row j's class just after row j.
@@ -36,23 +40,38 @@ def _add_rows(sums: NDArray[np.float64], x: Rows, y: Codes, average: bool) -> ND
 
 
 @compiled
-def _take_versions(scores: NDArray[Any], later: NDArray[Any], y: Codes, visible: Codes) -> None:
+def take_versions(scores: NDArray[Any], later: NDArray[Any], y: Codes, visible: Codes) -> None:
+    """Put into scores (n, C) those of the versions (n, m) that each query may see."""
     for r in range(len(scores)):
         for j in range(visible[r]):
             scores[r, np.uint64(y[j])] = later[r, j]
 
 
-class Prototypes(ArrayState):
-    """Class sums in float64, and the weights that a head makes of them."""
+@compiled
+def keep_versions(weights: NDArray[Any], versions: NDArray[Any], y: Codes) -> None:
+    """Put into weights (C, d) each class's last version."""
+    kept = np.zeros(len(weights), np.bool_)
+    for j in range(len(y) - 1, -1, -1):
+        if not kept[y[j]]:
+            kept[y[j]], own, version = True, weights[y[j]], versions[j]
+            for i in range(len(version)):
+                own[i] = version[i]
 
-    def __init__(self, dtype: type) -> None:
+
+class ClassSums(ArrayState):
+    """The sum of each class's rows in float64, and their number."""
+
+    def __init__(self) -> None:
         self._classes = 0
         self._sums = np.zeros((0, 0))
-        self._weights: NDArray[Any] = np.zeros((0, 0), dtype)
 
-    def add(self, x: Rows, y: Codes, *, average: bool) -> NDArray[np.float64]:
+    def _meet(self, y: Codes, dim: int) -> None:
+        self._classes = max(self._classes, int(y.max()) + 1)
+        self._sums = with_room(self._sums, self._classes, dim + 1)
+
+    def add(self, x: AnyRows, y: Codes, *, average: bool) -> NDArray[np.float64]:
         """(m, d): each row's class sum or mean, that row included."""
-        self._sums = with_room(self._sums, int(y.max()) + 1, x.shape[1] + 1)
+        self._meet(y, x.shape[1])
         return _add_rows(self._sums, x, y, average)
 
     def means(self) -> NDArray[np.float64]:
@@ -61,40 +80,15 @@ class Prototypes(ArrayState):
 
     def means_before(self, y: Codes, dim: int) -> NDArray[np.float64]:
         """(m, d): the means of the classes y as they are now; zero for a class with no rows."""
-        self._sums = with_room(self._sums, int(y.max()) + 1, dim + 1)
+        self._meet(y, dim)
         sums = self._sums[y]
         return np.asarray(sums[:, :-1] / np.maximum(sums[:, -1:], 1))
 
-    def set_weights(self, weights: NDArray[Any]) -> None:
-        self._weights[: self._classes] = weights
 
-    def best(self, queries: NDArray[Any]) -> Codes:
-        weights, step = self._weights[: self._classes], _SCORES_AT_ONCE // self._classes + 1
-        parts = (queries[first : first + step] for first in range(0, len(queries), step))
-        return np.concatenate([(part @ weights.T).argmax(axis=1) for part in parts])
-
-    def advance(
-        self, versions: NDArray[Any], y: Codes, queries: NDArray[Any], visible: Codes
-    ) -> Codes:
-        """The best class for each query, which sees `visible` versions; then keep the last ones."""
-        opening, self._classes = self._classes, max(self._classes, int(y.max()) + 1)
-        self._weights = with_room(self._weights, self._classes, versions.shape[1])
-        if not len(queries):
-            _keep_versions(self._weights, versions, y)
-            return visible
-        scores = queries @ self._weights[: self._classes].T
-        scores[:, opening:] = -np.inf
-        _take_versions(scores, queries @ versions.T, y, visible)
-        _keep_versions(self._weights, versions, y)
-        return np.asarray(scores.argmax(axis=1))
-
-
-@compiled
-def _keep_versions(weights: NDArray[Any], versions: NDArray[Any], y: Codes) -> None:
-    for j in range(len(y)):
-        kept, version = weights[y[j]], versions[j]
-        for i in range(len(version)):
-            kept[i] = version[i]
+def in_steps(queries: AnyRows, classes: int) -> Iterator[AnyRows]:
+    """The queries, few enough at a time that their scores take little memory."""
+    step = _SCORES_AT_ONCE // classes + 1
+    return (queries[first : first + step] for first in range(0, len(queries), step))
 
 
 def last_of_each(y: Codes) -> Codes:
@@ -114,18 +108,3 @@ class InBlocks(ArrayState, ABC):
         for first in range(0, len(x), self.block_rows):
             block = slice(first, first + self.block_rows)
             self.learn_between(x[block], y[block], x[:0], y[:0])
-
-
-@compiled
-def offset_rows(x: Rows, origin: NDArray[np.float64]) -> Rows:
-    """(n, d) -> (n, d + 1): x - origin, then a 1 for the bias.
-
-    With the origin inside the data, float32 products of a narrow cone of rows stay accurate.
-    """
-    out = np.empty((len(x), len(origin) + 1), np.float32)
-    for r in range(len(x)):
-        row, moved = x[r], out[r]
-        for i in range(len(origin)):
-            moved[i] = row[i] - origin[i]
-        moved[len(origin)] = 1
-    return out

@@ -3,6 +3,11 @@
 With P = (X'X + penalty I)^-1, a query q scores class c as (q P) . sum_c, the sum of the class's
 rows. So only P needs the recursion. For a block X, with L L' = I + X P X' and K = L^-1 X P, the
 first m rows turn P into P - K[:m]' K[:m].
+
+That subtraction loses as many digits as the load has: the sum of P's diagonal, times that of its
+inverse once the rows are added. Large or collinear columns raise it. Before it is too high, rows
+are instead multiplied by a basis T in which P is the identity again, and a row that is too heavy
+even then is learned by T itself. Ordinary features never need a basis.
 """
 
 from dataclasses import dataclass
@@ -10,14 +15,42 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.prototypes import InBlocks, Prototypes
+from evaluators.heads.interface import Codes
+from evaluators.heads.prototypes import (
+    AnyRows,
+    ClassSums,
+    InBlocks,
+    in_steps,
+    keep_versions,
+    take_versions,
+)
+from evaluators.heads.state import with_room
 from stream import InputError
 from stream.runtime.compiler import compiled_loosely
 
+Doubles = NDArray[np.float64]
+_MOST_LOAD, _MOST_TERM = 1e10, 1e14
+
 
 @compiled_loosely
-def _inverse_factor(gram: NDArray[np.float64]) -> NDArray[np.float64]:
+def _take_on_load(z: Doubles, squares: Doubles, inverse: Doubles) -> int:
+    """How many of the rows z (m, d) the load allows. Their squares are added to `squares` (d,)."""
+    diagonal = np.empty(len(squares))
+    for i in range(len(squares)):
+        diagonal[i] = inverse[i, i]
+    for j in range(len(z)):
+        row, load = z[j], 0.0
+        for i in range(len(row)):
+            load += (squares[i] + row[i] * row[i]) * diagonal[i]
+        if not load < _MOST_LOAD:
+            return j
+        for i in range(len(row)):
+            squares[i] += row[i] * row[i]
+    return len(z)
+
+
+@compiled_loosely
+def _inverse_factor(gram: Doubles) -> Doubles:
     """L^-1 for L L' = I + gram. Row j depends on the first j + 1 rows and columns alone."""
     m = len(gram)
     inverse, solved = np.zeros((m, m)), np.empty(m)
@@ -29,7 +62,7 @@ def _inverse_factor(gram: NDArray[np.float64]) -> NDArray[np.float64]:
                 total += earlier[c] * column[c]
             solved[i] = total
             pivot -= total * total
-        scale = 1 / np.sqrt(pivot) if pivot > 0.5 else np.nan  # At least 1, but for rounding.
+        scale = 1 / np.sqrt(pivot)
         for i in range(j):
             earlier, factor = inverse[i], solved[i] * scale
             for c in range(i + 1):
@@ -39,9 +72,16 @@ def _inverse_factor(gram: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 @compiled_loosely
-def _hide_later(weights: NDArray[np.float64], visible: Codes) -> None:
+def _hide_later(weights: Doubles, visible: Codes) -> None:
     for r in range(len(weights)):
         weights[r, visible[r] :] = 0
+
+
+def _too_large() -> InputError:
+    return InputError(
+        "The features are too large beside the penalty for float64. "
+        "Raise the penalty, or pass --scale online."
+    )
 
 
 @dataclass
@@ -55,25 +95,84 @@ class Ridge(InBlocks):
     def __post_init__(self) -> None:
         if self.penalty <= 0:
             raise InputError(f"penalty must be above 0, not {self.penalty}.")
-        self._prototypes, self._inverse = Prototypes(np.float64), np.zeros(0)
+        self._sums, self._classes = ClassSums(), 0
+        self._kept = np.zeros((0, 0))  # The class sums as the next query sees them.
+        self._basis = np.zeros((0, 0))  # T. It is empty while it is the identity.
+        self._inverse = np.zeros((0, 0))  # P, in that basis.
+        self._squares = np.zeros(0)  # The diagonal of P's inverse.
+        self._whitened = False  # Whether P is the identity.
 
-    def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
-        if not len(self._inverse):
-            self._inverse = np.eye(x.shape[1]) / self.penalty
-        both = np.concatenate([x, queries], dtype=np.float64)
-        xp, qp = np.split(both @ self._inverse, [len(x)])
-        factor = _inverse_factor(xp @ both[: len(x)].T)
-        if np.isnan(factor[-1, -1]):
-            raise InputError(
-                "The features are too large beside the penalty for float64. "
-                "Raise the penalty, or pass --scale online."
-            )
-        gains = factor @ xp
-        weights = both[len(x) :] @ gains.T
+    def _in_basis(self, x: AnyRows) -> Doubles:
+        return x @ self._basis if len(self._basis) else x.astype(np.float64)
+
+    def _out_of_basis(self, z: Doubles) -> Doubles:
+        return z @ self._basis.T if len(self._basis) else z
+
+    def _whiten(self) -> None:
+        self._basis = self._out_of_basis(np.linalg.cholesky(self._inverse).T).T
+        self._inverse, self._squares = np.eye(len(self._basis)), np.ones(len(self._basis))
+        self._whitened = True
+
+    def _learn_in_basis(self, x: AnyRows, z: Doubles) -> None:
+        """Potter's square-root update of T by one row, which is x (d,), and z (d,) in the basis."""
+        squared = np.einsum("i,i", z, z)
+        if not squared < _MOST_LOAD**2:
+            raise _too_large()
+        self._basis -= np.outer(self._basis @ z, z * ((1 - (1 + squared) ** -0.5) / squared))
+        # A score is a sum of terms this much larger than itself.
+        if (np.square(x, dtype=np.float64) * np.square(self._basis).sum(axis=1)).max() > _MOST_TERM:
+            raise _too_large()
+
+    def _learn_in_inverse(self, z: Doubles, queries: AnyRows, visible: Codes) -> Doubles:
+        """Returns q P for each query q, with P as it was after that query's visible rows."""
+        both = np.concatenate([z, self._in_basis(queries) if len(self._basis) else queries])
+        zp, qp = np.split(both @ self._inverse, [len(z)])
+        gains = _inverse_factor(zp @ z.T) @ zp
+        weights = both[len(z) :] @ gains.T
         _hide_later(weights, visible)
         qp -= weights @ gains
         self._inverse -= gains.T @ gains
-        return self._prototypes.advance(self._prototypes.add(x, y, average=False), y, qp, visible)
+        self._whitened = False
+        return self._out_of_basis(qp)
 
-    def predict(self, x: Rows) -> Codes:
-        return self._prototypes.best(x @ self._inverse)
+    def _times_inverse(self, queries: AnyRows) -> Doubles:
+        return self._out_of_basis(self._in_basis(queries) @ self._inverse)
+
+    def _advance(self, x: AnyRows, y: Codes, qp: Doubles, visible: Codes) -> Codes:
+        versions, opening = self._sums.add(x, y, average=False), self._classes
+        self._classes = max(opening, int(y.max()) + 1)
+        self._kept = with_room(self._kept, self._classes, x.shape[1])
+        scores = qp @ self._kept[: self._classes].T
+        scores[:, opening:] = -np.inf
+        take_versions(scores, qp @ versions.T, y, visible)
+        keep_versions(self._kept, versions, y)
+        return np.asarray(scores.argmax(axis=1))
+
+    def learn_between(self, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes) -> Codes:
+        if not len(self._inverse):
+            self._inverse = np.eye(x.shape[1]) / self.penalty
+            self._squares = np.full(x.shape[1], float(self.penalty))
+        found, first, answered = np.empty_like(visible), 0, 0
+        if len(visible) and not visible[0]:
+            answered = int(visible.searchsorted(0, "right"))
+            found[:answered] = self.predict(queries[:answered])
+        while first < len(x):
+            z = self._in_basis(x[first:])
+            count = _take_on_load(z, self._squares, self._inverse)
+            if not count and not self._whitened:
+                self._whiten()
+                continue
+            last = first + max(count, 1)
+            now = slice(answered, int(visible.searchsorted(last, "right")))
+            if count:
+                qp = self._learn_in_inverse(z[:count], queries[now], visible[now] - first)
+            else:
+                self._learn_in_basis(x[first], z[0])
+                qp = self._times_inverse(queries[now])
+            found[now] = self._advance(x[first:last], y[first:last], qp, visible[now] - first)
+            first, answered = last, now.stop
+        return found
+
+    def predict(self, x: AnyRows) -> Codes:
+        sums, steps = self._kept[: self._classes], in_steps(self._times_inverse(x), self._classes)
+        return np.concatenate([(qp @ sums.T).argmax(axis=1) for qp in steps])

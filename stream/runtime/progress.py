@@ -1,14 +1,48 @@
-"""Notes and progress. Both go to the `replay_stream` logger, or to a bar on a terminal."""
+"""Notes and progress. Both go to the `replay_stream` logger, or to a bar on a terminal.
 
+Neither is worth a run, so what cannot be written is dropped.
+"""
+
+import io
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TextIO, cast
 
 log = logging.getLogger("replay_stream")
 _SECONDS_BETWEEN_LINES = 10
+
+
+class Lossy:
+    """A text stream that drops whatever it cannot write. In all else it is the stream itself."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError):  # The second is that of a closed file.
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.flush()
+
+    def isatty(self) -> bool:
+        with suppress(OSError, ValueError):
+            return self._stream.isatty()
+        return False
+
+
+def lossy_stderr() -> TextIO:
+    """Python has no stderr at all if the process was started with it closed."""
+    return cast(TextIO, Lossy(sys.stderr or io.StringIO()))
 
 
 class Task:
@@ -41,7 +75,9 @@ def _bar(label: str) -> Iterator[Callable[[float, str], None]]:
 
     label_column = TextColumn("{task.description}", markup=False)
     text_column = TextColumn("{task.fields[text]}", markup=False, table_column=Column())
-    with Progress(label_column, BarColumn(12), text_column, console=Console(stderr=True)) as bar:
+    with Progress(
+        label_column, BarColumn(12), text_column, console=Console(file=lossy_stderr())
+    ) as bar:
         task = bar.add_task(label, total=1, text="")
         yield lambda share, text: bar.update(task, completed=share, text=text)
 
@@ -64,6 +100,6 @@ def _lines(label: str) -> Iterator[Callable[[float, str], None]]:
 
 @contextmanager
 def progress(label: str, work: float) -> Iterator[Task]:
-    on_terminal = log.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+    on_terminal = log.isEnabledFor(logging.INFO) and lossy_stderr().isatty()
     with (_bar if on_terminal else _lines)(label) as show:
         yield Task(work, show)

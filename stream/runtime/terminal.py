@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,13 +11,15 @@ import click
 
 from stream.errors import InputError, checked_part
 from stream.runtime.atomic import final_names
-from stream.runtime.progress import log
+from stream.runtime.progress import log, lossy_stderr
 from stream.runtime.signals import Stoppable
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose a folder on another disk.",
     errno.EDQUOT: "Free some space, or choose a folder on another disk.",
     errno.EACCES: "Check its permissions, or choose another place.",
+    errno.EMFILE: "Raise the limit, as with `ulimit -n 4096`, and run the command again.",
+    errno.ENFILE: "The whole machine has run out of them. Run the command again when it has some.",
     errno.EROFS: "Choose a place that can be written.",
 }
 
@@ -37,7 +38,7 @@ class _ToStderr(logging.Handler):
         if self._stop.asked:  # What fails from now on fails because of that.
             return
         prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(prefix + printable(record.getMessage()), file=lossy_stderr(), flush=True)
 
 
 @contextmanager

@@ -219,20 +219,23 @@ class RandomAccess:
 
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._mapped: dict[int, NDArray[Any]] = {}
+        self._mapped: dict[int, tuple[mmap.mmap, NDArray[Any]]] = {}
         allow_open_files(len(features._parts))
 
     def _take(self, index: int, rows: NDArray[np.int64]) -> NDArray[Any]:
         part = self._features._parts[index]
         if not isinstance(part, MappedArray):
             return part[rows]
-        if (whole := self._mapped.get(index)) is None:
+        if index in self._mapped:
+            memory, whole = self._mapped[index]
+        else:
             memory = part.memory_map()
             whole = part.over(memory)
             if _room_for_a_map():
                 _kept_maps.add(memory)
-                self._mapped[index] = whole
-        part.check()  # Reading a map beyond the end of a file that was cut would kill the process.
+                self._mapped[index] = memory, whole
+        if memory.size() != part.version.size:  # To read beyond its end would kill the process.
+            raise InputChanged.at(part.path)
         values = whole[rows]
         part.check()
         return values

@@ -137,7 +137,7 @@ class Er(Sgd):
             after = self.stepped(x, y, len(x))
 
             def loss(w, b, row, label):
-                return np.log(np.exp(w @ row + b).sum()) - (w @ row + b)[label]
+                return np.logaddexp.reduce(w @ row + b) - (w @ row + b)[label]
 
             recalled.sort(key=lambda old: loss(self.w, self.b, *old) - loss(*after, *old))
         both = rows + recalled[:wanted]

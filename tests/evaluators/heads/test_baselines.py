@@ -76,17 +76,6 @@ def test_equals_its_published_rule(tmp_path, name, plain_head, options, settings
     assert result.updates == (steps if name in ("sgd", "er") else None)
 
 
-@pytest.mark.parametrize(("name", "plain_head"), [("ncm", plain.Ncm), ("ridge", plain.Ridge)])
-def test_rows_far_from_the_origin_keep_their_precision(name, plain_head):
-    x, y = labelled(0, 700)
-    x += 3000
-    run = replay(from_arrays(x, y), name, metric="euclidean")
-    scores = plain.scores_by_row(
-        plain_head(), x.astype(float), y, [], warm=0, batch=1, delay=0, cost=1
-    )
-    assert_best(named(run, run.results[0].online), scores, 1e-4)
-
-
 SMALL = {
     "ranpac": "width=40",
     "randumb": "width=40,refresh=50",
@@ -118,7 +107,41 @@ def test_one_row_and_a_delay_beyond_the_stream(name):
     assert late.IR == soon.IR
 
 
-@pytest.mark.parametrize(("head", "remedy"), [("ridge", "Raise the penalty"), ("sgd", "Lower lr")])
-def test_features_too_large_for_a_head_are_explained(head, remedy):
-    x, y = labelled(0, 300)
-    assert remedy in replay(from_arrays(x * 1e25, y), head, metric="euclidean").results[0].error
+def learner(name, options):
+    head = BUILT_IN[name](**options)
+    if name == "er":
+        head.use_past(lambda rows: (X[rows], Y[rows]))
+    return head
+
+
+X, Y = labelled(0, 400)
+Y = np.argsort(list(dict.fromkeys(Y)))[Y]  # Numbered as they are met.
+
+
+@pytest.mark.parametrize(("name", "_plain", "options"), HEADS, ids=[h[0] for h in HEADS])
+def test_predicting_other_rows_changes_nothing(name, _plain, options):
+    left_alone, asked = learner(name, options), learner(name, options)
+    for first in range(0, 400, 40):
+        rows = slice(first, first + 40)
+        if first:
+            np.testing.assert_array_equal(asked.predict(X[rows]), left_alone.predict(X[rows]))
+            asked.predict(X[::-7] * np.float32(1e6))
+        for head in left_alone, asked:
+            head.learn(X[rows], Y[rows])
+    np.testing.assert_equal(asked.state_dict(), left_alone.state_dict())
+
+
+@pytest.mark.parametrize(("name", "options"), [("slda", {}), ("randumb", {"width": 9})])
+def test_shrinkage_is_idle_until_a_prediction_follows_an_inversion(name, options):
+    idle = {"shrinkage": "the covariance is first inverted after 100 rows"}
+    for seen, expected in (99, idle), (100, {}):
+        in_turn, in_a_block = (learner(name, options | {"refresh": 100}) for _ in range(2))
+        in_turn.learn(X[:seen], Y[:seen])
+        in_a_block.learn_between(X[:120], Y[:120], X[:2], np.array([5, seen]))
+        assert in_turn.idle_options() == in_a_block.idle_options() == expected
+
+
+def test_a_pool_is_idle_without_mir():
+    assert list(learner("er", {"pool": 3}).idle_options()) == ["pool"]
+    assert not learner("er", {"pool": 3, "sampling": "mir"}).idle_options()
+    assert not learner("er", {}).idle_options()

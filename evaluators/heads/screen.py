@@ -1,0 +1,251 @@
+"""The best class by float64 scores, at the speed of float32 ones: for `ncm` and `slda`.
+
+A class scores a row x as u.x + bias, or with no bias as -|x - u|^2 / 2. The float32 product only
+rules classes out. Its error is at most (d + 8) 2^-23 (|q| |w| + |b|), for the row q, weights w and
+bias b as they stand in a frame: moved and scaled in a way that changes no rank. Where that leaves
+several classes, they are scored in float64, with no frame. So the frame decides the speed and never
+the answer, and may be fitted to rows that a query must not see.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.interface import Codes, Rows
+from evaluators.heads.prototypes import AnyRows, in_steps, keep_versions, take_versions
+from evaluators.heads.state import ArrayState, with_room
+from stream.runtime.compiler import compiled_loosely
+
+Doubles = NDArray[np.float64]
+_LARGEST = 1e18  # In the frame. A product of two such lengths stays within float32.
+_UNDERFLOW = 1e-18  # Added to each length, this covers whatever underflows.
+_FITTED_ROWS = 63
+_ROW_SCALE, _WEIGHT_SCALE, _SHIFT = range(3)
+
+
+class Weights(NamedTuple):
+    """Of classes, or of their versions. With no biases, a class scores by distance."""
+
+    vectors: Doubles  # (m, d)
+    biases: Doubles | None = None  # (m,)
+
+
+class _Framed(NamedTuple):
+    """Weights in float64, and in the frame."""
+
+    vectors: Doubles  # (m, d)
+    biases: Doubles  # (m, 1)
+    singles: Rows  # (m, d + 1)
+    slack: Rows  # (m, 2)
+
+
+@compiled_loosely
+def _framed_rows(x: AnyRows, origin: Doubles, scale: float) -> tuple[Rows, Rows]:
+    """(n, d) -> (n, d + 1), ending in a 1 for the bias; and their lengths (n,)."""
+    dim = len(origin)
+    out, lengths = np.empty((len(x), dim + 1), np.float32), np.empty(len(x), np.float32)
+    for r in range(len(x)):
+        row, framed, squared = x[r], out[r], 0.0
+        for i in range(dim):
+            value = (row[i] - origin[i]) * scale
+            framed[i] = value
+            squared += value * value
+        framed[dim], lengths[r] = 1, np.sqrt(squared) + _UNDERFLOW
+        if not squared < _LARGEST**2:
+            framed[:], lengths[r] = 0, np.inf
+    return out, lengths
+
+
+@compiled_loosely
+def _framed_weights(
+    vectors: Doubles, biases: Doubles, centres: Doubles, numbers: Doubles, by_distance: bool
+) -> tuple[Rows, Rows]:
+    """(m, d) -> (m, d + 1), ending in the bias; and their slack (m, 2).
+
+    The score of a row q is out by at most slack[0] |q| + slack[1], float64's own error included.
+    """
+    origin, centre, dim = centres[0], centres[1], centres.shape[1]
+    out = np.empty((len(vectors), dim + 1), np.float32)
+    slack = np.empty((len(vectors), 2), np.float32)
+    single, double = (dim + 8) * 2.0**-23, (dim + 8) * 2.0**-51
+    scale, row_scale = numbers[_WEIGHT_SCALE], numbers[_ROW_SCALE]
+    origin_length = np.sqrt((origin**2).sum()) * row_scale
+    centre_length = np.sqrt((centre**2).sum()) * scale
+    for j in range(len(vectors)):
+        vector, framed, squared, along = vectors[j], out[j], 0.0, 0.0
+        for i in range(dim):
+            value = (vector[i] - centre[i]) * scale
+            framed[i] = value
+            squared += value * value
+            along += value * origin[i]
+        length, bias, unframed, unframed_bias = np.sqrt(squared), -squared / 2, 0.0, 0.0
+        if not by_distance:
+            bias = (along + (biases[j, 0] - numbers[_SHIFT]) * scale) * row_scale
+            unframed = length + centre_length
+            unframed_bias = (abs(biases[j, 0]) + abs(numbers[_SHIFT])) * scale * row_scale
+        framed[dim] = bias
+        slack[j, 0] = single * length + double * unframed + _UNDERFLOW
+        slack[j, 1] = single * abs(bias) + double * (unframed * origin_length + unframed_bias)
+        if not (length < _LARGEST and abs(bias) < _LARGEST**2):
+            framed[:], slack[j] = 0, np.inf
+            framed[dim] = -(_LARGEST**2)
+    return out, slack
+
+
+@compiled_loosely
+def _widened(slack: Rows, versions: _Framed, y: Codes) -> Rows:
+    """(C, 2) -> (2, C): each class's slack, made to cover its versions too."""
+    wide = slack.T.copy()
+    for j in range(len(y)):
+        for term in range(2):
+            wide[term, y[j]] = max(wide[term, y[j]], versions.slack[j, term])
+    return wide
+
+
+@compiled_loosely
+def _lead(row: AnyRows, vector: Doubles, rival: Doubles, by_distance: bool) -> float:
+    """How far one class's score is above another's, but for their biases."""
+    total, half = 0.0, 0.5 if by_distance else 0.0
+    for i in range(len(row)):
+        total += (vector[i] - rival[i]) * (row[i] - half * (vector[i] + rival[i]))
+    return total
+
+
+@compiled_loosely
+def _settle(
+    best: Codes,
+    scores: Rows,
+    lengths: Rows,
+    queries: AnyRows,
+    slack: Rows,
+    opening: _Framed,
+    versions: _Framed,
+    y: Codes,
+    visible: Codes,
+    by_distance: bool,
+) -> None:
+    """Correct `best` (n,), the highest float32 scores, wherever another class is within reach."""
+    slopes, offsets = slack[0], slack[1]
+    latest, seen = np.full(scores.shape[1], -1), 0  # Each class's last visible version.
+    for r in range(len(scores)):
+        row, length = scores[r], lengths[r]
+        floor = row[best[r]] - (length * slopes[best[r]] + offsets[best[r]])
+        ruled_out = np.int32(0)
+        for c in range(len(row)):
+            ruled_out = np.int32(ruled_out + (row[c] + length * slopes[c] + offsets[c] < floor))
+        if ruled_out == len(row) - 1:
+            continue
+        while seen < visible[r]:
+            latest[y[seen]] = seen
+            seen += 1
+        best[r], leader, leaders_bias = -1, np.zeros(0), 0.0
+        for c in range(len(row)):
+            own, at = (versions, latest[c]) if latest[c] >= 0 else (opening, c)
+            if at >= len(own.vectors) or row[c] + length * slopes[c] + offsets[c] < floor:
+                continue
+            vector, bias = own.vectors[at], own.biases[at, 0]
+            if best[r] < 0 or _lead(queries[r], vector, leader, by_distance) > leaders_bias - bias:
+                best[r], leader, leaders_bias = c, vector, bias
+
+
+@compiled_loosely
+def _keep(classes: _Framed, versions: _Framed, y: Codes) -> None:
+    keep_versions(classes.vectors, versions.vectors, y)
+    keep_versions(classes.biases, versions.biases, y)
+    keep_versions(classes.singles, versions.singles, y)
+    keep_versions(classes.slack, versions.slack, y)
+
+
+def _centre_and_scale(rows: AnyRows) -> tuple[Doubles, float]:
+    """By medians, which outliers do not move."""
+    sample = rows[:: len(rows) // _FITTED_ROWS + 1].astype(np.float64)
+    centre = np.sort(sample, axis=0)[len(sample) // 2]
+    spread = np.sort(np.abs(sample - centre).max(axis=1))[len(sample) // 2]
+    return centre, 1 / max(float(spread or np.abs(centre).max() or 1), 1e-100)
+
+
+class Screen(ArrayState):
+    """Each class's weights, and the frame, which is fitted again each time the rows double."""
+
+    def __init__(self) -> None:
+        self._classes = self._rows = self._rows_at_fit = 0
+        self._by_distance = True
+        self._vectors, self._biases = np.zeros((0, 0)), np.zeros((0, 1))
+        self._singles, self._slack = np.zeros((0, 0), np.float32), np.zeros((0, 2), np.float32)
+        self._centres = np.zeros((2, 0))  # Of rows, and of weights.
+        self._numbers = np.array([1.0, 1.0, 0.0])  # The frame's two scales, and its shift.
+
+    def _first(self, count: int) -> _Framed:
+        return _Framed(
+            self._vectors[:count], self._biases[:count], self._singles[:count], self._slack[:count]
+        )
+
+    def _framed(self, vectors: Doubles, biases: Doubles) -> _Framed:
+        frame = self._centres, self._numbers, self._by_distance
+        return _Framed(vectors, biases, *_framed_weights(vectors, biases, *frame))
+
+    def _fit(self, x: AnyRows, vectors: Doubles, biases: Doubles) -> None:
+        """Fit the frame to these rows and weights, and put the classes' weights in it."""
+        centre, scale = _centre_and_scale(vectors)
+        origin, row_scale = (centre, scale) if self._by_distance else _centre_and_scale(x)
+        shift = np.sort((vectors - centre) @ origin + biases[:, 0])[len(biases) // 2]
+        self._centres = np.array([origin, centre])
+        self._numbers = np.array([row_scale, scale, shift])
+        kept = self._first(self._classes)
+        _, _, kept.singles[:], kept.slack[:] = self._framed(kept.vectors, kept.biases)
+        self._rows_at_fit = self._rows
+
+    def replace(self, weights: Weights, means: Doubles) -> None:
+        """Give every class new weights, with a bias. `means` (C, d) are typical rows."""
+        kept, self._by_distance = self._first(self._classes), False
+        kept.vectors[:], kept.biases[:, 0] = weights
+        self._fit(means, kept.vectors[:_FITTED_ROWS], kept.biases[:_FITTED_ROWS])
+
+    def _best(self, queries: AnyRows, versions: _Framed, y: Codes, visible: Codes) -> Codes:
+        opening, every = self._first(self._classes), self._first(self._classes_with(y))
+        rows, lengths = _framed_rows(queries, self._centres[0], self._numbers[_ROW_SCALE])
+        scores = rows @ every.singles.T
+        if len(y):
+            scores[:, self._classes :] = -np.inf
+            take_versions(scores, rows @ versions.singles.T, y, visible)
+        best: Codes = scores.argmax(axis=1)
+        slack = _widened(every.slack, versions, y)
+        _settle(
+            best, scores, lengths, queries, slack, opening, versions, y, visible, self._by_distance
+        )
+        return best
+
+    def _classes_with(self, y: Codes) -> int:
+        return max(self._classes, int(y.max(initial=0)) + 1)
+
+    def best(self, queries: AnyRows) -> Codes:
+        found = []
+        for rows in in_steps(queries, self._classes):
+            visible = np.zeros(len(rows), np.int64)
+            found.append(self._best(rows, self._first(0), visible[:0], visible))
+        return np.concatenate(found)
+
+    def advance(
+        self, weights: Weights, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes
+    ) -> Codes:
+        """The best class for each query, which sees `visible` versions; then keep the last ones.
+
+        `weights` are the versions, y their classes, and x the rows that they were learned from.
+        """
+        vectors, classes = weights.vectors, self._classes_with(y)
+        biases = np.zeros((len(y), 1)) if weights.biases is None else weights.biases.reshape(-1, 1)
+        self._by_distance = weights.biases is None
+        self._vectors = with_room(self._vectors, classes, x.shape[1])
+        self._biases = with_room(self._biases, classes, 1)
+        self._singles = with_room(self._singles, classes, x.shape[1] + 1)
+        self._slack = with_room(self._slack, classes, 2)
+        self._rows += len(x)
+        if self._rows >= 2 * self._rows_at_fit:
+            kept = self._first(min(self._classes, _FITTED_ROWS))
+            self._fit(x, np.vstack([kept.vectors, vectors]), np.vstack([kept.biases, biases]))
+        versions = self._framed(vectors, biases)
+        best = self._best(queries, versions, y, visible) if len(queries) else visible
+        _keep(self._first(classes), versions, y)
+        self._classes = classes
+        return best
