@@ -28,6 +28,8 @@ _START, _SECONDS = 1_072_915_200, 10 * 365 * 86_400  # Ten years from 2004.
 
 
 class _World:
+    """The classes and scenes of a seed, from which any chunk of rows can be drawn by itself."""
+
     def __init__(self, dim: int, classes: int, seed: int) -> None:
         rng = np.random.default_rng([seed, 0])
         self.seed, self.dim = seed, dim
@@ -107,7 +109,7 @@ def synthesise(
         check_limit("The synthetic stream", count, unit, limit, f"Lower --{name}.")
     if (size := 20 * int(classes) * int(dim)) > usable_memory():
         raise InputError(f"The classes need {gigabytes(size)} of memory. Lower --classes or --dim.")
-    plan = {
+    splits = {  # Each one's rows, period and mean burst.
         "pretrain": (-(-rows // 20), (-0.05, 0.0), _MEAN_BURST),
         "train": (rows, (0.0, 1.0), _MEAN_BURST),
         "test": (-(-rows // 100), (0.0, 1.0), 1),
@@ -116,11 +118,11 @@ def synthesise(
     with editing(Path(store)) as edit:
         if replace:
             edit.remove_all()
-        for name in ("train", *plan):
+        for name in ("train", *splits):
             edit.check_free(name, "create")
         require_disk(Path(store), 2 * int(rows) * int(dim), "The features", "lower --rows")
         world = _World(dim, classes, seed)
-        for name, settings in plan.items():
+        for name, settings in splits.items():
             edit.write(
                 name, world.shards(name, *settings), origin, "create", "the synthetic stream"
             )

@@ -35,7 +35,7 @@ class Er(ArrayState):
         self._past = past
 
     def _gradient(self, scores: Scores, y: Codes, incoming: int) -> Scores:
-        """Of rows of which the first `incoming` are new."""
+        """The loss's gradient, for rows of which the first `incoming` are new."""
         if self.loss == "ace":
             present = scores[:incoming, y[:incoming]]
             scores[:incoming] = -np.inf

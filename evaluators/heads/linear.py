@@ -60,7 +60,7 @@ def _lower(scores: Scores) -> None:
 
 
 def softmax_gradient(scores: Scores, y: Codes) -> Scores:
-    """Of each row's cross-entropy, with respect to its scores (n, C), which it overwrites."""
+    """The gradient of each row's cross-entropy by its scores (n, C), which it overwrites."""
     if scores.dtype == np.float64:
         np.exp(scores - scores.max(axis=1, keepdims=True), out=scores)
         scores /= scores.sum(axis=1, keepdims=True)
@@ -77,7 +77,7 @@ def cross_entropy(scores: Scores, y: Codes) -> Scores:
 
 
 def hinge_gradient(scores: Scores, y: Codes) -> Scores:
-    """Of Crammer and Singer's max(0, 1 + the best other score - the true score)."""
+    """The gradient of Crammer and Singer's max(0, 1 + the best other score - the true score)."""
     rows = np.arange(len(y))
     true, scores[rows, y] = scores[rows, y], -np.inf
     rivals = scores.argmax(axis=1)
@@ -118,7 +118,7 @@ def _descend(
 
 @compiled_loosely
 def _few_scores(x: Rows, weights: Rows, biases: Rows) -> Scores:
-    """On one core, where the last step left the weights in the cache."""
+    """The scores of a few rows, on one core, where the last step left the weights in the cache."""
     scores = np.empty((len(x), len(weights)), np.float32)
     for c in range(len(weights)):
         for r in range(len(x)):
@@ -162,7 +162,7 @@ class Linear(ArrayState):
         return scores
 
     def incoming_scores(self, x: Rows) -> Scores:
-        """`scores`, to the bit. With no delay these rows were just predicted, so it is free."""
+        """The same bits as `scores`, and free if these rows were just predicted."""
         last, self.predicted = self.predicted, None
         if last and last[1].shape[1] == self._classes and np.array_equal(last[0], x):
             return last[1]

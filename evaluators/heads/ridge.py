@@ -109,7 +109,8 @@ class Ridge(InBlocks):
         return z @ self._basis.T if len(self._basis) else z
 
     def _whiten(self) -> None:
-        self._basis = self._out_of_basis(np.linalg.cholesky(self._inverse).T).T
+        root = np.asarray(np.linalg.cholesky(self._inverse), np.float64)
+        self._basis = self._basis @ root if len(self._basis) else root
         self._inverse, self._squares = np.eye(len(self._basis)), np.ones(len(self._basis))
         self._whitened = True
 

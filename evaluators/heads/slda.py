@@ -20,7 +20,7 @@ def _inverse(covariance: NDArray[np.float64]) -> NDArray[np.float64]:
     covariance *= scales
     covariance *= scales[:, None]
     with suppress(np.linalg.LinAlgError):
-        inverse = np.linalg.inv(covariance)
+        inverse = np.asarray(np.linalg.inv(covariance), np.float64)
         if ((np.diag(inverse) > 0.5) & (np.diag(inverse) < _MOST_INFLATION)).all():
             inverse *= scales
             inverse *= scales[:, None]

@@ -26,12 +26,12 @@ def partial_name(path: Path) -> Path:
 
 
 def final_names(path: str) -> str:
-    """For a message: `path` as it would have been called."""
+    """`path` with final names in place of temporary ones, for a message."""
     return re.sub(rf"\.([^/]+)\.[0-9a-f]{{12}}\{PARTIAL}", r"\1", path)
 
 
 def discard_partials(path: Path) -> None:
-    """Remove what killed writers of `path` have left. A live one would fail."""
+    """Remove what killed writers of `path` have left. A writer still at work would fail."""
     for left in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL}"):
         _discard(left)
 
@@ -68,18 +68,27 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         _discard(temporary)
 
 
+def remove(path: Path) -> None:
+    """Remove a file, or a folder with all that it holds."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
 def _discard(temporary: Path) -> None:
     with suppress(OSError):  # A read-only disk refuses even if it is absent, hiding the cause.
-        shutil.rmtree(temporary) if temporary.is_dir() else temporary.unlink()
+        remove(temporary)
 
 
 def _publish(steps: deque[tuple[Path, Path | None]]) -> None:
-    """Remove each path, or put its temporary in its place. Can be taken up after any line."""
+    """Remove each path, or put its temporary in its place. It can resume after an interrupt."""
     folders = {path.parent for path, _ in steps}
     while steps:
         path, temporary = steps[0]
-        for folder in folders if len(steps) == 1 else ():
-            sync_folder(folder)
+        if len(steps) == 1:  # The last file vouches for the others, so they must be on disk first.
+            for folder in folders:
+                sync_folder(folder)
         if temporary is None:
             path.unlink(missing_ok=True)
         elif temporary.exists():
@@ -152,7 +161,7 @@ def claimed(folder: Path, *, shared: bool = False, wait: bool = False) -> Iterat
                 error.filename = str(folder)
             raise
         finally:
-            # Others may be about to use a shared one.
-            for path in () if shared else (*set(folder.glob("*")) - before, *created):
-                with suppress(OSError):  # Only an empty folder goes.
-                    path.rmdir()
+            if not shared:  # Others may be about to use a shared one.
+                for path in (*set(folder.glob("*")) - before, *created):
+                    with suppress(OSError):  # Only an empty folder goes.
+                        path.rmdir()

@@ -31,8 +31,8 @@ from stream.runtime.cluster_worker import unit_threads as unit_threads
 from stream.runtime.hashing import source_digest
 from stream.runtime.progress import log
 
-Unit = TypeVar("Unit")
-Result = TypeVar("Result")
+U = TypeVar("U")  # A unit.
+R = TypeVar("R")  # Its result.
 CONNECT_SECONDS, WORKER_SECONDS = 10.0, 60.0
 _POLL_SECONDS = 0.5
 _AGAIN = "Finished work is kept: run the command again."
@@ -55,6 +55,8 @@ def _sealed(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[[by
 
 
 class Cluster:
+    """A connection to a scheduler whose workers have been checked. `connected` makes one."""
+
     def __init__(self, client: Any, address: str, shared: Shared) -> None:
         self._client, self._address, self._shared = client, address, shared
         self._warned: set[str] = set()
@@ -83,7 +85,7 @@ class Cluster:
             log.warning("%s", message)
 
     def _warn_of_pauses(self) -> None:
-        """A unit would wait for such a worker without end, and without a word."""
+        """Name the workers that Dask has paused, for which a unit would wait without end."""
 
         def paused(dask_scheduler: Any) -> list[str]:
             return [w.name for w in dask_scheduler.workers.values() if w.status.name == "paused"]
@@ -104,9 +106,10 @@ class Cluster:
                 name = address if names[address] == address else f"{names[address]} ({address})"
                 complaints.append(f"Worker {name} {answer}.")
         if complaints:
-            more = [f"So do {len(complaints) - 8:,} more."] * (len(complaints) > 8)
+            if len(complaints) > 8:
+                complaints[8:] = [f"So do {len(complaints) - 8:,} more."]
             raise InputError(
-                " ".join(complaints[:8] + more) + " Every worker needs the same installation as "
+                " ".join(complaints) + " Every worker needs the same installation as "
                 "this command, and the same files at the same paths."
             )
 
@@ -136,16 +139,14 @@ class Cluster:
             raise outcome.error
         return outcome.result
 
-    def run(
-        self, function: Callable[[Unit], Result], units: Iterable[Unit]
-    ) -> Generator[tuple[Unit, Result]]:
+    def run(self, function: Callable[[U], R], units: Iterable[U]) -> Generator[tuple[U, R]]:
         """Each unit with its result, as they finish. They start in the order given.
 
         A worker does one unit at a time, with `unit_threads()` threads. It keeps its copy of
         `function` until the run ends, so a callable object may hold what it has loaded.
         """
         name, pickled, waiting = uuid.uuid4().hex, _pickled(function), enumerate(units)
-        flying: dict[Any, tuple[str, Unit]] = {}
+        flying: dict[Any, tuple[str, U]] = {}
         news = threading.Event()
 
         def employ() -> None:
@@ -184,12 +185,12 @@ class Cluster:
 
 
 def _is_from_dask(error: OSError) -> bool:
-    """Its errors of communication carry no number, as those of files do."""
+    """Dask's errors of communication carry no number, as those of files do."""
     return error.errno is None
 
 
 def _sight(path: Path, stack: ExitStack) -> Sight:
-    """A folder that can be written gets a marker, which tells it from a copy."""
+    """How a path must look. A writable folder gets a marker, which tells it from a copy."""
     witness = path
     if path.is_dir():
         with suppress(OSError):

@@ -37,6 +37,8 @@ def looks(path: Path) -> str:
 
 
 class Sight(NamedTuple):
+    """A file or folder as the command sees it."""
+
     path: Path
     witness: Path  # The path itself, or a file put there for this check.
     looks: str
@@ -64,6 +66,8 @@ class Shared:
 
 
 class Outcome(NamedTuple):
+    """What a worker sends back for a unit."""
+
     worker: str
     result: Any
     error: Exception | None

@@ -38,7 +38,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 
 
 class _Clock(event.Listener):  # type: ignore[misc]
-    """Stands still while any thread compiles a function, or loads one from the cache."""
+    """A clock that stands still while any thread compiles a function or loads a cached one."""
 
     def __init__(self) -> None:
         self._lock, self._inside, self._stopped_at, self._lost = Lock(), 0, 0.0, 0.0

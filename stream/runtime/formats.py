@@ -25,7 +25,7 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 class NewerFormat(InputError):
-    """The file is not damaged, so it must be neither removed nor written over."""
+    """A file of a later release. It is not damaged, so it is neither removed nor written over."""
 
 
 def check_format(path: Path, found: object, known: int) -> None:
@@ -58,13 +58,13 @@ def read_json(path: Path, known: int) -> dict[str, Any]:
 
 
 def json_digest(content: object) -> str:
-    """Of the values, however they are laid out."""
+    """A hash of JSON values, however they are laid out."""
     plain = json.loads(json.dumps(content))
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
 def write_sealed(path: Path, version: int, content: dict[str, Any]) -> None:
-    """JSON with a checksum, so that its reader need not check each field."""
+    """Write JSON with a checksum, so that its reader need not check each field."""
     with replacing(path) as temporary:
         seal = {"format": version, "checksum": json_digest(content)}
         temporary.write_text(json.dumps(seal | content))
@@ -79,7 +79,7 @@ def read_sealed(path: Path, known: int) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, version: int, arrays: Arrays) -> None:
-    """An .npz file. `format` is last, as a damaged zip directory can end early unnoticed."""
+    """Write an .npz file. `format` is last, as a damaged zip directory can end early unnoticed."""
     with path.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays, format=version)
 
@@ -102,7 +102,7 @@ def read_arrays(path: Path, known: int) -> dict[str, NDArray[Any]]:
 
 
 def write_npy(path: Path, array: NDArray[Any]) -> None:
-    """Unlike `np.save`, this says why a write fails."""
+    """Write a .npy file. Unlike `np.save`, this says why a write fails."""
     array = np.ascontiguousarray(array)
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
@@ -110,5 +110,5 @@ def write_npy(path: Path, array: NDArray[Any]) -> None:
 
 
 def as_text_cell(text: str) -> str:
-    """With a leading apostrophe if a spreadsheet would otherwise run it as a formula."""
+    """`text`, with a leading apostrophe if a spreadsheet would otherwise run it as a formula."""
     return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text

@@ -46,7 +46,7 @@ def lossy_stderr() -> TextIO:
 
 
 class Task:
-    """Time left follows `work`, which need not grow evenly with the rows."""
+    """A step's progress. Time left follows `work`, which need not grow evenly with the rows."""
 
     def __init__(self, work: float, show: Callable[[float, str], None]) -> None:
         self.status = ""

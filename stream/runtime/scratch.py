@@ -28,7 +28,7 @@ def require_disk(folder: Path, size: int, what: str, remedy: str) -> None:
 
 
 class Scratch:
-    """Its files have no names, so they vanish with the process, however that ends."""
+    """A source of working arrays. Its files have no names, so they vanish with the process."""
 
     def __init__(self, folder: Path | None = None, allowance: float = math.inf) -> None:
         """Arrays stay in memory up to `allowance` bytes in all."""
@@ -36,7 +36,7 @@ class Scratch:
         self._allowance = allowance
 
     def file(self, size: int) -> IO[bytes]:
-        """Its space is claimed at once: a full disk under a memory map would kill the process."""
+        """A file whose space is claimed at once: under a map, a full disk kills the process."""
         require_disk(self.folder, size, "Working files", "pass --scratch DIR")
         file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         try:
@@ -58,7 +58,7 @@ class Scratch:
         return self._mapped(shape, dtype, size)
 
     def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Always on disk."""
+        """A copy of `array`, which is always on disk."""
         out = self._mapped(array.shape, array.dtype, array.nbytes)
         out[...] = array
         return out

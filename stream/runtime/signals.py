@@ -16,7 +16,7 @@ _AGAIN_SECONDS, _PATIENT_SECONDS = 0.01, 2.0
 
 
 class _Stop(KeyboardInterrupt):
-    """Not SystemExit, which counts as a head's own failure when it comes from within one."""
+    """What a signal raises. A SystemExit from within a head would count as the head's failure."""
 
 
 def _is_unwinding() -> bool:
@@ -27,7 +27,7 @@ def _is_unwinding() -> bool:
 
 
 def _would_skip_a_clean_up(frame: FrameType | None) -> bool:
-    """Between the two halves of a context manager, or anywhere under this file."""
+    """Whether `frame` is between the two halves of a context manager, or under this file."""
     if frame is not None and frame.f_globals is vars(contextlib):
         return True
     while frame is not None and frame.f_globals is not globals():

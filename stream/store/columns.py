@@ -32,7 +32,7 @@ class Coded(NamedTuple):
 
 
 def coded(column: NDArray[Any]) -> Coded:
-    """Integers sort by value and text by code point."""
+    """The column as codes. Integers sort by value, and text by code point."""
     if column.dtype == object:
         values = sorted(set(column))
         index = {value: code for code, value in enumerate(values)}

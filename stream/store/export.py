@@ -27,7 +27,7 @@ def _write_features(split: Split, path: Path) -> None:
             task.advance(len(rows))
 
 
-def _check_free(folder: Path, files: list[Path], replace: bool) -> None:
+def _check_free(folder: Path, files: list[Path], *, replace: bool) -> None:
     every = (folder / f"{split}_{role}.npy" for split in SPLITS for role in ("features", *COLUMNS))
     for path in filter(Path.exists, every):
         if path not in files:
@@ -46,7 +46,7 @@ def export_store(store: Store, folder: Path, replace: bool) -> list[Path]:
         for role in ("features", *split.columns)
     }
     with claimed(folder):
-        _check_free(folder, list(files), replace)
+        _check_free(folder, list(files), replace=replace)
         with replacing_together() as staged:
             staged(folder / EXPORTING).write_text("Run feature-store export again.\n")
             for path, (split, role) in files.items():

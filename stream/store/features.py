@@ -112,7 +112,7 @@ class MappedArray:
         return out
 
 
-Part = MappedArray | NDArray[Any]
+StoredArray = MappedArray | NDArray[Any]
 
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -123,7 +123,7 @@ def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 class Features:
     """Rows of float16 or float32. `features[a:b]` reads those rows and no others."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[StoredArray]) -> None:
         self._parts = parts
         self._starts = [0, *accumulate(part.shape[0] for part in parts)]
         self.shape: tuple[int, int] = self._starts[-1], parts[0].shape[1]
@@ -143,7 +143,7 @@ class Features:
             if self._checksums.setdefault(number, checksum) != checksum:
                 raise InputChanged.at(part.path)
 
-    def _read(self, part: Part, rows: slice, first: int) -> NDArray[Any]:
+    def _read(self, part: StoredArray, rows: slice, first: int) -> NDArray[Any]:
         """A part's rows, of which the first is row `first` of the whole."""
         if not isinstance(part, MappedArray):
             return part[rows]
@@ -175,7 +175,7 @@ class Features:
         return np.array(self[:], dtype, copy=copy)
 
 
-def pieces_of(features: Features, start: int, stop: int) -> Iterator[tuple[Part, slice]]:
+def pieces_of(features: Features, start: int, stop: int) -> Iterator[tuple[StoredArray, slice]]:
     """The parts that hold rows start..stop, each with its own range of them."""
     starts = features._starts
     index = bisect_right(starts, start) - 1

@@ -21,7 +21,7 @@ from stream.store.checks import (
     rows_of,
 )
 from stream.store.columns import COLUMNS
-from stream.store.features import Features, InputChanged, MappedArray, Part
+from stream.store.features import Features, InputChanged, MappedArray, StoredArray
 from stream.store.model import SPLITS, Pieces, Split, Store, where
 from stream.store.npy import mapped_npy
 
@@ -30,8 +30,8 @@ _CHECKED_VALUES = 2**22
 SplitArrays = tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike]
 
 
-def _split(name: str, arrays: Mapping[str, tuple[str, Part]]) -> Split:
-    """`arrays` gives, for "features" and each column, its name in messages and its values."""
+def _split(name: str, arrays: Mapping[str, tuple[str, StoredArray]]) -> Split:
+    """A split of `arrays`: for "features" and each column, a name for messages and the values."""
     columns = dict(arrays)
     source, features = columns.pop("features")
     check_feature_shape(source, features.shape, features.dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from stream.store.columns import Coded, coded, joined
 from stream.store.features import Features, InputChanged, sample_checksums
 
 SPLITS = ("pretrain", "train", "test", "query", "gallery")
-Pieces = Iterator[NDArray[Any] | Coded]
+Pieces = Iterator[NDArray[Any] | Coded]  # A column, a shard at a time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +53,16 @@ def coded_column(split: Split, name: str) -> Coded:
 def coded_into(codes: NDArray[np.int32], splits: Iterable[Split], name: str) -> NDArray[Any]:
     """Fill `codes` with the splits' column, a piece at a time, and return its distinct values."""
     tables, spans, start = [], [], 0
-    for piece in (piece for split in splits for piece in split._pieces(name)):
+    for piece in chain.from_iterable(split._pieces(name) for split in splits):
         values, own = piece if isinstance(piece, Coded) else coded(piece)
         tables.append(Coded(values, np.arange(len(values), dtype=np.int32)))
-        spans.append(codes[start : (start := start + len(own))])
+        spans.append(codes[start : start + len(own)])
         spans[-1][:] = own
+        start += len(own)
     values, merged = joined(tables)
     for table, span in zip(tables, spans, strict=True):
-        span[:], merged = merged.take(span), merged[len(table.values) :]
+        span[:] = merged.take(span)  # From the piece's own codes to the shared ones.
+        merged = merged[len(table.values) :]
     return values
 
 
@@ -69,7 +72,8 @@ def column_into(out: NDArray[Any], split: Split, name: str) -> NDArray[Any]:
     start = 0
     for piece in split._pieces(name):
         values = piece.decoded() if isinstance(piece, Coded) else piece
-        out[start : (start := start + len(values))] = values
+        out[start : start + len(values)] = values
+        start += len(values)
     return out
 
 

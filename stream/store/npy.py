@@ -23,7 +23,7 @@ class Header(NamedTuple):
 
 
 def read_header(file: IO[bytes], name: str, size: int) -> Header:
-    """Leaves `file`, which has `size` bytes, at the start of the data."""
+    """Read the header of `file`, which has `size` bytes, and leave it at the start of the data."""
     try:
         first = npy_format.read_magic(file) == (1, 0)
         read = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0

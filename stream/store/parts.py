@@ -5,14 +5,13 @@ finished one, and whatever else the job keeps there.
 """
 
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stream.errors import InputError
-from stream.runtime.atomic import PARTIAL, partial_name, sync_folder
+from stream.runtime.atomic import PARTIAL, partial_name, remove, sync_folder
 from stream.runtime.formats import DAMAGE, NewerFormat, read_sealed, write_sealed
 from stream.store.manifest import (
     MANIFEST,
@@ -61,7 +60,10 @@ def listed(units: Sequence[Unit]) -> str:
 
 @dataclass(frozen=True)
 class Parts:
-    """`job` names everything that decides the rows, so that no other job's record is taken."""
+    """The shards of a store that is being written, and their records.
+
+    `job` names everything that decides the rows, so that no other job's record is taken.
+    """
 
     folder: Path
     job: str
@@ -97,14 +99,17 @@ class Parts:
         write_sealed(self._record_path(unit), FORMAT, {"job": self.job, **asdict(record)})
 
     def record(self, unit: Unit) -> UnitRecord | None:
-        """None unless the unit is finished and its shard is there."""
+        """The unit's record, or None unless it is finished and its shard is there."""
         try:
             content = read_sealed(self._record_path(unit), FORMAT)
             if content["job"] != self.job:
                 return None
             dim = content["dim"]
-            if shard := content["shard"] and parsed_shard(content["shard"], dim):
-                mapped_features(self.folder, shard, dim)
+            shard = parsed_shard(content["shard"], dim) if content["shard"] else None
+            if shard:
+                mapped_features(
+                    self.folder, shard, dim
+                )  # It raises if the shard is missing or cut.
             return UnitRecord(shard, dim, tuple(content["columns"]), content["notes"])
         except NewerFormat:
             raise
@@ -147,10 +152,11 @@ def discard_unfinished(folder: Path) -> None:
     if (folder / UNFINISHED).exists():  # Renamed first, so that half of it is never found.
         (folder / UNFINISHED).rename(partial_name(folder / UNFINISHED))
     for path in list(folder.glob(f".*{PARTIAL}")):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        remove(path)
 
 
 def announced(folder: Path) -> dict[str, Any] | None:
+    """What `Parts.announce` wrote, or None if it is absent or damaged."""
     try:
         return read_sealed(folder / UNFINISHED / _EXPECTED, FORMAT)
     except NewerFormat:
@@ -170,6 +176,8 @@ def refuse_unfinished(folder: Path) -> None:
         )
     parts, remedy = Parts(folder, content["job"], content["counts"]), content["remedy"]
     missing, total = parts.missing(), sum(parts.counts.values())
-    state = f"{len(missing):,} of its {total:,} shards are missing ({listed(missing)})"
-    state = state if missing else "all its shards are written, but they are not yet joined"
+    if missing:
+        state = f"{len(missing):,} of its {total:,} shards are missing ({listed(missing)})"
+    else:
+        state = "all its shards are written, but they are not yet joined"
     raise InputError(f"{folder} is incomplete: {state}. {remedy}")

@@ -18,7 +18,7 @@ def is_synthetic(store: Store) -> bool:
 
 
 def describe(store: Store) -> dict[str, Any]:
-    """`format` is None, and splits have no shards or origins, for a folder of .npy files."""
+    """What `feature-store info` shows. A folder of .npy files has no format, shards or origins."""
     records = _records(store)
     labels = {name: coded_column(split, "labels") for name, split in store.splits.items()}
     splits = {

@@ -88,7 +88,7 @@ class StoreEdit:
         write_manifest(self._folder, Manifest(self._dim, splits))
 
     def remove_unused(self) -> None:
-        """A killed writer's files too. Without a manifest, nothing says which shards those are."""
+        """Remove unused files. Only a manifest can say which shards a killed writer has left."""
         shards = self._folder / SHARDS
         if (self._folder / MANIFEST).exists():
             discard_unnamed_shards(self._folder)

@@ -22,6 +22,8 @@ from tests.faults.disk import state_of
 from tests.faults.writers import WRITERS, W, rows_of
 from tests.streams import labelled, stored
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
 ODD = None, True, -1, 0, 3, 2**70, 0.5, float("nan"), "", "/../../../x", [], {}, [[]], {"a": 1}
 

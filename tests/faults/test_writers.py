@@ -22,6 +22,8 @@ from stream import InputError
 from tests.faults.disk import restore, state_of, watched
 from tests.faults.writers import WRITERS, W
 
+pytestmark = pytest.mark.slow
+
 # The cache's leftovers go after a day. A learner whose result is kept never meets its checkpoint.
 _MAY_DIFFER = re.compile(r".*/graphs/(\..*\.partial|digests\.json)|.*\.checkpoint$")
 

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from evaluators import replay
 from stream import open_store, synthesise
@@ -15,6 +16,7 @@ def test_the_stream_is_seeded(tmp_path):
     assert a == b != c
 
 
+@pytest.mark.slow
 def test_it_is_skewed_bursty_drifting_and_tells_heads_apart(tmp_path):
     synthesise(tmp_path, 20_000)
     store = open_store(tmp_path)

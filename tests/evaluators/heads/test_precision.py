@@ -121,6 +121,7 @@ def test_a_later_outlier_changes_no_earlier_prediction_even_among_ties(head):
         np.testing.assert_array_equal(found[:first], clean[:first])
 
 
+@pytest.mark.slow
 def test_ridge_does_not_drift_on_a_long_collinear_stream():
     x, y = labelled(0, 200_500, dim=16, classes=8)
     x = np.hstack([x, x[:, :5]]) * np.float32(1e5)

@@ -92,10 +92,10 @@ def test_an_ignored_signal_stays_ignored_and_other_faults_in_finalisers_are_show
 
 STUCK = """
 import signal, time
-from stream.runtime import signals as stopping
+from stream.runtime import signals
 
-stopping._PATIENT_SECONDS = 0
-with stopping.Stoppable():
+signals._PATIENT_SECONDS = 0
+with signals.Stoppable():
     try:
         signal.raise_signal(signal.SIGTERM)
     finally:
@@ -103,6 +103,7 @@ with stopping.Stoppable():
 """
 
 
+@pytest.mark.slow
 def test_a_slow_clean_up_can_be_cut_short():
     with subprocess.Popen([sys.executable, "-c", STUCK], stderr=subprocess.PIPE) as process:
         assert b"Ctrl-C to stop at once" in process.stderr.readline()

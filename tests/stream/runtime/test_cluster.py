@@ -13,6 +13,8 @@ from tests.cluster import LOOPBACK, ROOT, Processes, cluster, until  # noqa: F40
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.slow
+
 
 class Counting:
     calls = 0

@@ -1,0 +1,50 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from numba.core.compiler_lock import global_compiler_lock
+
+from stream.runtime import compiler
+
+
+def test_the_clock_stands_still_in_the_compiler(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(compiler, "perf_counter", lambda: now[0])
+    started = compiler.work_clock()
+    now[0] += 1
+    with global_compiler_lock:
+        now[0] += 8
+        with global_compiler_lock:  # A function that it calls.
+            now[0] += 16
+        during = compiler.work_clock()
+    now[0] += 2
+    assert round(during - started, 6) == 1
+    assert round(compiler.work_clock() - started, 6) == 3
+
+
+COMPILED = "from stream.runtime.compiler import compiled\n{}\n@compiled\ndef {}():\n    return {}\n"
+
+
+@pytest.mark.slow
+def test_an_edit_to_a_callee_in_another_package_is_compiled(tmp_path):
+    runtime = Path(compiler.__file__).parent
+    shutil.copytree(runtime, tmp_path / "stream/runtime", ignore=shutil.ignore_patterns("*.pyc"))
+    (tmp_path / "evaluators").mkdir()
+    for package in "stream", "evaluators":
+        (tmp_path / package / "__init__.py").touch()
+    caller = COMPILED.format("from stream.middle import middle", "caller", "middle()")
+    (tmp_path / "evaluators/caller.py").write_text(caller)
+    middle = COMPILED.format("from stream import callee", "middle", "callee.value()")
+    (tmp_path / "stream/middle.py").write_text(middle)
+
+    def result_and_cache_hits(value):
+        (tmp_path / "stream/callee.py").write_text(COMPILED.format("", "value", value))
+        code = "from evaluators.caller import caller as f; print(f(), len(f.stats.cache_hits))"
+        settings = os.environ | {"PYTHONPATH": str(tmp_path)}
+        command = [sys.executable, "-B", "-c", code]
+        return subprocess.check_output(command, cwd=tmp_path, env=settings, text=True).split()
+
+    assert list(map(result_and_cache_hits, [1, 1, 2])) == [["1", "0"], ["1", "1"], ["2", "0"]]
