@@ -1,7 +1,8 @@
-"""Finding images in zips and tars once, and afterwards reading each straight from its offset.
+"""Finding images in archives once, and afterwards reading each straight from its offset.
 
 Opening a zip parses its whole directory, and a stream visits the archives in no order, so nothing
-is opened as an archive after the job is planned.
+is opened as an archive after the job is planned. Parquet is the exception: it compresses rows
+together, so whole row groups are read, and the latest are kept.
 """
 
 import bz2
@@ -11,19 +12,23 @@ import lzma
 import posixpath
 import struct
 import tarfile
+import threading
 import unicodedata
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from extract.sources.source import Location
 from stream.errors import InputError
-from stream.importers.arrays import check_expansion
+from stream.importers.arrays import check_expansion, reading
 
 MAX_BYTES = 2**28
+MAX_GROUP_BYTES = 2**30  # Of the images in one Parquet row group, and in all that are kept.
+RECORD_MARK = struct.pack("<I", 0xCED7230A)
 _LONGEST_HEADER = 2**16
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Signature, then the lengths of the name and the extras.
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
@@ -151,20 +156,103 @@ def _from_file(path: Path) -> bytes:
     raise Unreadable("missing")
 
 
+def record_at(stream: BinaryIO, offset: int, most: int) -> tuple[bytes, int, int]:
+    """Up to `most` bytes of a RecordIO record, its whole size, and the offset of the next.
+
+    As dmlc-core frames it, a piece is the mark, 3 bits of flag over 29 of length, and its bytes
+    padded to a multiple of 4. Flag 0 is a whole record. One that holds the mark itself is cut
+    there, without the mark, into pieces flagged 1 (first), 2 (middle) and 3 (last).
+    """
+    content, size, flags = bytearray(), 0, (0, 1)
+    while True:
+        stream.seek(offset)
+        frame = stream.read(8)
+        flag, length = divmod(int.from_bytes(frame[4:], "little"), 2**29)
+        if len(frame) < 8 or frame[:4] != RECORD_MARK or flag not in flags:
+            raise Unreadable("damaged: no record at its offset")
+        content += stream.read(min(length, max(most - size, 0)))
+        size, offset = size + length, offset + 8 + length + -length % 4
+        if flag in (0, 3):
+            return bytes(content[:most]), size, offset
+        content += RECORD_MARK
+        size, flags = size + len(RECORD_MARK), (2, 3)
+
+
+def record_checksum(stream: BinaryIO, offset: int) -> int:
+    """Covers the record's length, label and ids."""
+    stream.seek(offset)
+    return zlib.crc32(stream.read(36))
+
+
+def parquet_file(path: Path) -> Any:
+    from pyarrow.parquet import ParquetFile
+
+    return ParquetFile(path)
+
+
+def parquet_checksum(path: Path) -> int:
+    """Covers the end of the file, where its row groups are listed."""
+    with path.open("rb") as stream:
+        stream.seek(max(path.stat().st_size - _LONGEST_HEADER, 0))
+        return zlib.crc32(stream.read())
+
+
+def _check_unchanged(path: Path, checksum: int, location: Location) -> None:
+    if checksum != location.checksum:
+        raise InputError(f"{path} has changed since the job began. Restore it, or pass --replace.")
+
+
+class _RowGroups:
+    """The images of the Parquet row groups that were read last."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[tuple[Path, int, int, int], Any] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()  # Held while reading, as threads want the same group at once.
+
+    def image(self, path: Path, location: Location) -> bytes:
+        key = path, location.checksum, location.offset, location.method
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = self._read(path, location)
+                self._bytes += self._kept[key].nbytes
+            self._kept.move_to_end(key)
+            images = self._kept[key]
+            while self._bytes > MAX_GROUP_BYTES and len(self._kept) > 1:
+                self._bytes -= self._kept.popitem(last=False)[1].nbytes
+        content: bytes | None = images[location.size].as_py()
+        if content is None:
+            raise Unreadable("missing")
+        _check_size(len(content))
+        return content
+
+    @staticmethod
+    def _read(path: Path, location: Location) -> Any:
+        _check_unchanged(path, parquet_checksum(path), location)
+        with reading(path), parquet_file(path) as file:
+            leaf = file.schema.column(location.method).path
+            return file.read_row_group(location.offset, [leaf], use_threads=False).flatten()[0]
+
+
+_ROW_GROUPS = _RowGroups()
+
+
 def read_bytes(root: Path, location: Location) -> bytes:
-    if not location.archive:
-        return _from_file(root / location.file)
+    path, kind = root / location.file, location.archive
+    if not kind:
+        return _from_file(path)
+    if kind == "parquet":
+        return _ROW_GROUPS.image(path, location)
     _check_size(max(location.size, location.packed_size))
-    with (root / location.file).open("rb") as stream:
+    with path.open("rb") as stream:
+        if kind == "record":
+            _check_unchanged(path, record_checksum(stream, location.offset), location)
+            return record_at(stream, location.offset, location.size)[0][location.method :]
         stream.seek(location.offset)
-        if location.archive == "zip":
+        if kind == "zip":
             return _from_zip(stream, location)
-        is_tar = location.archive == "tar"
-        checked = stream.read(tarfile.BLOCKSIZE if is_tar else location.size)
-        if zlib.crc32(checked) != location.checksum:
-            raise InputError(
-                f"{stream.name} has changed since the job began. Restore it, or pass --replace."
-            )
-        if is_tar:
+        checked = stream.read(tarfile.BLOCKSIZE if kind == "tar" else location.size)
+        _check_unchanged(path, zlib.crc32(checked), location)
+        if kind == "tar":
             return stream.read(location.size)
-        return checked if location.archive == "bytes" else checked.decode().encode("latin-1")
+        return checked if kind == "bytes" else checked.decode().encode("latin-1")

@@ -1,4 +1,4 @@
-"""A folder or zip with one folder per class, perhaps below a folder for each split."""
+"""A folder or archive with one folder per class, perhaps below a folder for each split."""
 
 import os
 import posixpath
@@ -49,7 +49,8 @@ def _is_image(root: Path, name: str, location: Location) -> bool:
         return False
 
 
-def _source(path: Path, root: Path, files: Callable[[], Files]) -> ImageSource | None:
+def class_folders(path: Path, root: Path, files: Callable[[], Files]) -> ImageSource | None:
+    """The images among `files`, labelled by their folders. Messages call the source `path`."""
     folders: set[str] = set()
     others = loose = 0
 
@@ -98,7 +99,7 @@ def _source(path: Path, root: Path, files: Callable[[], Files]) -> ImageSource |
 
 
 def open_folders(folder: Path) -> ImageSource | None:
-    return _source(folder, folder, lambda: walk(folder))
+    return class_folders(folder, folder, lambda: walk(folder))
 
 
 def zip_files(archive: Path, inside: str) -> Files:
@@ -112,4 +113,4 @@ def zip_files(archive: Path, inside: str) -> Files:
 
 
 def open_zip(archive: Path, inside: str) -> ImageSource | None:
-    return _source(archive / inside, archive, lambda: zip_files(archive, inside))
+    return class_folders(archive / inside, archive, lambda: zip_files(archive, inside))

@@ -5,16 +5,18 @@ from pathlib import Path
 
 from extract.sources.faces import open_insightface, open_lfw, open_megaface
 from extract.sources.folders import open_folders, open_zip
+from extract.sources.hub import SUFFIXES, open_hub
 from extract.sources.lists import open_cldatasets
 from extract.sources.persons import open_msmt17, open_named_folders, open_named_zip
+from extract.sources.recordio import open_recordio
 from extract.sources.source import ImageSource, is_image_name
 from extract.sources.tables import open_table, open_tables
-from extract.sources.webdataset import open_webdataset
+from extract.sources.tars import open_tars
 from stream.errors import InputError
 from stream.importers.interface import Hints
 from stream.store.parts import refuse_unfinished
 
-_NO_SOURCES = (".hdf5", ".h5", ".npy", ".parquet", ".pt")
+_NO_SOURCES = (".hdf5", ".h5", ".npy", ".pt")
 
 
 def _is_zip(path: Path) -> bool:
@@ -32,9 +34,11 @@ def _recognised(
             or open_msmt17(path)
             or open_lfw(path / "pairs.txt", images)
             or open_tables(path, images, columns, hints)
-            or open_webdataset(path, columns, hints)
+            or open_tars(path, columns, hints)
+            or open_hub(path, columns, hints)
             or open_named_folders(path)
             or open_folders(path)
+            or open_recordio(path)
         )
     file = next((p for p in (path, *path.parents) if p.is_file()), None)
     if file and file.suffix.lower() in (".xlsx", ".ods"):
@@ -45,7 +49,11 @@ def _recognised(
     if file != path:
         raise InputError(f"{path} does not exist. Check the path given for the source.")
     if {".tar", ".tgz"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
-        return open_webdataset(path, columns, hints)
+        return open_tars(path, columns, hints)
+    if path.suffix.lower() in SUFFIXES:
+        return open_hub(path, columns, hints)
+    if path.suffix in (".rec", ".idx"):
+        return open_recordio(path)
     if is_image_name(path.name) or path.suffix.lower() in _NO_SOURCES:
         return None
     if path.suffix.lower() == ".bin":
@@ -68,7 +76,8 @@ def open_source(
             raise InputError(f"{path} has no columns to choose from. Leave out --column.")
         return source
     raise InputError(
-        f"{path} is not a source of labelled images. Name a folder or zip with a folder for each "
-        "class, a CSV file with the columns path and label, a CLDatasets folder, WebDataset tars, "
-        "a re-identification set, a file of face pairs, or a store."
+        f"{path} is not a source of labelled images. Name a folder, zip or tar with a folder for "
+        "each class, a CSV file with the columns path and label, a CLDatasets folder, WebDataset "
+        "tars, Parquet files that hold the images, a RecordIO file, a re-identification set, a "
+        "file of face pairs, or a store."
     )

@@ -22,14 +22,24 @@ _IMAGE_NAME = re.compile(
 
 
 class Location(NamedTuple):
-    """A file below the source's root, or a member of the archive that `file` names."""
+    """Where an image's bytes lie: in a file below the source's root, or in part of one.
+
+    archive    offset and size                    checksum (CRC-32)   method
+    ""         none: it is the whole file
+    "zip"      of the member                      of the member       the zip's
+    "tar"      of the member                      of its header
+    "bytes"    of a span                          of the span
+    "text"     of a span of Latin-1 in UTF-8      of the span
+    "record"   of a RecordIO record               of its start        bytes before the image
+    "parquet"  the row group, and the row in it   of the file's end   the column
+    """
 
     file: str
-    archive: str = ""  # "zip" or "tar"; or a span of a file: "bytes", or "text" for them in UTF-8.
+    archive: str = ""
     offset: int = 0
     size: int = 0
-    checksum: int = 0  # CRC-32 of a zip member or a span, or of a tar member's header.
-    packed_size: int = 0
+    checksum: int = 0
+    packed_size: int = 0  # Of a zip member.
     method: int = 0
 
 
@@ -79,6 +89,12 @@ def split_in(name: str) -> str | None:
     """The split that a path's last telling word names, as in cglm_train.txt or val/003.tar."""
     words = re.findall(r"pre[-_]?train(?:ing)?|[a-z]+", name.lower())
     return next(filter(None, map(split_named, reversed(words))), None)
+
+
+def splits_of(files: Iterable[str]) -> dict[str, str | None]:
+    """The split that each file's path names. Files that all say "train" divide nothing."""
+    splits = {file: split_in(file) for file in files}
+    return splits if len(set(splits.values())) > 1 else dict.fromkeys(splits)
 
 
 def digest_of_texts(texts: Iterable[str]) -> str:
