@@ -11,7 +11,7 @@ import click
 
 from extract import Settings, extract_features
 from extract.api import MAX_FAILURES
-from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PRECISIONS
+from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, POOLINGS, PRECISIONS
 from stream import open_store
 from stream.importers.options import time_format_option
 from stream.runtime.machine import project_version
@@ -70,8 +70,20 @@ def _show(store: Path) -> None:
     help="Rows held out at random.  [default: 0.1 if there are no splits]",
 )
 @click.option("--seed", default=_USUAL.seed, help="For shuffling, splitting and the projector.")
-@click.option("--backbone", metavar="NAME", default=_USUAL.backbone, help="A timm model.")
-@click.option("--weights", metavar="FILE", help="The backbone's weights, in place of the hub's.")
+@click.option(
+    "--backbone",
+    metavar="NAME",
+    default=_USUAL.backbone,
+    help="A timm model, a transformers model (OWNER/MODEL or a folder), or FILE.py:NAME.",
+)
+@click.option(
+    "--weights", metavar="FILE[:KEY]", help="A checkpoint, in place of the hub's weights."
+)
+@click.option(
+    "--pooling",
+    type=click.Choice(POOLINGS),
+    help="For a transformers model.  [default: the first of these that it has]",
+)
 @click.option(
     "--size",
     metavar="PX|HxW",
@@ -128,7 +140,9 @@ def main(
       a CLDatasets folder (CLOC, CGLM), unpacked or with its zips
       a CSV or TSV file with paths and labels, or a folder with one for each split
       a WebDataset tar, or a folder of them
-      a folder or zip with a folder for each class
+      a Hugging Face image data set, in Parquet or Arrow files
+      an MXNet RecordIO file, such as insightface's train.rec
+      a folder, zip or tar with a folder for each class
       a store made with --projector none, to try a projector without the images
     """
     steps = {"fetch": fetch, "prepare": prepare, "finish": finish}
@@ -136,6 +150,7 @@ def main(
     if others:
         raise click.UsageError(f"Pass --{step} or --{others[0]}, not both.")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with reporting(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Faults are listed by image instead.
         settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})

@@ -16,7 +16,7 @@ import torch
 
 from extract.network.devices import devices_named, memory_reported
 from extract.plan import JobFolder, plan_path
-from extract.settings import Resources
+from extract.settings import Resources, is_own_code
 from extract.stored import stored_units
 from extract.tally import Report, Tally, report_of
 from extract.worker import ImageWorker, Work, do_units
@@ -24,6 +24,7 @@ from stream.errors import InputError
 from stream.runtime.cluster import Cluster, unit_threads
 from stream.runtime.progress import log, progress
 from stream.runtime.terminal import reporting
+from stream.runtime.user_code import file_and_name
 from stream.store.manifest import MANIFEST
 from stream.store.parts import Unit, units_of
 
@@ -175,6 +176,9 @@ def _on_cluster(work: Work, resources: Resources, cluster: Cluster) -> Generator
     folder = replace(
         work.folder, store=work.folder.store.absolute(), root=work.folder.root.absolute()
     )
+    if is_own_code(folder.settings.backbone):  # A worker has a working folder of its own.
+        file, name = file_and_name(folder.settings.backbone)
+        folder = replace(folder, settings=replace(folder.settings, backbone=f"{file}:{name}"))
     parts = replace(work.parts, folder=work.parts.folder.absolute())
     remote = _Remote(Work(folder, parts, work.output, []), resources)
     # In the units' order, so that a job stops on the same failures whichever worker is quickest.

@@ -1,7 +1,8 @@
 """From an image file's bytes to upright RGB pixels of the backbone's size."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,26 +28,58 @@ _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width.
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Scale to cover `size` / `crop` and keep the centre; or, with no `crop`, stretch to `size`."""
+    """Scale to cover `size` / `crop` and keep the centre; or, with no `crop`, stretch to `size`.
+
+    A transformers image processor gives `resize` in place of `crop`: the short side to scale to, or
+    the height and width to stretch to, before the centre is kept.
+    """
 
     size: tuple[int, int]  # Height and width.
     crop: float | None
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    resize: tuple[int, ...] | None = None
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Preprocessing":
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in record.items()
+        }
+        return cls(**fields)
+
+    def record(self) -> dict[str, Any]:
+        """As a plan and a manifest hold it."""
+        return {name: value for name, value in asdict(self).items() if value or name != "resize"}
+
+    def described(self) -> str:
+        if self.resize:
+            sides = "x".join(map(str, self.resize))
+            scaling = f"scaled to {sides} as the model's own processor does"
+        else:
+            scaling = f"scaled and cropped to {self.crop:g}" if self.crop else "stretched"
+        mean, std = (", ".join(f"{v:.3g}" for v in values) for values in (self.mean, self.std))
+        return f"{scaling} ({self.interpolation}), with mean {mean} and deviation {std}"
 
     def scaled(self, height: int, width: int) -> tuple[int, int]:
         """An image's size before the crop, rounded as torchvision's Resize rounds it."""
-        if self.crop is None:
+        if self.resize:
+            high, wide = self.resize[0], self.resize[-1]
+            if len(self.resize) == 2:
+                return high, wide
+        elif self.crop:
+            high, wide = (int(side / self.crop) for side in self.size)
+        else:
             return self.size
-        high, wide = (int(side / self.crop) for side in self.size)
         if height * wide <= width * high:
             return high, high * width // height
         return wide * height // width, wide
 
     def corner(self, scaled: tuple[int, int]) -> tuple[int, int]:
         """The crop's top and left."""
-        return round((scaled[0] - self.size[0]) / 2), round((scaled[1] - self.size[1]) / 2)
+        whole = int if self.resize else round  # transformers rounds down, and torchvision to even.
+        return whole((scaled[0] - self.size[0]) / 2), whole((scaled[1] - self.size[1]) / 2)
 
 
 def opened(content: bytes) -> Image.Image:
@@ -99,6 +132,11 @@ def _cropped(image: Image.Image, scaled: tuple[int, int], wanted: Preprocessing)
     x, y = image.width / scaled[1], image.height / scaled[0]
     box = left * x, top * y, (left + width) * x, (top + height) * y
     return image.resize((width, height), method, box)
+
+
+def fitted(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """An upright RGB image -> (height, width, 3)."""
+    return np.array(_cropped(image, preprocessing.scaled(image.height, image.width), preprocessing))
 
 
 def _damage(error: Exception) -> Unreadable:

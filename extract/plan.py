@@ -90,9 +90,7 @@ class JobFolder:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        fields = dict(self.plan.preprocessing or {})
-        fields.update({name: tuple(fields[name]) for name in ("size", "mean", "std")})
-        return Preprocessing(**fields)
+        return Preprocessing.from_record(self.plan.preprocessing or {})
 
     def _key(self, *more: str) -> str:
         plan = asdict(self.plan) | {"source": self.plan.source["fingerprint"]}
@@ -163,7 +161,7 @@ def _plan_images(
     log.info("Listing %s.", source.kind)
     unit_rows, order, texts = _write_lists(store, source, settings)
     seen = seen | {"order": order}
-    return Plan(recorded(settings), seen, unit_rows, texts, dim, backbone, asdict(preprocessing))
+    return Plan(recorded(settings), seen, unit_rows, texts, dim, backbone, preprocessing.record())
 
 
 def _plan_store(store: Path, source: Path, settings: Settings, seen: dict[str, Any]) -> Plan:

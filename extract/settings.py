@@ -10,11 +10,13 @@ from typing import Any
 from extract.sources.columns import ROLE_NAMES
 from extract.sources.source import digest_of_file
 from stream.errors import InputError, one_of, whole_number
+from stream.runtime.user_code import file_and_name
 from stream.store.times import TIME_FORMATS
 
 INTERPOLATIONS = ("bilinear", "bicubic")
 DECODERS = ("exact", "draft", "gpu")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+POOLINGS = ("pooled", "cls", "mean")
 DTYPES = ("float16", "float32")
 _MAX_SIDE = 4096
 
@@ -31,7 +33,8 @@ class Settings:
     """
 
     backbone: str = "resnet50.tv2_in1k"
-    weights: str | os.PathLike[str] | None = None
+    weights: str | os.PathLike[str] | None = None  # FILE, or FILE:KEY.
+    pooling: str | None = None
     size: tuple[int, int] | None = None  # Height and width.
     crop: float | None = 0.875  # None stretches the whole image to `size`.
     interpolation: str = "bilinear"
@@ -55,6 +58,8 @@ class Settings:
         one_of("decoder", self.decode, DECODERS)
         one_of("precision", self.precision, PRECISIONS)
         one_of("dtype", self.dtype, DTYPES)
+        if self.pooling is not None:
+            one_of("pooling", self.pooling, POOLINGS)
         if self.time_format is not None:
             one_of("time format", self.time_format, TIME_FORMATS)
         for role in self.columns:
@@ -83,15 +88,40 @@ def projector_file(settings: Settings) -> Path | None:
     return None if settings.projector in ("train", "none") else Path(settings.projector)
 
 
+def weights_file(settings: Settings) -> tuple[Path, str] | None:
+    """The file of --weights FILE[:KEY], and the key or an empty text."""
+    if settings.weights is None:
+        return None
+    file, _, key = str(settings.weights).rpartition(":")
+    if Path(settings.weights).is_file():
+        return Path(settings.weights), ""
+    if Path(file).is_file():
+        return Path(file), key
+    raise InputError(f"{settings.weights} is not a file. Check the path given for --weights.")
+
+
+def is_own_code(backbone: str) -> bool:
+    return backbone.endswith(".py") or ".py:" in backbone
+
+
 def recorded(settings: Settings) -> dict[str, Any]:
     """The settings as JSON holds them, with a file known by its content and not by its place."""
+
+    def by_content(file: Path, name: str = "") -> str:
+        return f"sha256:{digest_of_file(file)}:{name}".removesuffix(":")
+
     fields = asdict(settings) | {"size": settings.size and list(settings.size)}
-    for name, file in (("weights", settings.weights), ("projector", projector_file(settings))):
-        if file is not None:
-            if not Path(file).is_file():
-                words = ", or give 'train' or 'none'" if name == "projector" else ""
-                raise InputError(f"{file} is not a file. Check the path given for --{name}{words}.")
-            fields[name] = f"sha256:{digest_of_file(Path(file))}"
+    if is_own_code(settings.backbone):
+        fields["backbone"] = by_content(*file_and_name(settings.backbone))
+    if weights := weights_file(settings):
+        fields["weights"] = by_content(*weights)
+    if projector := projector_file(settings):
+        if not projector.is_file():
+            raise InputError(
+                f"{projector} is not a file. Check the path given for --projector, or give "
+                "'train' or 'none'."
+            )
+        fields["projector"] = by_content(projector)
     return fields
 
 

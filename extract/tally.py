@@ -25,6 +25,7 @@ class Report:
     skipped: list[Skipped] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     precisions: list[str] = field(default_factory=list)
+    card: str | None = None  # The GPU that made the features.
 
     def add(self, other: "Report") -> None:
         self.listed += other.listed
@@ -32,6 +33,7 @@ class Report:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] = self.seconds.get(stage, 0) + seconds
         self.precisions = sorted({*self.precisions, *other.precisions})
+        self.card = self.card or other.card
 
 
 def report_of(record: UnitRecord) -> Report:
@@ -76,3 +78,20 @@ class Tally:
     def stages(self) -> str:
         total = max(sum(self._totals.seconds.values()), 1e-9)
         return ", ".join(f"{stage} {s / total:.0%}" for stage, s in self._totals.seconds.items())
+
+
+def decoding_advice(seconds: dict[str, float], threads: int, decoder: str, *, on_gpu: bool) -> str:
+    """What would help a worker whose stages took these times. Empty unless decoding limits it."""
+    total = sum(seconds.values())
+    share = seconds.get("decoding", 0) / total
+    # A GPU is kept busy only if, on average, at least one thread is waiting for it.
+    gpu_is_busy = on_gpu and threads * seconds.get("model", 0) / total >= 1
+    if share < 0.5 or gpu_is_busy:
+        return ""
+    quicker = ["--decode draft"] if decoder == "exact" else []
+    if on_gpu and decoder != "gpu":
+        quicker.append("--decode gpu")
+    advice = f"Decoding limits this job, with {share:.0%} of its time. More cores would help"
+    if not quicker:
+        return f"{advice}, and so would smaller images."
+    return f"{advice}, and so would {' or '.join(quicker)}, in a job begun anew."

@@ -3,13 +3,16 @@
 A pool of threads reads, decodes and encodes small batches. Pillow and torch release the
 interpreter's lock, so the threads run at once and share one copy of the weights. Batches are
 gathered in their listed order, and each keeps its own rows, so a failure never shifts a label.
+
+On a GPU, some rows of every shard are made again on the CPU before the shard is written.
 """
 
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
@@ -21,23 +24,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from extract.images import decoded
+from extract.network.agreement import Mismatch, check_features, check_pixels
 from extract.network.backbone import load_backbone
-from extract.network.devices import memory_reported
+from extract.network.devices import card_name, memory_reported
 from extract.network.encoder import SAMPLE_IMAGES, Encoder, usual_batch
-from extract.network.jpeg import decoded_on
+from extract.network.jpeg import JpegDecoder
 from extract.network.projector import Output
-from extract.plan import JobFolder, weights_path
+from extract.plan import PROJECTOR, JobFolder, weights_path
 from extract.settings import Resources
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.source import Row
 from extract.stored import StoredUnit, stored_units
-from extract.tally import Report, Skipped
+from extract.tally import Report, Skipped, decoding_advice, report_of
 from stream.errors import InputError
 from stream.runtime.progress import log
 from stream.store.columns import COLUMNS, as_integer
+from stream.store.manifest import MANIFEST
 from stream.store.parts import Parts, Unit, units_of
 
 _STORED_VALUES = 2**20
+_ROWS_PER_CHECK = 1024
+_JPEGS_AT_ONCE = 64
+_BATCHES_JUDGED = 4  # For each thread, before a worker says what limits it.
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -81,67 +89,193 @@ def _columns(rows: Sequence[Row], like: Row, text_columns: Sequence[str]) -> Arr
     return columns
 
 
+Result = TypeVar("Result")
+
+
+def in_order(tasks: Iterable[Callable[[], Result]], threads: int) -> Generator[Result]:
+    """Results in the tasks' order, with only a few of them under way or waiting."""
+    waiting: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for task in tasks:
+            waiting.append(pool.submit(task))
+            if len(waiting) > 4 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _Image(NamedTuple):
+    row: Row
+    number: int  # Among the split's listed rows.
+    pixels: Tensor  # (height, width, 3) uint8
+
+
 class ImageWorker:
+    """A backbone on one device, and the threads that feed it."""
+
     def __init__(self, folder: JobFolder, resources: Resources) -> None:
-        device = resources.device
-        # A thread that waits for a GPU needs no core, so two more keep the GPU's queue full.
-        self.threads = resources.threads + (0 if device == "cpu" else 2)
-        if folder.settings.decode == "gpu" and device == "cpu":
+        device, settings = resources.device, folder.settings
+        self._folder, self._preprocessing = folder, folder.preprocessing
+        self._card = card_name(device)
+        if settings.decode == "gpu" and not self._card:
             raise InputError("--decode gpu needs a CUDA device. Run the job where there is one.")
-        self._folder, self._device, self._preprocessing = folder, device, folder.preprocessing
-        size = self._preprocessing.size
-        network = load_backbone(folder.plan.backbone or {}, size, weights_path(folder.store))
+        # A thread that waits for a GPU needs no core, so two more keep the GPU's queue full.
+        self.threads = resources.threads + (2 if self._card else 0)
         self._batch = resources.batch or usual_batch(device)
-        settings = self._preprocessing, device, folder.settings.precision, self._batch
-        self.encoder = Encoder(network, *settings, self._sample())
+        self._fault: Mismatch | None = None
+        self._so_far: Report | None = Report()  # None once the worker has judged its limit.
+        self._jpegs = None
+        if settings.decode == "gpu":
+            self._jpegs = JpegDecoder(device, self._preprocessing)
+            log.info("JPEGs are decoded on %s, by %s.", device, self._jpegs.library)
+        record, size = folder.plan.backbone or {}, self._preprocessing.size
+        network = load_backbone(record, size, weights_path(folder.store), settings.backbone)
+        self.encoder = Encoder(
+            network, self._preprocessing, device, settings.precision, self._batch, self._sample()
+        )
+
+    def do(self, work: Work) -> Iterator[Report]:
+        """Write the units' shards, reporting as it goes."""
+        if self._fault:  # A cluster may hand this worker more units before the job stops.
+            raise self._fault
+        try:
+            with closing(in_order(self._tasks(work.units, work.output), self.threads)) as pieces:
+                for report in _written(work, pieces):
+                    self._judge_limit(report)
+                    yield report
+        except Mismatch as mismatch:
+            discarded = _discard_shards(self._folder, str(self._card))
+            self._fault = Mismatch(
+                f"{mismatch} The {discarded:,} shards that this card had written are discarded "
+                f"({self._card}). Run the command again on another GPU or with --device cpu, or "
+                "start again with --replace --precision float32 --decode exact."
+            )
+            raise self._fault from None
+
+    def decoded(self, rows: Sequence[Row], first: int, report: Report) -> list[_Image]:
+        """The rows' images, numbered from `first`. Those that are unreadable go into `report`."""
+        images, step = [], _JPEGS_AT_ONCE if self._jpegs else 1
+        for start in range(0, len(rows), step):  # Files can be large, so only a few are held.
+            read = []
+            with _timed(report, "reading"):
+                for number, row in enumerate(rows[start : start + step], first + start):
+                    with _or_skipped(report, number, row):
+                        read.append((row, number, self._content(row)))
+            with _timed(report, "decoding"):
+                on_gpu = self._jpegs([content for *_, content in read]) if self._jpegs else [None]
+                for (row, number, content), given in zip(read, on_gpu, strict=False):
+                    with _or_skipped(report, number, row):
+                        pixels = self._by_pillow(content) if given is None else given
+                        images.append(_Image(row, number, pixels))
+        report.skipped.sort()
+        return images
+
+    def _content(self, row: Row) -> bytes:
+        assert row.location
+        return read_bytes(self._folder.root, row.location)
+
+    def _by_pillow(self, content: bytes) -> Tensor:
+        draft = self._folder.settings.decode == "draft"
+        return torch.from_numpy(decoded(content, self._preprocessing, draft=draft))
 
     def _sample(self) -> list[Tensor]:
         """The same images for every part and every rerun, so that all choose the same precision."""
         rows = self._folder.rows_of(units_of(self._folder.plan.counts)[0])
         spread = rows[:: max(1, len(rows) // (2 * SAMPLE_IMAGES))]
-        images = (self._pixels(row, 0, Report()) for row in spread)
-        found = list(islice((image for image in images if image is not None), SAMPLE_IMAGES))
+        images = (image for row in spread for image in self.decoded([row], 0, Report()))
+        found = [image.pixels for image in islice(images, SAMPLE_IMAGES)]
         return found or [torch.full((*self._preprocessing.size, 3), 128, dtype=torch.uint8)]
-
-    def _pixels(self, row: Row, number: int, report: Report) -> Tensor | None:
-        decoder = self._folder.settings.decode
-        assert row.location
-        try:
-            with _timed(report, "reading"):
-                content = read_bytes(self._folder.root, row.location)
-            with _timed(report, "decoding"):
-                if decoder == "gpu":
-                    pixels = decoded_on(self._device, content, self._preprocessing)
-                    if pixels is not None:
-                        return pixels
-                return torch.from_numpy(
-                    decoded(content, self._preprocessing, draft=decoder == "draft")
-                )
-        except Unreadable as cause:
-            report.skipped.append(Skipped(number, row.id, row.label, str(cause)))
-            return None
-
-    def _piece(self, unit: Unit, rows: Sequence[Row], first: int, output: Output) -> _Piece:
-        report = Report(len(rows), precisions=[self.encoder.precision])
-        images = [(row, self._pixels(row, n, report)) for n, row in enumerate(rows, first)]
-        kept = [(row, image) for row, image in images if image is not None]
-        with _timed(report, "model"):
-            nothing = torch.empty(0, self._folder.plan.backbone_dim)
-            arrays = output(self.encoder([image for _, image in kept]) if kept else nothing)
-        columns = _columns([row for row, _ in kept], rows[0], self._folder.plan.text_columns)
-        return _Piece(unit, arrays | columns, report)
 
     def _tasks(self, units: Sequence[Unit], output: Output) -> Iterator[Callable[[], _Piece]]:
         for unit in units:
             rows = self._folder.rows_of(unit)
             start = sum(self._folder.plan.unit_rows[unit.split][: unit.number])
-            for first in range(0, len(rows), self._batch):
-                batch = rows[first : first + self._batch]
-                yield partial(self._piece, unit, batch, start + first, output)
+            numbers, draws = range(start, start + len(rows)), random.Random(str(unit))
+            stretches = (
+                numbers[n : n + _ROWS_PER_CHECK] for n in range(0, len(rows), _ROWS_PER_CHECK)
+            )
+            checked = [draws.choice(stretch) for stretch in stretches] if self._card else []
+            for first in numbers[:: self._batch]:
+                batch = rows[first - start : first - start + self._batch]
+                due = [number for number in checked if first <= number < first + len(batch)]
+                yield partial(self._piece, unit, batch, first, due, output)
 
-    def do(self, work: Work) -> Iterator[Report]:
-        with closing(in_order(self._tasks(work.units, work.output), self.threads)) as pieces:
-            yield from _written(work, pieces)
+    def _piece(
+        self, unit: Unit, rows: Sequence[Row], first: int, checked: list[int], output: Output
+    ) -> _Piece:
+        """One batch, from its files to its rows as they are stored."""
+        report = Report(len(rows), precisions=[self.encoder.precision], card=self._card)
+        images = self.decoded(rows, first, report)
+        with _timed(report, "model"):
+            features = torch.empty(0, self._folder.plan.backbone_dim)
+            if images:
+                features = self.encoder([image.pixels for image in images])
+        if checked and images:
+            with _timed(report, "checking"):
+                for number in checked:  # The nearest image stands in for one that was left out.
+                    at = int(np.argmin([abs(image.number - number) for image in images]))
+                    self._check(images[at], features[at])
+        if self._card and not features.isfinite().all():  # The CPU tells whose fault that is.
+            at = int(features.isfinite().all(1).int().argmin())
+            self._check(images[at], features[at])
+        with _timed(report, "model"):
+            arrays = output(features)
+        columns = _columns([image.row for image in images], rows[0], self._folder.plan.text_columns)
+        return _Piece(unit, arrays | columns, report)
+
+    def _check(self, image: _Image, features: Tensor) -> None:
+        """Compare what the GPU made of an image, amid all its other work, with the CPU's result."""
+        what = f"'{image.row.id}'"
+        if self._jpegs:
+            with suppress(Unreadable):  # nvJPEG reads some damaged files that Pillow refuses.
+                check_pixels(image.pixels, self._by_pillow(self._content(image.row)), what)
+        wanted = self.encoder.on_cpu([image.pixels])
+        precision = (
+            "float32" if self.encoder.precision == "float32" else self._folder.settings.precision
+        )
+        check_features(features[None], wanted, precision, what)
+
+    def _judge_limit(self, report: Report) -> None:
+        """Say once, early in the run, if decoding is what holds it back."""
+        if self._so_far is None:
+            return
+        self._so_far.add(Report(report.listed, seconds=report.seconds))
+        if self._so_far.listed >= max(_BATCHES_JUDGED * self.threads * self._batch, 256):
+            seconds, self._so_far = self._so_far.seconds, None
+            decoder, on_gpu = self._folder.settings.decode, self._card is not None
+            if advice := decoding_advice(seconds, self.threads, decoder, on_gpu=on_gpu):
+                log.info("%s", advice)
+
+
+@contextmanager
+def _or_skipped(report: Report, number: int, row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as cause:
+        report.skipped.append(Skipped(number, row.id, row.label, str(cause)))
+
+
+def _discard_shards(folder: JobFolder, card: str) -> int:
+    """Undo what a GPU has written, in any run of this job. Returns the number of shards."""
+
+    def discard(parts: Parts) -> list[Unit]:
+        records = ((unit, parts.record(unit)) for unit in units_of(parts.counts))
+        units = [unit for unit, record in records if record and report_of(record).card == card]
+        for unit in units:  # No job takes another's record. Finishing removes the shard's file.
+            replace(parts, job="discarded").write(unit, {"features": np.empty((0, 0))}, {})
+        return units
+
+    units = []
+    if folder.settings.projector != "train" or folder.projector_path.exists():
+        units += discard(folder.parts())
+    if fitted_on := discard(folder.backbone_parts()):
+        folder.projector_path.unlink(missing_ok=True)
+        if not (folder.store / MANIFEST).exists():
+            (folder.store / PROJECTOR).unlink(missing_ok=True)
+    return len({*units, *fitted_on})
 
 
 def _projected(unit: Unit, stored: StoredUnit, output: Output, threads: int) -> _Piece:
@@ -194,21 +328,3 @@ def do_units(work: Work, resources: Resources) -> Generator[Report]:
             log.info("Running on %s in %s.", resources.device, worker.encoder.precision)
             with closing(worker.encoder):
                 yield from worker.do(replace(work, units=units))
-
-
-Result = TypeVar("Result")
-
-
-def in_order(tasks: Iterable[Callable[[], Result]], threads: int) -> Generator[Result]:
-    """Results in the tasks' order, with only a few of them under way or waiting."""
-    waiting: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        for task in tasks:
-            waiting.append(pool.submit(task))
-            if len(waiting) > 4 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

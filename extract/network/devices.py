@@ -1,6 +1,7 @@
 """Which devices and precisions a machine offers, and how a batch gets to a device and back."""
 
 import re
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -37,6 +38,25 @@ def fast_precision(device: str) -> str:
     flags = set(cpu.read_text().split()) if cpu.exists() else set()
     native = flags & {"avx512_bf16", "amx_bf16", "bf16"} and torch.backends.mkldnn.is_available()
     return "bfloat16" if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32"
+
+
+def card_name(device: str) -> str | None:
+    """Names a GPU so that no other shares the name, on any machine. None for the CPU."""
+    if device == "cpu":
+        return None
+    return f"{socket.gethostname()} GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Keeps CUDA from doing float32 products in TF32, as cuDNN otherwise does."""
+    cudnn, products = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, products.allow_tf32
+    cudnn.allow_tf32 = products.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, products.allow_tf32 = before
 
 
 @contextmanager
@@ -83,16 +103,13 @@ class CudaRunner:
 
     def run(self, forward: Forward, images: Sequence[Tensor]) -> Tensor:
         with torch.cuda.device(self._device):
-            if any(image.is_cuda for image in images):  # Decoded there.
-                pixels = torch.stack([image.to(self._device) for image in images])
-                copied = torch.cuda.current_stream().record_event()
-            else:
-                shape = len(images), *images[0].shape
-                pinned = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
-                torch.stack(list(images), out=pinned)
-                with torch.cuda.stream(self._copies):
-                    pixels = pinned.to(self._device, non_blocking=True)
-                    copied = self._copies.record_event()
+            pinned = torch.empty(
+                (len(images), *images[0].shape), dtype=torch.uint8, pin_memory=True
+            )
+            torch.stack(list(images), out=pinned)
+            with torch.cuda.stream(self._copies):
+                pixels = pinned.to(self._device, non_blocking=True)
+                copied = self._copies.record_event()
             result, done = self._launcher.submit(self._launch, forward, pixels, copied).result()
             done.synchronize()
         return result.clone()

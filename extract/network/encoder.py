@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from extract.images import Preprocessing
-from extract.network.devices import CpuRunner, CudaRunner, fast_precision
+from extract.network.agreement import agreement
+from extract.network.devices import CpuRunner, CudaRunner, fast_precision, full_float32
 from extract.network.fusion import fold_batch_norm, fuse_for_cpu
 from stream.errors import InputError
 from stream.runtime.progress import log
@@ -66,20 +67,34 @@ class Encoder:
     ) -> None:
         """Each form of the network is checked against `plain`, on the images `sample`."""
         self.batch = batch
-        mean, std = torch.tensor([preprocessing.mean, preprocessing.std], device=device)
-        self._scale, self._shift = 1 / (255 * std), -mean / std
-        self._plain = _Form(plain.to(device), "float32", fused=False)
-        self._form = self._fastest(device, precision, torch.stack([s.to(device) for s in sample]))
+        mean, std = torch.tensor([preprocessing.mean, preprocessing.std])
+        colour = torch.stack([1 / (255 * std), -mean / std])
+        self._colours = {"cpu": colour, torch.device(device).type: colour.to(device)}
+        self._on_cpu = self._plain = _Form(plain, "float32", fused=False)
+        with ExitStack() as held:
+            if device != "cpu":
+                held.enter_context(full_float32())
+                self._plain = _Form(copy.deepcopy(plain).to(device), "float32", fused=False)
+            self._form = self._fastest(device, precision, torch.stack(list(sample)).to(device))
+            self._runner = CpuRunner() if device == "cpu" else CudaRunner(device)
+            held.callback(self._runner.close)
+            self._held = held.pop_all()
         self.precision, self.fused = self._form.precision, self._form.fused
         self._may_widen = precision == "auto" and self.precision != "float32"
-        self._runner = CpuRunner() if device == "cpu" else CudaRunner(device)
 
     def _forward(self, form: _Form, pixels: Tensor) -> Tensor:
         """(n, height, width, 3) uint8, which is already channels-last -> (n, dim) float32."""
         with torch.inference_mode():
-            values = torch.addcmul(self._shift, pixels.float(), self._scale).permute(0, 3, 1, 2)
+            scale, shift = self._colours[pixels.device.type]
+            values = torch.addcmul(shift, pixels.float(), scale).permute(0, 3, 1, 2)
+            if form in (self._plain, self._on_cpu):  # A network's code may need the usual layout.
+                values = values.contiguous()
             features: Tensor = form.network(values.to(getattr(torch, form.precision)))
             return features.float()
+
+    def on_cpu(self, images: Sequence[Tensor]) -> Tensor:
+        """What the unchanged network gives on the CPU in float32, to check a GPU against."""
+        return self._forward(self._on_cpu, torch.stack(list(images)))
 
     def _fastest(self, device: str, asked: str, sample: Tensor) -> _Form:
         first = fast_precision(device) if asked == "auto" else asked
@@ -88,11 +103,10 @@ class Encoder:
         least = _AGREEMENT if asked in ("auto", "float32") else _AGREEMENT_IF_ASKED
         for precision in dict.fromkeys([first, "float32" if asked == "auto" else first]):
             for form in _forms(self._plain.network, device, precision):
-                with suppress(
-                    RuntimeError, AttributeError, TypeError
-                ):  # Not on this build of torch.
+                # A form may not work with this network, or on this build of torch.
+                with suppress(RuntimeError, AttributeError, TypeError):
                     found = torch.cat([self._forward(form, batch) for batch in batches])
-                    if _agreement(found, wanted) >= least:
+                    if agreement(found, wanted) >= least:
                         return form
             if asked == "auto" and precision != "float32":
                 log.info(
@@ -126,10 +140,4 @@ class Encoder:
         return features
 
     def close(self) -> None:
-        self._runner.close()
-
-
-def _agreement(found: Tensor, wanted: Tensor) -> float:
-    """For the worst row: its cosine, if its length is kept, and otherwise less."""
-    errors = (found - wanted).square().sum(1) / wanted.square().sum(1).clamp_min(1e-30)
-    return 1 - float(errors.max()) / 2
+        self._held.close()

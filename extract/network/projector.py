@@ -70,6 +70,8 @@ def check_fit(projector: Projector, path: Path, backbone: dict[str, Any] | None,
     fitted = projector.about.get("backbone")
     if fitted and backbone and fitted["sha256"] != backbone["sha256"]:
         raise InputError(f"{path} was fitted on other weights ({fitted['name']}). {remedy}")
+    if fitted and backbone and fitted.get("pooling") != backbone.get("pooling"):
+        raise InputError(f"{path} was fitted with --pooling {fitted.get('pooling')}. {remedy}")
 
 
 @dataclass(frozen=True)

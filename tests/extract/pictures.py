@@ -1,6 +1,8 @@
 """Synthetic images, and the plain loop that features are compared with."""
 
 import io
+import json
+from pathlib import Path
 
 import numpy as np
 import timm
@@ -11,6 +13,11 @@ from torchvision import transforms
 from stream import open_store
 
 SMALL = "test_resnet"
+WHOLE = "--projector=none", "--pretrain-share=0", "--test-share=0"
+
+
+def origin(store, split="train"):
+    return json.loads(Path(store, "manifest.json").read_text())["splits"][split]["origins"][0]
 
 
 def picture(seed, size=(48, 40)):

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
+import torch
 from PIL import Image
 
 from stream import open_store
-from tests.extract.pictures import assert_same, cosines
+from tests.extract.pictures import WHOLE, assert_same, cosines, picture
 from tests.gpu import ON_A_GPU
 
 pytestmark = ON_A_GPU
@@ -50,3 +52,25 @@ def test_jpegs_decoded_on_the_gpu_share_batches_with_other_files(extract, listin
     extract("list.csv", "cpu", *RAW)
     extract("list.csv", "gpu", *RAW, CUDA, "--decode=gpu")
     assert_agree("gpu", "cpu", 0.99)
+
+
+def test_float32_is_not_tf32(extract, listing):
+    """TF32 keeps ten bits, so its features would be off by about one part in a thousand."""
+    extract("list.csv", "cpu", *RAW, "--dtype=float32")
+    extract("list.csv", "gpu", *RAW, "--dtype=float32", CUDA)
+    assert_same("gpu", "cpu", 2e-5)
+
+
+def test_each_image_keeps_its_pixels_under_a_heavy_model(command):
+    """64 JPEGs come again and again, and a copy's features must be nearest to its original's."""
+    torch.manual_seed(0)
+    torch.save(timm.create_model("vit_base_patch16_224").state_dict(), "vit.pth")
+    for n in range(64):
+        picture(n, (1024, 768)).save(f"{n}.jpg", quality=95)
+    order = np.concatenate([np.arange(64), np.random.default_rng(0).integers(64, size=8128)])
+    Path("l.csv").write_text("path,label\n" + "".join(f"{n}.jpg,{n}\n" for n in order))
+    heavy = "--backbone=vit_base_patch16_224", "--weights=vit.pth", "--precision=float32"
+    command("l.csv", "s", *heavy, *WHOLE, CUDA, "--decode=gpu", "--threads=8", "--dtype=float32")
+    features = np.array(open_store("s")["train"].features)
+    assert np.array_equal((features @ features[:64].T).argmax(1), order)
+    assert cosines(features, features[order]).min() > 0.99999

@@ -15,6 +15,7 @@ from tests.cluster import cluster  # noqa: F401
 from tests.extract.pictures import assert_same
 
 # ruff: noqa: F811
+pytestmark = pytest.mark.slow
 SHARDED = "--shard-rows=4"
 
 
@@ -80,6 +81,14 @@ def test_workers_that_cannot_see_the_store_or_the_images_are_named(
         assert message.count(f"cannot see {local}") == 2
         assert all(name in message for name in cluster.workers)
         assert not list(Path().glob("s/**/*.h5"))
+
+
+def test_workers_find_own_code_that_is_named_by_a_relative_path(command, listing, scheduler):
+    Path("own.py").write_text("from torch.nn import Flatten")
+    options = "--backbone=own.py:Flatten", "--size=4", "--projector=none", "--device=cpu"
+    command("list.csv", "here", *options)
+    command("list.csv", "there", *options, scheduler)
+    assert_same("here", "there")
 
 
 def test_devices_are_the_workers_and_parts_are_refused(extract, listing, scheduler):

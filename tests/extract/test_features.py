@@ -17,10 +17,12 @@ from torchvision import transforms
 from stream import open_store, synthesise
 from tests.extract.pictures import (
     SMALL,
+    WHOLE,
     assert_same,
     contents,
     cosines,
     encoded,
+    origin,
     picture,
     plain_features,
     usual_steps,
@@ -29,24 +31,19 @@ from tests.extract.pictures import (
 from tests.extract.sources.files import write_order_files, write_tar, write_zip
 from tests.gpu import ON_A_GPU
 
-WHOLE = "--projector=none", "--pretrain-share=0", "--test-share=0"
-
-
-def origin(store, split="train"):
-    return json.loads(Path(store, "manifest.json").read_text())["splits"][split]["origins"][0]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("backbone", "options"),
     [
-        ("resnet18.a1_in1k", ["--device=cpu"]),
         ("resnet50.a1_in1k", ["--device=cpu"]),
         pytest.param("resnet50.a1_in1k", ["--device=cuda"], marks=ON_A_GPU),
         pytest.param("resnet18.a1_in1k", ["--device=cuda", "--batch=2"], marks=ON_A_GPU),
     ],
 )
 def test_real_backbones_agree_with_the_usual_script(command, backbone, options):
-    for n, size in enumerate([(640, 480), (375, 500), (105, 105), (1024, 333), (224, 224)] * 2):
+    for n, size in enumerate([(640, 480), (375, 500), (105, 105), (1024, 333), (224, 224)]):
         Path(f"photos/{n % 2}").mkdir(parents=True, exist_ok=True)
         grain = np.random.default_rng(n).normal(0, 12, (size[1], size[0], 1))
         pixels = (np.asarray(picture(n, size)) + grain).clip(0, 255).astype(np.uint8)

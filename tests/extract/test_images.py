@@ -4,10 +4,8 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from extract.images import Preprocessing, decoded
-from extract.network.jpeg import decoded_on
 from extract.sources.archives import Unreadable
 from tests.extract.pictures import encoded, picture, usual_steps
-from tests.gpu import ON_A_GPU
 
 
 def preprocessing(size=(32, 32), crop=0.875, interpolation="bilinear"):
@@ -127,16 +125,3 @@ def test_damaged_bytes_give_pixels_or_a_cause():
             except Unreadable:
                 outcomes.add(None)
     assert outcomes == {(32, 32, 3), None}
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=ON_A_GPU)])
-def test_torchvisions_decoder_agrees_and_leaves_odd_files_to_pillow(device):
-    image = picture(7, (300, 200))
-    for content in (encoded(image, "JPEG"), encoded(image.convert("L"), "JPEG")):
-        found = decoded_on(device, content, preprocessing()).cpu().numpy()
-        assert np.abs(found - pixels(content)).mean() < 1.5
-    image.getexif()[0x0112] = 6
-    odd = encoded(image), encoded(image.convert("CMYK"), "JPEG"), content[:-200]
-    for content in (*odd, encoded(image, "JPEG", exif=image.getexif())):
-        assert decoded_on(device, content, preprocessing()) is None

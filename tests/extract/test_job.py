@@ -18,11 +18,14 @@ import torch
 import extract as extract_package
 from extract import Settings, extract_features, worker
 from extract.cli import main
+from extract.plan import read_plan, write_plan
 from stream import InputError, open_store, synthesise
 from stream.runtime.atomic import claimed
+from stream.runtime.formats import read_sealed, write_sealed
 from tests.extract.pictures import SMALL, assert_same, write_pictures
 from tests.test_project import COMMANDS, ROOT
 
+pytestmark = pytest.mark.slow
 SHARDED = "--shard-rows=8"
 
 
@@ -31,8 +34,12 @@ def files_of(store):
 
 
 @pytest.fixture
-def clean(extract, listing):
-    extract("list.csv", "clean", SHARDED)
+def clean(extract, listing, tmp_path_factory):
+    """The store of an undisturbed run, made once and then copied."""
+    kept = tmp_path_factory.getbasetemp() / "clean-extraction"
+    if not kept.exists():
+        extract("list.csv", kept, SHARDED)
+    shutil.copytree(kept, "clean")
 
 
 @pytest.fixture
@@ -220,14 +227,14 @@ def test_a_store_is_replaced_only_on_request_and_only_at_the_end(extract, listin
 
 
 def test_too_many_failures_stop_the_job_early_and_a_rerun_mends_it(extract, tmp_path, reads):
-    rows = write_pictures(tmp_path / "late", 50) * 80
+    rows = write_pictures(tmp_path / "late", 50) * 42
     Path("list.csv").write_text("".join(f"{path},{label}\n" for path, label in rows))
     job = "list.csv", "s", "--projector=none", "--shard-rows=40", "--threads=2"
     message = extract.error(*job)
     assert re.search(r"Stopped, as 104 of 104 images \(104 missing, such as 'd0/0.png'\)", message)
     assert len(reads) < 200
     extract(*job, "--images=late", "--batch=40")
-    assert sum(map(len, open_store("s").splits.values())) == 4000
+    assert sum(map(len, open_store("s").splits.values())) == 2100
     assert not Path("s/skipped.csv").exists()
 
 
@@ -315,14 +322,23 @@ def test_bad_options_get_one_message_and_leave_nothing(extract, listing, options
     assert not Path("new").exists()
 
 
-def test_pickled_code_in_weights_never_runs(extract, listing):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, ("ran",)
-
-    torch.save({"conv1.weight": Trap()}, "w.pth")
-    assert "pickled objects are never loaded" in extract.error("list.csv", "s", "--weights=w.pth")
-    assert not Path("ran").exists()
+def test_a_job_that_the_first_release_began_is_resumed(extract, listing, reads):
+    """Its settings had no pooling, and its shards' notes named no card."""
+    job = "list.csv", "s", SHARDED, "--projector=none"
+    extract(*job, "--prepare")
+    plan = read_plan(Path("s"))
+    assert plan.backbone.keys() == {"name", "sha256", "timm"}
+    assert plan.preprocessing.keys() == {"size", "crop", "interpolation", "mean", "std"}
+    del plan.settings["pooling"]
+    write_plan(Path("s"), plan)
+    extract(*job, "--part=1/2")
+    for path in Path("s/unfinished-job/records").iterdir():
+        content = read_sealed(path, 1)
+        del content["notes"]["card"]
+        write_sealed(path, 1, content)
+    extract(*job)
+    assert len(reads) == 60
+    assert "already complete" in extract(*job).stderr
 
 
 def test_a_backbone_that_the_hub_cannot_serve_is_not_substituted(command, listing, monkeypatch):

@@ -363,6 +363,7 @@ def test_shares_make_splits_that_keep_the_order(tmp_path):
         splits(shares=(0.6, 0.4))
 
 
+@pytest.mark.slow
 def test_omniglot(real_data):
     source = open_source(real_data / "omniglot/omniglot_full.zip/images_evaluation", None, {})
     rows = list(source.rows())

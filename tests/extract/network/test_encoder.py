@@ -39,6 +39,7 @@ def encoder(network, precision="float32", batch=4):
     return Encoder(network, PREPROCESSING, "cpu", precision, batch, IMAGES[:4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

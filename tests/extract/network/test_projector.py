@@ -24,6 +24,7 @@ def test_buffers_hold_each_usable_row_once():
         assert sorted(np.concatenate(buffers)) == np.flatnonzero(usable).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer_values", [2**26, 1])
 def test_the_projector_learns_and_is_scored_on_rows_it_never_saw(monkeypatch, buffer_values):
     monkeypatch.setattr(projector, "_BUFFER_VALUES", buffer_values)
