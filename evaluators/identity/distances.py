@@ -86,8 +86,11 @@ def _results_file(text: str) -> InputFile | None:
 def distances_in(text: str) -> str | None:
     """FILE:NAME of the matrix that a .mat or .npz file holds in place of embeddings, if it does."""
     file = _results_file(text)
-    name = first_named(file.names, _NAMES) if file else None
-    if file is None or name is None:
+    if file is None:
+        return None
+    # Beside one set of embeddings, an array with a vaguer name may be anything.
+    name = first_named(file.names, _NAMES if side_arrays(file, "query") else "distmat")
+    if name is None:
         return None
     if "features" in side_arrays(file, "query") or usual_name("features", file.names):
         log.warning(
