@@ -6,7 +6,7 @@ Its record, experiment.json, says what was trained and how, so that a rerun cont
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,7 +38,7 @@ from extract.continual.sets import (
     training_split,
 )
 from extract.continual.steps import Steps, listed_steps, seeded_steps
-from extract.network.devices import devices_named, memory_reported
+from extract.network.devices import devices_named, full_float32, memory_reported
 from extract.settings import changes, flag
 from extract.sources.source import digest_of_texts
 from stream.errors import InputError
@@ -149,13 +149,14 @@ def _torch_borrowed(threads: int) -> Iterator[None]:
 
 def run_experiment(options: TrainingOptions) -> None:
     """Do this part's share of the methods x seeds, skipping what the folder already holds."""
+    device = devices_named(options.device)[0]
     with (
         _torch_borrowed(options.threads),
+        nullcontext() if device == "cpu" else full_float32(),
         ThreadPoolExecutor(options.threads) as pool,
         ThreadPoolExecutor(1) as background,
     ):
         recipe, methods = _recipe(options), methods_named(options.methods)
-        device = devices_named(options.device)[0]
 
         decoder = Decoder(recipe, pool, usable_memory() // 4)
         places = options.images.get(TRAIN), options.landmarks.get(TRAIN)

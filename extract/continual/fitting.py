@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,15 @@ from extract.continual.losses import Batch
 from extract.continual.model import FORMAT, Model, TrainableBackbone
 from extract.continual.options import Recipe
 from extract.continual.readers import Numbers, RowReader, read_ahead
+from extract.network.agreement import check_features
 from stream.errors import InputError
 from stream.runtime.atomic import replacing
 from stream.runtime.formats import NewerFormat, check_format
 from stream.runtime.progress import progress
 
 CHECKPOINT_SECONDS = 60.0
+COMPARISON_SECONDS = 5.0  # Between batches of a GPU's embeddings that the CPU repeats.
+_COMPARED_ROWS = 4  # Of such a batch.
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,19 @@ def augmented(pixels: Tensor, recipe: Recipe) -> Tensor:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Makes, trains and runs an experiment's models on one device."""
+    """Makes, trains and runs an experiment's models on one device.
+
+    On a GPU, samples of the embeddings are made again on the CPU, and a difference is a `Mismatch`.
+    """
 
     recipe: Recipe
     backbone: TrainableBackbone
     device: str
     background: Executor | None  # Reads the next batch meanwhile.
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
 
     def new_model(self, seed: int) -> Model:
         reseed(seed)
@@ -158,19 +168,51 @@ class Trainer:
                 task.status = f"loss {float(total) / count:.3f}"
                 task.advance(0)
                 if time.monotonic() - latest >= CHECKPOINT_SECONDS:
+                    self._check_trained(model, step, rows)
                     _save(saved, epoch + 1, trained, optimiser)
                     latest = time.monotonic()
+        self._check_trained(model, step, rows)
 
-    def embeddings(self, model: Model, reader: RowReader, rows: Numbers) -> Iterator[NDArray[Any]]:
+    def _check_trained(self, model: Model, step: StepRows, rows: Numbers) -> None:
+        """Before weights from a GPU are saved: compare a batch of the step's rows with the CPU."""
+        if self.on_gpu:
+            _, values = step.reader.read(rows[:: -(-len(rows) // self.recipe.batch)])
+            if len(values):
+                found = self._embedded(model.eval(), values)
+                self._compare(found, model.cpu_copy(), values, step.title)
+                model.train()
+
+    def _embedded(self, model: Model, values: NDArray[Any]) -> Tensor:
+        """One batch's embeddings (n, dim), on the CPU."""
+        with torch.no_grad():
+            batch = self._inputs(values, augment=False)
+            embeddings = model.embed(batch)
+            if self.recipe.mirror and batch.ndim == 4:
+                embeddings += model.embed(batch.flip(3))
+        return embeddings.cpu()
+
+    def _compare(self, found: Tensor, reference: Model, values: NDArray[Any], what: str) -> None:
+        """Embed rows from the batch's start to its end again, with the CPU's `reference`."""
+        sample = np.unique(np.linspace(0, len(values) - 1, _COMPARED_ROWS).astype(np.int64))
+        wanted = replace(self, device="cpu")._embedded(reference, values[sample])
+        check_features(found[torch.from_numpy(sample)], wanted, self.recipe.precision, what)
+
+    def embeddings(
+        self, model: Model, reader: RowReader, rows: Numbers, what: str
+    ) -> Iterator[NDArray[Any]]:
+        """The rows' embeddings, a batch at a time. `what` names them in a `Mismatch`.
+
+        On a GPU the first batch is compared, the last, and one every few seconds between them.
+        """
         model.eval()
+        reference, due = model.cpu_copy() if self.on_gpu else None, time.monotonic()
         batches = np.split(rows, range(self.recipe.batch, len(rows), self.recipe.batch))
-        for _, values in read_ahead(reader, batches, self.background):
-            with torch.no_grad():
-                batch = self._inputs(values, augment=False)
-                embeddings = model.embed(batch)
-                if self.recipe.mirror and batch.ndim == 4:
-                    embeddings += model.embed(batch.flip(3))
-            yield embeddings.cpu().numpy()
+        for number, (_, values) in enumerate(read_ahead(reader, batches, self.background), 1):
+            found = self._embedded(model, values)
+            if reference is not None and (time.monotonic() >= due or number == len(batches)):
+                self._compare(found, reference, values, what)
+                due = time.monotonic() + COMPARISON_SECONDS
+            yield found.numpy()
 
 
 def _checked(loss: object, step: StepRows) -> Tensor:

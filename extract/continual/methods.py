@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from extract.continual.losses import Finetune, Fkd, Lfl, Lwf
-from extract.continual.own_code import blamed, loaded
+from extract.continual.model import own_definition
+from extract.network.own_code import blamed
 from stream.errors import InputError, one_of
 from stream.runtime.specs import split_spec, value_of, written_options
 
@@ -43,7 +44,7 @@ def _method(spec: str) -> Method:
     base, text = split_spec(spec)
     file = digest = None
     if ".py" in base:
-        file, kind, digest = loaded(base)
+        file, kind, digest = own_definition(base)
         base = base.rpartition(":")[2]
         if base in LOSSES:
             raise InputError(f"'{base}' is the name of a built-in method. Rename it in {file}.")

@@ -5,8 +5,8 @@ What the folder already holds is not made again.
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +16,11 @@ import torch
 from extract.continual.fitting import StepRows, Trainer, read_checkpoint
 from extract.continual.methods import Method
 from extract.continual.model import Model, check_weights
-from extract.continual.own_code import blamed
 from extract.continual.readers import Numbers, RowReader
 from extract.continual.sets import SetSplit
 from extract.continual.steps import Steps
+from extract.network.agreement import Mismatch
+from extract.network.own_code import blamed
 from stream.errors import InputError
 from stream.importers.experiment import step_folder, untrained_folder
 from stream.runtime.atomic import discard_partials, locked, replacing, sync
@@ -44,6 +45,27 @@ def _link_or_copy(source: Path, target: Path) -> None:
     except OSError:  # This file system has no hard links.
         shutil.copyfile(source, target)
         sync(target)
+
+
+@contextmanager
+def _undone_on_mismatch(
+    folder: Path, names: Iterable[str], rewritten: Iterable[str] = ()
+) -> Iterator[None]:
+    """If a GPU fails its check, removes the `names` that the block made, and any `rewritten`."""
+    new = [folder / name for name in names if not (folder / name).exists()]
+    new += [folder / name for name in rewritten]
+    try:
+        yield
+    except Mismatch as mismatch:
+        for path in filter(Path.exists, reversed(new)):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        raise InputError(
+            f"{mismatch} What this run added to {folder} is removed. Run the command again with "
+            "another --device, or with --device cpu."
+        ) from None
 
 
 def _same_weights(first: Model, second: Model) -> bool:
@@ -86,7 +108,7 @@ class ExperimentRuns:
         with progress(f"Embedding {place.name}", len(split)) as task:
             for first in range(0, len(split), size):
                 rows, pieces = np.arange(first, min(first + size, len(split))), []
-                for piece in self.trainer.embeddings(model, split.reader, rows):
+                for piece in self.trainer.embeddings(model, split.reader, rows, str(place)):
                     pieces.append(piece)
                     task.advance(len(piece))
                 features = checked_features(np.concatenate(pieces), rows_of(str(place), first))
@@ -154,7 +176,7 @@ class ExperimentRuns:
                 return
             model.remove_neck()
             folder.mkdir(parents=True, exist_ok=True)
-            with locked(folder, wait=True):
+            with locked(folder, wait=True), _undone_on_mismatch(folder, self.evals):
                 for name in self.evals:
                     discard_partials(folder / name)
                     if not (folder / name).exists():
@@ -171,4 +193,5 @@ class ExperimentRuns:
                 folder = step_folder(self.folder, method.name, seed, number)
                 folder.mkdir(exist_ok=True)
                 step = StepRows(self.reader, self._labels(learned), seed, number, title)
-                self._step(method, step, folder)
+                with _undone_on_mismatch(folder, [WEIGHTS, *self.evals], [CHECKPOINT]):
+                    self._step(method, step, folder)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from evaluators.identity.cli import main as score_main
-from extract.continual import fitting, model
+from extract.continual import fitting, model, runs
 from extract.continual.alignment import TEMPLATE
 from extract.continual.cli import main
 from extract.continual.methods import methods_named
@@ -372,6 +372,65 @@ def test_the_person_preset_on_crl_persons_layout(train, small_weights):
         safetensors.torch.load_file, (small_weights, f"x/fkd/seed-0/step-02/{WEIGHTS}")
     )
     assert 0 < (after["backbone.conv1.0.weight"] - before["conv1.0.weight"]).abs().max() < 0.01
+
+
+FAULTY = """
+import os
+from torch import nn
+
+class Network(nn.Linear):
+    '''Stands in for a GPU that errs from its FAULT-th batch of embeddings on. Copies do not.'''
+
+    batches = 0
+
+    def __init__(self):
+        super().__init__(3 * 16 * 16, 6)
+        self.original = id(self)
+
+    def forward(self, pixels):
+        features = super().forward(pixels.flatten(1))
+        if self.training or self.original != id(self):
+            return features
+        Network.batches += 1
+        return features.roll(1, 0) if Network.batches >= int(os.environ["FAULT"]) else features
+"""
+
+
+# One batch measures the width. Each set takes three, and each trained step is checked with one.
+@pytest.mark.parametrize(
+    ("fault", "seconds", "kept"),
+    [(2, 1e9, 0), (4, 1e9, 0), (5, 1e9, 1), (8, 1e9, 1), (9, 1e9, 2), (11, 0, 2)],
+)
+def test_a_gpu_that_differs_from_the_cpu_leaves_nothing_doubtful(
+    train, monkeypatch, fault, seconds, kept
+):
+    Path("faulty.py").write_text(FAULTY)
+    options = *USUAL, "--backbone=faulty.py:Network", "--method=finetune"
+    monkeypatch.setenv("FAULT", "1000")
+    train("seen", "whole", *options)
+    monkeypatch.setattr(fitting.Trainer, "on_gpu", True)
+    monkeypatch.setattr(fitting, "COMPARISON_SECONDS", seconds)
+    monkeypatch.setenv("FAULT", str(fault))
+    message = train.error("seen", "x", *options)
+    assert "are not the CPU's" in message
+    assert "--device cpu" in message
+    holders = {path.parts[1:4] for path in Path("x").glob("*/**/*") if path.is_file()}
+    in_order = [("untrained", "seed-0", "unseen"), ("finetune", "seed-0", "step-01")]
+    assert holders == set(in_order[:kept])
+    monkeypatch.setenv("FAULT", "1000")
+    train("seen", "x", *options)
+    assert (embedded("x"), untrained("x")) == (embedded("whole"), untrained("whole"))
+
+
+def test_tf32_is_off_while_a_gpu_trains(train, monkeypatch):
+    seen = []
+    monkeypatch.setattr("extract.continual.experiment.devices_named", lambda _: ["cuda:0"])
+    monkeypatch.setattr(runs.ExperimentRuns, "embed_untrained", Mock())
+    monkeypatch.setattr(
+        runs.ExperimentRuns, "run", lambda *_: seen.append(torch.backends.cudnn.allow_tf32)
+    )
+    train("seen", "x", *USUAL, "--method=joint")
+    assert (seen, torch.backends.cudnn.allow_tf32) == ([False], True)
 
 
 @pytest.mark.gpu
