@@ -111,14 +111,18 @@ class Catalogue:
 
     def _sizes(self, stream: str, shares: dict[str, float | None]) -> dict[str, int]:
         """Rows to take from the split `stream` for each split that the source lacks."""
-        usual = {"pretrain": PRETRAIN_SHARE, "test": TEST_SHARE} if stream == "" else {}
+        only_test = shares["test"] == 1  # A set to score, with no stream to learn from.
+        is_cut = stream == "" and not only_test
+        usual = {"pretrain": PRETRAIN_SHARE, "test": TEST_SHARE} if is_cut else {}
         sizes = {}
         for split, share in shares.items():
             if share is not None and self._counts[split]:
                 raise InputError(f"The source has a '{split}' split. Leave out --{split}-share.")
             share = usual.get(split, 0) if share is None else share
             sizes[split] = round(share * self._counts[stream])
-        if 0 < self._counts[stream] <= sum(sizes.values()):
+        if only_test and sizes["pretrain"] < self._counts[stream]:
+            sizes["test"] -= sizes["pretrain"]
+        elif 0 < self._counts[stream] <= sum(sizes.values()):
             raise InputError(
                 "No rows are left for 'train'. Lower --pretrain-share or --test-share."
             )

@@ -359,6 +359,8 @@ def test_shares_make_splits_that_keep_the_order(tmp_path):
     assert usual["test"] == sorted(usual["test"]) != splits(seed=1)["test"]
     assert [len(rows) for rows in splits(shares=(0.05, 0.01)).values()] == [50, 940, 10]
     assert splits(shuffle=True)["pretrain"] != usual["pretrain"]
+    assert [len(rows) for rows in splits(shares=(None, 1)).values()] == [0, 0, 1000]
+    assert [len(rows) for rows in splits(shares=(0.2, 1)).values()] == [200, 0, 800]
     with pytest.raises(InputError, match="No rows are left"):
         splits(shares=(0.6, 0.4))
 

@@ -10,6 +10,7 @@ from extract.cli import main as extract_main
 from stream import import_split
 from tests.compatibility.making import RELEASES
 from tests.conftest import Command
+from tests.extract.people import write_folders
 
 
 def imported(folder, **identities):
@@ -29,6 +30,14 @@ def test_with_no_projector_nothing_was_trained(score):
     extract("raw", "plain", "--projector=none")
     for address in ("plain", "plain:pretrain", "plain:train"):
         assert score("retrieval", address).stderr.count("Warning") == 0
+
+
+def test_a_folder_of_images_is_scored_whole(score):
+    write_folders(Path("faces"), range(3))
+    Path("own.py").write_text("from torch.nn import Flatten")
+    backbone = "--backbone=own.py:Flatten", "--size=16"
+    extract("faces", "whole", *backbone, "--projector=none", "--test-share=1")
+    assert score.json("retrieval", "whole")["queries"] == 12
 
 
 def test_a_projector_was_trained_on_pretrain_alone(score):
