@@ -220,7 +220,8 @@ class _RowGroups:
             images = self._kept[key]
             while self._bytes > MAX_GROUP_BYTES and len(self._kept) > 1:
                 self._bytes -= self._kept.popitem(last=False)[1].nbytes
-        content: bytes | None = images[location.size].as_py()
+        with reading(path):
+            content: bytes | None = images[location.size].as_py()
         if content is None:
             raise Unreadable("missing")
         _check_size(len(content))

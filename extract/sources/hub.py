@@ -46,30 +46,27 @@ def _arrow_reader(path: Path) -> tuple[Any, Any]:
     return content, pyarrow.ipc.open_stream(content[start:])
 
 
-def _schema(path: Path) -> Any:
+def _schema(path: Path) -> tuple[dict[str, str], list[str]]:
+    """Each column of images with the dotted path of its bytes, and the other columns' names."""
+    images = {}
     with reading(path):
         if path.suffix.lower() == ".arrow":
-            return _arrow_reader(path)[1].schema
-        with parquet_file(path) as file:
-            return file.schema_arrow
-
-
-def _image_columns(schema: Any) -> dict[str, str]:
-    """Each column of images, and the dotted path of its bytes."""
-    columns = {}
-    for column in schema:
-        if str(column.type) in _BINARY:
-            columns[column.name] = column.name
-        elif str(column.type).startswith("struct<") and "bytes" in (f.name for f in column.type):
-            columns[column.name] = f"{column.name}.bytes"
-    return columns
+            schema = _arrow_reader(path)[1].schema
+        else:
+            with parquet_file(path) as file:
+                schema = file.schema_arrow
+        for column in schema:
+            kind = str(column.type)
+            if kind in _BINARY:
+                images[column.name] = column.name
+            elif kind.startswith("struct<") and "bytes" in (part.name for part in column.type):
+                images[column.name] = f"{column.name}.bytes"
+        return images, [name for name in schema.names if name not in images]
 
 
 def _columns(path: Path, chosen: Mapping[str, str]) -> tuple[str, str, list[str]]:
     """The column of images, the path of its bytes, and the columns that play other roles."""
-    schema = _schema(path)
-    images = _image_columns(schema)
-    others = [name for name in schema.names if name not in images]
+    images, others = _schema(path)
     named = {role: column_for(role, others, chosen) for role in ROLE_NAMES}
     named["path"] = column_for("path", images, chosen)
     if not named["path"] and len(images) == 1:
@@ -159,7 +156,7 @@ def open_hub(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSource
     files = [file for file in files if not Path(file).name.startswith("cache-")]  # Of `datasets`.
     if files:
         extras.require("parquet", f"Reading {root / files[0]}")
-    files = [file for file in files if _image_columns(_schema(root / file))]
+    files = [file for file in files if _schema(root / file)[0]]
     if not files:
         return None
     homes = {Path(*(p for p in Path(file).parent.parts if not split_named(p))) for file in files}

@@ -89,10 +89,11 @@ def _ours(photos: Path, store: Path, settings: Settings, device: str) -> tuple[I
     extract_features(photos, store, settings, step="prepare", device=device)
     plan = read_plan(store)
     assert plan
-    job = JobFolder(store, photos, settings, plan)
+    folder = JobFolder(store, photos, settings, plan)
+    folder.parts().announce("")  # It makes the folder for the shards.
     projector = Projector(torch.randn(256, plan.backbone_dim), torch.zeros(256), {})
-    work = Work(job, job.parts(), Output(projector, True, "float16"), units_of(plan.counts))
-    return ImageWorker(job, Resources(device, usable_threads(), None)), work
+    work = Work(folder, folder.parts(), Output(projector, True, "float16"), units_of(plan.counts))
+    return ImageWorker(folder, Resources(device, usable_threads(), None)), work
 
 
 def _whole(worker: ImageWorker, work: Work) -> object:

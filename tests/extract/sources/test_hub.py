@@ -1,5 +1,6 @@
 from datetime import datetime
 
+import numpy as np
 import pytest
 
 from extract.sources import archives
@@ -84,3 +85,19 @@ def test_faults(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="cannot be read"):
         rows_of(path)
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.parquet", "parquet"), ("a.arrow", "stream")])
+def test_a_damaged_file_is_read_or_refused_with_a_message(tmp_path, name, form):
+    whole = write(tmp_path / name, form, image=cells(IMAGES[:2]), label=[0, 1]).read_bytes()
+    rng, outcomes = np.random.default_rng(0), set()
+    for trial in range(150):
+        content = np.frombuffer(whole, np.uint8).copy()
+        content[rng.integers(len(whole), size=2)] = rng.integers(256, size=2)
+        (path := tmp_path / f"{trial}{name}").write_bytes(content.tobytes())
+        try:
+            stream_of(path)
+            outcomes.add("read")
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
