@@ -147,9 +147,10 @@ class Linear(ArrayState):
         if max(self._rate, _LEAST_RATE) * (longest + 1) > _LARGEST_STEP and not self._precise:
             self._weights, self._biases = self._weights.astype(float), self._biases.astype(float)
             self._precise, self.predicted = True, None
-        self._classes = max(self._classes, last + 1)
-        self._weights = with_room(self._weights, self._classes, x.shape[1])
-        self._biases = with_room(self._biases, self._classes, 1)
+        if last >= self._classes:
+            self._classes = last + 1
+            self._weights = with_room(self._weights, self._classes, x.shape[1])
+            self._biases = with_room(self._biases, self._classes, 1)
 
     def scores(self, x: Rows) -> Scores:
         if len(x) <= _FEW_ROWS // 4 and not self._precise:

@@ -18,6 +18,7 @@ from stream.runtime.compiler import compiled
 
 AnyRows = NDArray[Any]  # float32, or float64 from a lift.
 _SCORES_AT_ONCE = 2**22
+_STRIPE = 64
 
 
 @compiled
@@ -40,11 +41,20 @@ def _add_rows(
 
 
 @compiled
-def take_versions(scores: NDArray[Any], later: NDArray[Any], y: Codes, visible: Codes) -> None:
-    """Put into scores (n, C) those of the versions (n, m) that each query may see."""
+def _take_versions(scores: NDArray[Any], later: NDArray[Any], y: Codes, visible: Codes) -> None:
     for r in range(len(scores)):
         for j in range(visible[r]):
             scores[r, np.uint64(y[j])] = later[r, j]
+
+
+def score_versions(
+    scores: NDArray[Any], queries: AnyRows, versions: AnyRows, y: Codes, visible: Codes
+) -> None:
+    """Put into scores (n, C) each query's products with the versions (m, d) that it may see."""
+    for first in range(0, len(queries), _STRIPE):  # Early queries need only early versions.
+        stripe = slice(first, first + _STRIPE)
+        seen = visible[stripe]
+        _take_versions(scores[stripe], queries[stripe] @ versions[: seen[-1]].T, y, seen)
 
 
 @compiled
@@ -58,6 +68,14 @@ def keep_versions(weights: NDArray[Any], versions: NDArray[Any], y: Codes) -> No
                 own[i] = version[i]
 
 
+@compiled
+def classes_with(classes: int, y: Codes) -> int:
+    """How many classes there are once y is met. For a few rows numpy's max is far slower."""
+    for label in y:
+        classes = max(classes, label + 1)
+    return classes
+
+
 class ClassSums(ArrayState):
     """The sum of each class's rows in float64, and their number."""
 
@@ -66,7 +84,7 @@ class ClassSums(ArrayState):
         self._sums = np.zeros((0, 0))
 
     def _meet(self, y: Codes, dim: int) -> None:
-        self._classes = max(self._classes, int(y.max()) + 1)
+        self._classes = classes_with(self._classes, y)
         self._sums = with_room(self._sums, self._classes, dim + 1)
 
     def add(self, x: AnyRows, y: Codes, *, average: bool) -> NDArray[np.float64]:

@@ -20,9 +20,10 @@ from evaluators.heads.prototypes import (
     AnyRows,
     ClassSums,
     InBlocks,
+    classes_with,
     in_steps,
     keep_versions,
-    take_versions,
+    score_versions,
 )
 from evaluators.heads.state import with_room
 from stream import InputError
@@ -141,11 +142,11 @@ class Ridge(InBlocks):
 
     def _advance(self, x: AnyRows, y: Codes, qp: Doubles, visible: Codes) -> Codes:
         versions, opening = self._sums.add(x, y, average=False), self._classes
-        self._classes = max(opening, int(y.max()) + 1)
+        self._classes = classes_with(opening, y)
         self._kept = with_room(self._kept, self._classes, x.shape[1])
         scores = qp @ self._kept[: self._classes].T
         scores[:, opening:] = -np.inf
-        take_versions(scores, qp @ versions.T, y, visible)
+        score_versions(scores, qp, versions, y, visible)
         keep_versions(self._kept, versions, y)
         return np.asarray(scores.argmax(axis=1))
 

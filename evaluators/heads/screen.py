@@ -13,7 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.prototypes import AnyRows, in_steps, keep_versions, take_versions
+from evaluators.heads.prototypes import (
+    AnyRows,
+    classes_with,
+    in_steps,
+    keep_versions,
+    score_versions,
+)
 from evaluators.heads.state import ArrayState, with_room
 from stream.runtime.compiler import compiled_loosely
 
@@ -41,9 +47,9 @@ class _Framed(NamedTuple):
 
 
 @compiled_loosely
-def _framed_rows(x: AnyRows, origin: Doubles, scale: float) -> tuple[Rows, Rows]:
+def _framed_rows(x: AnyRows, centres: Doubles, numbers: Doubles) -> tuple[Rows, Rows]:
     """(n, d) -> (n, d + 1), ending in a 1 for the bias; and their lengths (n,)."""
-    dim = len(origin)
+    origin, scale, dim = centres[0], numbers[_ROW_SCALE], centres.shape[1]
     out, lengths = np.empty((len(x), dim + 1), np.float32), np.empty(len(x), np.float32)
     for r in range(len(x)):
         row, framed, squared = x[r], out[r], 0.0
@@ -55,6 +61,14 @@ def _framed_rows(x: AnyRows, origin: Doubles, scale: float) -> tuple[Rows, Rows]
         if not squared < _LARGEST**2:
             framed[:], lengths[r] = 0, np.inf
     return out, lengths
+
+
+@compiled_loosely
+def _length(vector: Doubles) -> float:
+    squared = 0.0
+    for i in range(len(vector)):
+        squared += vector[i] * vector[i]
+    return float(np.sqrt(squared))
 
 
 @compiled_loosely
@@ -70,8 +84,7 @@ def _framed_weights(
     slack = np.empty((len(vectors), 2), np.float32)
     single, double = (dim + 8) * 2.0**-23, (dim + 8) * 2.0**-51
     scale, row_scale = numbers[_WEIGHT_SCALE], numbers[_ROW_SCALE]
-    origin_length = np.sqrt((origin**2).sum()) * row_scale
-    centre_length = np.sqrt((centre**2).sum()) * scale
+    origin_length, centre_length = _length(origin) * row_scale, _length(centre) * scale
     for j in range(len(vectors)):
         vector, framed, squared, along = vectors[j], out[j], 0.0, 0.0
         for i in range(dim):
@@ -96,7 +109,9 @@ def _framed_weights(
 @compiled_loosely
 def _widened(slack: Rows, versions: _Framed, y: Codes) -> Rows:
     """(C, 2) -> (2, C): each class's slack, made to cover its versions too."""
-    wide = slack.T.copy()
+    wide = np.empty((2, len(slack)), np.float32)
+    for c in range(len(slack)):
+        wide[0, c], wide[1, c] = slack[c, 0], slack[c, 1]
     for j in range(len(y)):
         for term in range(2):
             wide[term, y[j]] = max(wide[term, y[j]], versions.slack[j, term])
@@ -118,14 +133,18 @@ def _settle(
     scores: Rows,
     lengths: Rows,
     queries: AnyRows,
-    slack: Rows,
-    opening: _Framed,
+    classes: _Framed,
+    opening: int,
     versions: _Framed,
     y: Codes,
     visible: Codes,
     by_distance: bool,
 ) -> None:
-    """Correct `best` (n,), the highest float32 scores, wherever another class is within reach."""
+    """Correct `best` (n,), the highest float32 scores, wherever another class is within reach.
+
+    The first `opening` classes have weights already. The others exist once a version is visible.
+    """
+    slack = _widened(classes.slack, versions, y)
     slopes, offsets = slack[0], slack[1]
     latest, seen = np.full(scores.shape[1], -1), 0  # Each class's last visible version.
     for r in range(len(scores)):
@@ -141,8 +160,9 @@ def _settle(
             seen += 1
         best[r], leader, leaders_bias = -1, np.zeros(0), 0.0
         for c in range(len(row)):
-            own, at = (versions, latest[c]) if latest[c] >= 0 else (opening, c)
-            if at >= len(own.vectors) or row[c] + length * slopes[c] + offsets[c] < floor:
+            own, at = (versions, latest[c]) if latest[c] >= 0 else (classes, c)
+            unmet = latest[c] < 0 and c >= opening
+            if unmet or row[c] + length * slopes[c] + offsets[c] < floor:
                 continue
             vector, bias = own.vectors[at], own.biases[at, 0]
             if best[r] < 0 or _lead(queries[r], vector, leader, by_distance) > leaders_bias - bias:
@@ -202,28 +222,24 @@ class Screen(ArrayState):
         kept.vectors[:], kept.biases[:, 0] = weights
         self._fit(means, kept.vectors[:_FITTED_ROWS], kept.biases[:_FITTED_ROWS])
 
-    def _best(self, queries: AnyRows, versions: _Framed, y: Codes, visible: Codes) -> Codes:
-        opening, every = self._first(self._classes), self._first(self._classes_with(y))
-        rows, lengths = _framed_rows(queries, self._centres[0], self._numbers[_ROW_SCALE])
-        scores = rows @ every.singles.T
+    def _best(
+        self, queries: AnyRows, classes: _Framed, versions: _Framed, y: Codes, visible: Codes
+    ) -> Codes:
+        rows, lengths = _framed_rows(queries, self._centres, self._numbers)
+        scores = rows @ classes.singles.T
         if len(y):
             scores[:, self._classes :] = -np.inf
-            take_versions(scores, rows @ versions.singles.T, y, visible)
+            score_versions(scores, rows, versions.singles, y, visible)
         best: Codes = scores.argmax(axis=1)
-        slack = _widened(every.slack, versions, y)
-        _settle(
-            best, scores, lengths, queries, slack, opening, versions, y, visible, self._by_distance
-        )
+        block = versions, y, visible
+        _settle(best, scores, lengths, queries, classes, self._classes, *block, self._by_distance)
         return best
 
-    def _classes_with(self, y: Codes) -> int:
-        return max(self._classes, int(y.max(initial=0)) + 1)
-
     def best(self, queries: AnyRows) -> Codes:
-        found = []
+        classes, found = self._first(self._classes), []
         for rows in in_steps(queries, self._classes):
-            visible = np.zeros(len(rows), np.int64)
-            found.append(self._best(rows, self._first(0), visible[:0], visible))
+            visible = np.zeros(len(rows), np.int64)  # No version is visible, so any will do.
+            found.append(self._best(rows, classes, classes, visible[:0], visible))
         return np.concatenate(found)
 
     def advance(
@@ -233,19 +249,20 @@ class Screen(ArrayState):
 
         `weights` are the versions, y their classes, and x the rows that they were learned from.
         """
-        vectors, classes = weights.vectors, self._classes_with(y)
+        vectors, classes = weights.vectors, classes_with(self._classes, y)
         biases = np.zeros((len(y), 1)) if weights.biases is None else weights.biases.reshape(-1, 1)
         self._by_distance = weights.biases is None
-        self._vectors = with_room(self._vectors, classes, x.shape[1])
-        self._biases = with_room(self._biases, classes, 1)
-        self._singles = with_room(self._singles, classes, x.shape[1] + 1)
-        self._slack = with_room(self._slack, classes, 2)
+        if classes > len(self._vectors):
+            self._vectors = with_room(self._vectors, classes, x.shape[1])
+            self._biases = with_room(self._biases, classes, 1)
+            self._singles = with_room(self._singles, classes, x.shape[1] + 1)
+            self._slack = with_room(self._slack, classes, 2)
         self._rows += len(x)
         if self._rows >= 2 * self._rows_at_fit:
             kept = self._first(min(self._classes, _FITTED_ROWS))
             self._fit(x, np.vstack([kept.vectors, vectors]), np.vstack([kept.biases, biases]))
-        versions = self._framed(vectors, biases)
-        best = self._best(queries, versions, y, visible) if len(queries) else visible
-        _keep(self._first(classes), versions, y)
+        every, versions = self._first(classes), self._framed(vectors, biases)
+        best = self._best(queries, every, versions, y, visible) if len(queries) else visible
+        _keep(every, versions, y)
         self._classes = classes
         return best

@@ -96,7 +96,7 @@ class _Importer:
             return self._specs.get(name)
         usual = getattr(sys.modules.get(name), "__spec__", None)
         for finder in sys.meta_path:
-            if usual is None and not isinstance(finder, _Importer):
+            if usual is None and hasattr(finder, "find_spec") and not isinstance(finder, _Importer):
                 usual = finder.find_spec(name, None)
         own = PathFinder.find_spec(name, [str(self._folder)])
         if own and own.origin is None:  # A plain folder gives way to any real module.

@@ -107,7 +107,7 @@ def test_a_summary_gives_a_report_inside_its_folder_or_a_message(store, monkeypa
 def test_a_summary_cannot_lead_a_figure_out_of_its_folder():
     """Its delays are part of their names."""
     with pytest.raises(ValueError, match="cannot name a file"):
-        write_files(W, {"figures/a_t-delay/../../../x.png": b""}, [])
+        write_files(W, {"figures/a_t-delay/../../../x.png": b""})
     assert list(Path().rglob("*")) == [W]
 
 

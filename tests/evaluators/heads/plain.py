@@ -7,14 +7,15 @@ from tests.reference import horizon
 
 class Ncm:
     def __init__(self, score="euclidean"):
-        self.score, self.rows = score, {}
+        self.score, self.rows, self.means = score, {}, {}
 
     def learn(self, x, y):
         for row, label in zip(x, y, strict=True):
             self.rows.setdefault(label, []).append(row)
+            self.means[label] = np.mean(self.rows[label], axis=0)
 
     def scores(self, x):
-        means = np.array([np.mean(rows, axis=0) for rows in self.rows.values()])
+        means = np.array(list(self.means.values()))
         if self.score == "cosine":
             return x @ means.T / np.linalg.norm(means, axis=1).clip(1e-300)
         return -((x[:, None] - means) ** 2).sum(axis=2)
@@ -44,24 +45,29 @@ class Slda:
 
 class Ridge:
     def __init__(self, penalty=1.0):
-        self.penalty, self.x, self.y = penalty, [], []
+        self.penalty, self.gram, self.sums = penalty, 0, {}
 
     def learn(self, x, y):
-        self.x += list(x)
-        self.y += list(y)
+        self.gram += x.T @ x
+        for row, c in zip(x, y, strict=True):
+            self.sums[c] = self.sums.get(c, 0) + row
 
     def scores(self, queries):
-        x, targets = np.array(self.x), np.eye(max(self.y) + 1)[self.y]
-        return queries @ np.linalg.solve(x.T @ x + self.penalty * np.eye(x.shape[1]), x.T @ targets)
+        """By the normal equations, in which X' times one-hot targets is the class sums."""
+        left = self.gram + self.penalty * np.eye(len(self.gram))
+        return queries @ np.linalg.solve(left, np.array(list(self.sums.values())).T)
 
 
 class Lifted:
     def __init__(self, inner, width, seed, lift):
         self.inner, self.width, self.seed, self.lift = inner, width, seed, lift
+        self.w = None
 
     def features(self, x):
-        w = np.random.default_rng(self.seed).standard_normal((x.shape[1], self.width), np.float32)
-        return self.lift(x @ w)
+        if self.w is None:
+            shape = x.shape[1], self.width
+            self.w = np.random.default_rng(self.seed).standard_normal(shape, np.float32)
+        return self.lift(x @ self.w)
 
     def learn(self, x, y):
         self.inner.learn(self.features(x), y)

@@ -63,7 +63,9 @@ def test_equals_its_published_rule(tmp_path, name, plain_head, options, settings
     splits |= {"pretrain": (x[:warm], y[:warm])} if warm else {}
     head = Head(name, batch=batch, cost=cost, **options)
     store = stored(tmp_path / "s", 200, **splits)
-    run = replay(store, head, delays=delay, warm_start=bool(warm), metric=metric, scale=scale)
+    run = replay(
+        store, head, delays=delay, warm_start=bool(warm), metric=metric, scale=scale, audit=False
+    )
     seen = reference.scaled(x[:-30], x[-30:]) if scale == "online" else (x[:-30], x[-30:])
     seen = [rows.astype(float) for rows in seen]
     if metric == "cosine":
