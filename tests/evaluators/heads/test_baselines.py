@@ -93,6 +93,7 @@ OTHERS = [
 
 
 @pytest.mark.parametrize("spec", [*(f"{name}:{SMALL.get(name, '')}" for name in BUILT_IN), *OTHERS])
+@pytest.mark.slow
 def test_every_built_in_passes_check_head(spec):
     assert check_head(spec) is None
 
