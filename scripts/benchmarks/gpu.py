@@ -1,19 +1,19 @@
 """The exact join on GPUs, beside the card's half-precision product, the torch path and faiss.
 
 A pair of rows counts as 2 d flops. Compiling and choosing the kernel's shape are not timed. Reading
-the store, copying to the device and confirming candidates are, except in "the kernel alone".
+the store, copying to the device, confirming candidates and the CPU's spot checks are, except in
+"the kernel alone". Each figure is printed as soon as it is known.
 """
 
 import multiprocessing
-import os
 import tempfile
 import time
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 import numpy as np
@@ -24,21 +24,26 @@ from torch import Tensor
 from scripts.benchmarks import datasets
 from scripts.benchmarks.measuring import machine, seconds
 from stream import open_store
-from stream.neighbours.cuda import engine
+from stream.kernels.canonical import keys_of
+from stream.neighbours.budget import Budget, thread_pool
+from stream.neighbours.cache import Block
 from stream.neighbours.cuda.codes import Asked, DeviceFilter, Proposal
-from stream.neighbours.cuda.devices import Device, Room
+from stream.neighbours.cuda.devices import Device, Room, working_devices
+from stream.neighbours.cuda.engine import device_names
+from stream.neighbours.cuda.probe import CardFault
 from stream.neighbours.cuda.search import GpuSearch
-from stream.neighbours.cuda.selection import SelfTest, devices_named, fastest_fused, sound_plain
+from stream.neighbours.cuda.selection import SelfTest, fastest_fused, sound_plain
+from stream.neighbours.exact.join import CpuExact
 from stream.neighbours.graph import BLOCK_ROWS
-from stream.rows import View
+from stream.neighbours.spot_check import SpotChecked
+from stream.rows import View, read_only
 from stream.runtime.machine import usable_threads
-from stream.runtime.terminal import print_table, reporting
+from stream.runtime.terminal import reporting
 from stream.store.views import stream_rows
 
 K = 16
-_SHARE, _GAIN = 0.5, 3  # The targets.
-PRODUCT, FLAT = "float16 products, at their best rate", "faiss flat, at its best rate"
-FUSED, ALONE, PLAIN = "join, fused kernel", "  the kernel alone", "join, torch path"
+_SHARE, _GAIN, _MINUTES = 0.5, 3, 20  # The targets.
+_SAMPLED_BLOCKS = 4
 
 
 @dataclass
@@ -66,9 +71,79 @@ class _Clocked:
         return proposal
 
 
-class _Joined(NamedTuple):
-    seconds: float
-    graph: NDArray[np.int32]  # (2, rows, K): the neighbours, and the bits of their distances
+@dataclass(frozen=True)
+class _Rotated:
+    """A long stream that needs no disk: a short one again and again, with its columns rotated."""
+
+    short: View
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        pieces = []
+        while start < stop:
+            turn, first = divmod(start, len(self.short))
+            piece = self.short.read(first, min(first + stop - start, len(self.short)))
+            pieces.append(np.roll(piece, turn, axis=1))
+            start += len(piece)
+        return read_only(np.concatenate(pieces))
+
+
+@dataclass
+class _Joiner:
+    """Times blocks of the causal join on some devices. As an `Exact`, it is spot-checked."""
+
+    cpu: CpuExact
+    search: GpuSearch
+    kernel_name = "benchmark"
+
+    @classmethod
+    def on(
+        cls, cpu: CpuExact, devices: Sequence[Device], kernels: Sequence[DeviceFilter], room: Room
+    ) -> "_Joiner":
+        pool, threads = cpu.place.pool, cpu.place.threads
+        return cls(cpu, GpuSearch(cpu.memory, K, cpu.cosine, devices, kernels, room, pool, threads))
+
+    def __call__(
+        self,
+        values: NDArray[np.float32],
+        horizons: NDArray[np.int64],
+        k: int,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> Block:
+        return Block(*self.search(values, horizons, advance))
+
+    def timed(self, starts: range) -> tuple[float, dict[int, int]]:
+        """The whole join's seconds at the pace of the blocks at `starts`, and their checksums."""
+        view, checked = self.cpu.memory, SpotChecked(self, self.cpu)
+        took, pairs, checksums = 0.0, 0, {}
+        for start in starts:
+            horizons = np.arange(start, min(start + BLOCK_ROWS, len(view)))
+            started = time.perf_counter()
+            block = checked(view.read(start, start + len(horizons)), horizons, K)
+            took += time.perf_counter() - started
+            pairs += int(horizons.sum())
+            checksums[start] = zlib.crc32(keys_of(*block).tobytes())
+        return took * _pairs(view) / pairs, checksums
+
+
+def _pairs(view: View) -> int:
+    return len(view) * (len(view) - 1) // 2
+
+
+def _blocks(view: View, most: int | None = None) -> range:
+    """The first rows of all blocks, or of at most so many that are evenly spread."""
+    every = range(0, len(view), BLOCK_ROWS)
+    step = -(-len(every) // (most or len(every)))
+    return every[step // 2 :: step]
+
+
+def _report(name: str, took: float, view: View) -> float:
+    rate = 2 * datasets.DIM * _pairs(view) / took / 1e12
+    click.echo(f"{name:<48}{took:>10,.2f} s{rate:>9,.1f} TFLOP/s")
+    return took
 
 
 def _product_flops(device: Device) -> float:
@@ -87,20 +162,6 @@ def _product_flops(device: Device) -> float:
     if not device.is_gpu:
         return rate(64, 1)
     return max(rate(side, 2**48 // side**3) for side in (4096, 8192, 16384))
-
-
-def _join(
-    view: View, devices: Sequence[Device], kernels: Sequence[DeviceFilter], room: Room
-) -> _Joined:
-    graph = np.empty((2, len(view), K), np.int32)
-    with ThreadPoolExecutor(usable_threads()) as pool:
-        search = GpuSearch(view, K, True, devices, kernels, room, pool, usable_threads())
-        started = time.perf_counter()
-        for start in range(0, len(view), BLOCK_ROWS):
-            stop = min(start + BLOCK_ROWS, len(view))
-            rows, distances = search(view.read(start, stop), np.arange(start, stop), lambda _: None)
-            graph[0, start:stop], graph[1, start:stop] = rows, distances.view(np.int32)
-        return _Joined(time.perf_counter() - started, graph)
 
 
 def _faiss_pairs_a_second(store: Path, gpu: int | None) -> float:
@@ -127,64 +188,94 @@ def _faiss_pairs_a_second(store: Path, gpu: int | None) -> float:
     return max(rates)
 
 
-def _faiss_seconds(store: Path, device: Device, pairs: int) -> dict[str, float]:
+def _faiss_rate(store: Path, device: Device) -> float | None:
     """In a process of its own: faiss brings its own CUDA libraries, and aborts on some faults."""
     torch.cuda.empty_cache()
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-            rate = apart.submit(_faiss_pairs_a_second, store, device.where.index).result()
+            return apart.submit(_faiss_pairs_a_second, store, device.where.index).result()
     except (ImportError, AttributeError, RuntimeError) as error:
         click.echo(f"faiss is left out, as it cannot search on {device.where}: {error}")
-        return {}
-    return {FLAT: pairs / rate}
+        return None
 
 
-def _measured(view: View, devices: Sequence[Device]) -> dict[str, float]:
-    """Seconds, on the first device unless the name says otherwise."""
-    first, room = devices[0], Room.fitting(devices, datasets.DIM)
-    with ThreadPoolExecutor(usable_threads()) as pool:
-        self_test = SelfTest(datasets.DIM, True, pool)
-        fused = [fastest_fused(device, datasets.DIM, room, self_test) for device in devices]
-        plain = sound_plain(first, room, self_test)
-    click.echo(f"Chosen: {fused[0]}, {plain}")
+def _verdict(what: str, found: float, target: float, *, met: bool) -> None:
+    click.echo(f"{what}: {found:.2f}, target {target:g}: {'met' if met else 'MISSED'}")
+
+
+def _beside_peers(
+    cpu: CpuExact, devices: list[Device], fused: list[DeviceFilter], room: Room, store: Path
+) -> None:
+    """On the first device, unless a line says otherwise."""
+    view, first = cpu.memory, devices[0]
+    # An untimed join fills the file cache, and compiles the kernel for every size of block.
+    _, graph = _Joiner.on(cpu, [first], fused[:1], room).timed(_blocks(view))
+
+    def join(some: list[Device], kernels: list[DeviceFilter], starts: range) -> float:
+        took, found = _Joiner.on(cpu, some, kernels, room).timed(starts)
+        if not found.items() <= graph.items():
+            raise click.ClickException(f"{kernels[0]} on {len(some)} devices gives another graph.")
+        return took
+
+    flops = 2 * datasets.DIM * _pairs(view)
+    product = _report("float16 products, at their best rate", flops / _product_flops(first), view)
+    ours = _report("join, fused kernel", join([first], fused[:1], _blocks(view)), view)
     clocked = _Clocked(fused[0], first)
-    runs: dict[str, tuple[Sequence[Device], Sequence[DeviceFilter]]] = {FUSED: ([first], fused[:1])}
-    runs[ALONE] = [first], [clocked]
+    join([first], [clocked], _blocks(view))
+    share = product / _report("  the kernel alone", clocked.seconds, view)
     if len(devices) > 1:
-        runs[f"{FUSED}, {len(devices)} devices"] = devices, fused
-    runs[PLAIN] = [first], [plain]
-    graph, times = _join(view, [first], fused[:1], room).graph, {}  # It also fills the file cache.
-    for name, (some, kernels) in runs.items():
-        times[name], found = _join(view, some, kernels, room)
-        if not np.array_equal(found, graph):
-            raise click.ClickException(f"'{name.strip()}' gives another graph than '{FUSED}'.")
-    return times | {ALONE: clocked.seconds}
+        join(devices, fused, _blocks(view, _SAMPLED_BLOCKS))  # To compile.
+        name = f"join, fused kernel, {len(devices)} devices"
+        _report(name, join(devices, fused, _blocks(view)), view)
+    some, plain = _blocks(view, _SAMPLED_BLOCKS), sound_plain(first, room, SelfTest(cpu))
+    name = f"join, torch path, from {len(some)} of {len(_blocks(view))} blocks"
+    peer = _report(name, join([first], [plain], some), view)
+    if rate := _faiss_rate(store, first):
+        peer = min(peer, _report("faiss flat, at its best rate", _pairs(view) / rate, view))
+    click.echo("The graphs are equal.")
+    _verdict("The kernel's share of the product's rate", share, _SHARE, met=share >= _SHARE)
+    gain = peer / ours
+    _verdict("The fused join's speed over the best peer's", gain, _GAIN, met=gain >= _GAIN)
 
 
-def _verdict(what: str, found: float, target: float) -> None:
-    click.echo(f"{what}: {found:.2f}, target {target:g}: {'met' if found >= target else 'MISSED'}")
+def _long(cpu: CpuExact, devices: list[Device], fused: list[DeviceFilter], room: Room) -> None:
+    """On all devices. The last block loads the rows, which a whole join does as it goes."""
+    view, joiner = cpu.memory, _Joiner.on(cpu, devices, fused, room)
+    every, some = _blocks(view), _blocks(view, 4 * _SAMPLED_BLOCKS)
+    loading = seconds(lambda: joiner.timed(every[-1:]))
+    click.echo(f"Loading the rows and searching the last block took {loading:,.2f} s.")
+    name = f"that and the join, from {len(some)} of {len(every)} blocks"
+    minutes = _report(name, loading + joiner.timed(some)[0], view) / 60
+    _verdict("The estimated minutes", minutes, _MINUTES, met=minutes <= _MINUTES)
 
 
 @click.command(help=__doc__)
-@click.option("--rows", type=click.IntRange(100), default=4_000_000, show_default=True)
-def main(rows: int) -> None:
-    with reporting(), tempfile.TemporaryDirectory() as folder:
-        engine.CudaEngine().require()
-        devices = devices_named(os.environ.get(engine.DEVICES_VARIABLE, ""))
-        first = devices[0]
-        card = torch.cuda.get_device_name(first.where) if first.is_gpu else "No GPU, a dry run"
-        click.echo(f"{card}; {machine('torch', 'triton')}")
-        view = stream_rows(datasets.synthetic(store := Path(folder, "store"), rows)).learned
-        pairs = len(view) * (len(view) - 1) // 2
-        flops = 2 * datasets.DIM * pairs
-        times = {PRODUCT: flops / _product_flops(first)} | _measured(view, devices)
-        times |= _faiss_seconds(store, first, pairs)
-    click.echo(f"{len(view):,} synthetic rows of {datasets.DIM}, k = {K}. The graphs are equal.")
-    table = ([name, f"{took:,.2f}", f"{flops / took / 1e12:,.1f}"] for name, took in times.items())
-    print_table(["", "seconds", "TFLOP/s"], table, left=(0,))
-    _verdict("The kernel's share of the product's rate", times[PRODUCT] / times[ALONE], _SHARE)
-    peer = min(times[PLAIN], times.get(FLAT, np.inf))
-    _verdict("The fused join's speed over the best peer's", peer / times[FUSED], _GAIN)
+@click.option(
+    "--rows", type=click.IntRange(100), help="[default: 4,000,000, or 39,000,000 if long]"
+)
+@click.option("--long", is_flag=True, help="Estimate a long join from a part of it, with no peers.")
+def main(rows: int | None, long: bool) -> None:
+    rows, threads = rows or (39_000_000 if long else 4_000_000), usable_threads()
+    with reporting(), tempfile.TemporaryDirectory() as folder, thread_pool(threads) as pool:
+        try:
+            devices = working_devices(device_names())
+        except CardFault as fault:
+            raise click.ClickException(f"The GPU cannot be used: {fault}.") from None
+        cards = ", ".join(map(str, devices)) if devices[0].is_gpu else "No GPU, a dry run"
+        click.echo(f"{cards}; {machine('torch', 'triton')}")
+        store, stored = Path(folder, "store"), max(100, rows // 16) if long else rows
+        view = stream_rows(datasets.synthetic(store, stored)).learned
+        if long:
+            click.echo(f"The stream repeats {len(view):,} rows, rotating their columns each time.")
+            view = _Rotated(view, rows)
+        cpu = CpuExact(view, cosine=True, place=Budget(pool, threads))
+        room, self_test = Room.fitting(devices, datasets.DIM), SelfTest(cpu)
+        fused = [fastest_fused(device, datasets.DIM, room, self_test) for device in devices]
+        click.echo(f"{len(view):,} synthetic rows of {datasets.DIM}, k = {K}. Chosen: {fused[0]}")
+        if long:
+            _long(cpu, devices, fused, room)
+        else:
+            _beside_peers(cpu, devices, fused, room, store)
 
 
 if __name__ == "__main__":

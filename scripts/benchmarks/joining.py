@@ -20,15 +20,8 @@ K = 16
 def neighbours(store: Store, rows: int, search: Search | None = None) -> NDArray[np.int32]:
     """(rows, K), at batch 1 and delay 0."""
     with ThreadPoolExecutor(usable_threads()) as pool:
-        place = Budget(pool, usable_threads())
-        join = Join(
-            stream_rows(store),
-            "cosine",
-            K,
-            search or Search(),
-            None,
-            place,
-        )
+        budget = Budget(pool, usable_threads())
+        join = Join(stream_rows(store), "cosine", K, search or Search(), None, budget)
         graphs = join.graphs(Wanted(rows, 1, (0,)))
         with progress("Join", join.work(graphs)) as task:
             return np.concatenate([blocks[0].rows for _, blocks in join.blocks(graphs, task)])

@@ -21,7 +21,7 @@ from stream.runtime.compiler import compiled
 
 NO_NEIGHBOUR = np.uint64(0x7F800000_FFFFFFFF)  # Infinitely far, row -1.
 COSINE_NOISE = 2.0**-48  # Below this, 1 - similarity is float64 rounding: the rows are parallel.
-_PARTIAL_SUMS = 16
+PARTIAL_SUMS = 16
 
 
 def _summed(of_differences: bool) -> Any:
@@ -41,10 +41,10 @@ def _summed(of_differences: bool) -> Any:
             flags = () if of_differences else ("contract",)
             b.store(b.fadd(b.load(total), b.fmul(x, y, flags=flags), flags=flags), total)
 
-        narrow, wide = (ir.VectorType(kind, _PARTIAL_SUMS) for kind in (F32, F64))
-        whole = b.and_(dim, I64(-_PARTIAL_SUMS))
+        narrow, wide = (ir.VectorType(kind, PARTIAL_SUMS) for kind in (F32, F64))
+        whole = b.and_(dim, I64(-PARTIAL_SUMS))
         partial = e.variable(wide(None))
-        with cgutils.for_range_slice(b, I64(0), whole, I64(_PARTIAL_SUMS)) as (column, _):
+        with cgutils.for_range_slice(b, I64(0), whole, I64(PARTIAL_SUMS)) as (column, _):
             add_terms(partial, column, narrow, wide)
         sums = b.load(partial)
         while (half := sums.type.count // 2) >= 1:
@@ -100,6 +100,14 @@ def replace_worst(best: NDArray[np.uint64], query: int, key: np.uint64) -> None:
     best[query, at] = key
 
 
+def keys_of(rows: NDArray[np.int32], distances: NDArray[np.float32]) -> NDArray[np.uint64]:
+    """Neighbours (n, k) as keys (n, k). Row -1 at an infinite distance gives `NO_NEIGHBOUR`."""
+    keys = distances.view(np.uint32).astype(np.uint64)
+    keys <<= np.uint64(32)
+    keys |= rows.view(np.uint32)
+    return keys
+
+
 def ranked(
     best: NDArray[np.uint64], k: int | None = None
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
@@ -115,8 +123,7 @@ def merged(
     """As `ranked`, of keys (n, k) together with neighbours (n, k). One in both counts once."""
     rows, distances = rows.copy(), distances.copy()
     new = np.flatnonzero(best.min(axis=1) < NO_NEIGHBOUR)
-    others = distances[new].view(np.uint32).astype(np.uint64) << np.uint64(32)
-    keys = np.sort(np.hstack([best[new], others | rows[new].view(np.uint32)]), axis=1)
+    keys = np.sort(np.hstack([best[new], keys_of(rows[new], distances[new])]), axis=1)
     keys[:, 1:][keys[:, 1:] == keys[:, :-1]] = NO_NEIGHBOUR
     rows[new], distances[new] = ranked(keys, best.shape[1])
     return rows, distances

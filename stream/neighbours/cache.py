@@ -110,6 +110,7 @@ class GraphCache:
         self.folders = list(folders)
         self.failure: OSError | None = None  # Why blocks are no longer saved.
         self._newer: set[Path] = set()
+        self._saved: list[Path] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -185,6 +186,16 @@ class GraphCache:
             log.warning("%s: %s. The run goes on without caching.", self.writable, error.strerror)
         else:
             self._blocks[key].append((width, path))
+            self._saved.append(path)
+
+    def withdraw(self) -> None:
+        """Remove the blocks that were saved through this object, as they may be wrong."""
+        for path in self._saved:
+            path.unlink(missing_ok=True)
+        if self._saved:
+            log.warning("The %d blocks that this run had cached are removed.", len(self._saved))
+        self._saved.clear()
+        self.refresh()
 
 
 def _by_name(folder: Path) -> dict[str, list[Path]]:

@@ -10,8 +10,22 @@ from numpy.typing import NDArray
 from stream.neighbours.cache import Block
 from stream.rows import View
 
+CPU_PACE = 2**46 / 90  # Pairs times columns that two cores search exactly in a second, roughly.
 Advance = Callable[[float], None]  # Is told of progress.
 Horizons = Callable[[int, int], NDArray[np.int64]]  # Those of queries `start`..`stop`.
+
+
+@dataclass(frozen=True)
+class HeldRows:
+    """A `View` of a read-only array (n, d)."""
+
+    rows: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self.rows[start:stop]
 
 
 @dataclass(frozen=True)

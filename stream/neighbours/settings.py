@@ -1,6 +1,6 @@
 """What the user asks of the neighbour search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ class Search:
     recall: float = USUAL_RECALL
     seed: int = 0
     engine: str = "cpu"
+    # Whether `auto` took the engine, so that the CPU may stand in if it fails.
+    engine_optional: bool = field(default=False, compare=False)
 
     def cost(self, horizons: NDArray[np.int64]) -> float:
         """A figure in proportion to the time that queries with these horizons take."""

@@ -7,19 +7,30 @@ from dataclasses import dataclass
 import torch
 
 from stream.neighbours.cuda.codes import width_of
+from stream.neighbours.cuda.probe import CardFault
 
 _STAND_IN_BYTES = 2**30  # For the CPU device.
 
 
 class Device:
-    """Tiles are made on one stream and searched on another. Each block below waits for its own
-    stream before it ends, so a tensor is never read or freed while the other is still at it.
+    """A card, or the CPU standing in for one.
+
+    Tiles are made on one stream and searched on another. Each block below waits for its own stream
+    before it ends, so a tensor is never read or freed while the other is still at it.
     """
 
     def __init__(self, name: str) -> None:
         self.where = torch.device(name)
         self.is_gpu = self.where.type == "cuda"
         self._loads = torch.cuda.Stream(self.where) if self.is_gpu else None
+
+    def __str__(self) -> str:
+        return f"{self.where} ({torch.cuda.get_device_name(self.where)})" if self.is_gpu else "cpu"
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The CPU stands in for the class of card that has the most shapes of the kernel."""
+        return torch.cuda.get_device_capability(self.where) if self.is_gpu else (9, 0)
 
     @property
     def processors(self) -> int:
@@ -54,6 +65,41 @@ class Device:
     def searching(self) -> Iterator[None]:
         with self._on(torch.cuda.default_stream(self.where) if self.is_gpu else None, True):
             yield
+
+
+def cause_of(error: Exception) -> str:
+    """An error in a line. torch states the cause first, and Triton last, after the source."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return (lines[0] if isinstance(error, RuntimeError) else lines[-1])[:300]
+
+
+def working_devices(names: list[str]) -> list[Device]:
+    """The devices that torch calls `names`, once each has run one of torch's kernels."""
+    devices = []
+    for name in names:
+        try:
+            devices.append(Device(name))
+            torch.ones(2, device=name).sum().item()
+        except (RuntimeError, AssertionError) as error:  # The latter from a torch without CUDA.
+            cause, remedy = cause_of(error), "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            if "no kernel image" in cause:
+                built = ", ".join(torch.cuda.get_arch_list())
+                remedy = f"This torch has code for {built} only. Install a build for the card"
+            raise CardFault(f"torch cannot use {name} ({cause}). {remedy}") from None
+    return devices
+
+
+@contextmanager
+def faults_reported() -> Iterator[None]:
+    """Turns what torch and Triton raise when a card fails into a `CardFault`."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise CardFault(
+            "the GPU ran out of memory, perhaps as another job took some. Free it"
+        ) from None
+    except RuntimeError as error:
+        raise CardFault(f"the GPU failed ({cause_of(error)}). Check nvidia-smi") from error
 
 
 @dataclass(frozen=True)

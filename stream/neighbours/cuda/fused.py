@@ -25,6 +25,7 @@ slots, which start at its ceiling. A row enters in place of the worst slot if it
 the worst slot is a running threshold, and in the end no row that was left out scores below it.
 """
 
+import math
 import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,7 +39,76 @@ from torch.nn.functional import pad
 from stream.neighbours.cuda.codes import WIDEST_STEP, Asked, Proposal
 
 _SLOTS = 32
+_FILLING_PARTS = 2, 4, 8, 16, 32, 64, 128
+_BUSY_ENOUGH = 0.9  # The share of a card's processors.
 _launching = threading.Lock()  # Triton's interpreter has global state. A real launch does not wait.
+
+
+@triton.jit
+def _start(
+    horizons: tl.tensor,
+    ceilings: tl.tensor,
+    query: tl.tensor,
+    count: tl.tensor,
+    PARTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """How many rows of this program's part each query sees; its empty slots; and their worst."""
+    horizon = tl.load(horizons + query, mask=query < count, other=0)
+    seen = (horizon - tl.program_id(1) % PARTS + PARTS - 1) // PARTS
+    worst = tl.load(ceilings + query, mask=query < count, other=0.0)
+    kept = tl.zeros((query.shape[0], SLOTS), tl.float32) + worst[:, None]
+    return seen, kept, tl.zeros((query.shape[0], SLOTS), tl.int32), worst
+
+
+@triton.jit
+def _hit(scores: tl.tensor, first: tl.tensor, seen: tl.tensor, worst: tl.tensor) -> tl.tensor:
+    """1 for each query that has a score (queries, rows) below its threshold, and otherwise 0."""
+    return ((tl.min(scores, 1) < worst) & (first < seen)).to(tl.int32)
+
+
+@triton.jit
+def _admit(
+    scores: tl.tensor,
+    first: tl.tensor,
+    seen: tl.tensor,
+    kept: tl.tensor,
+    kept_at: tl.tensor,
+    worst: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """The slots and their worst, once the visible rows from `first` on have had their chance."""
+    ROWS: tl.constexpr = scores.shape[1]
+    SLOTS: tl.constexpr = kept.shape[1]
+    place, slot = tl.arange(0, ROWS), tl.arange(0, SLOTS)
+    scores = tl.where(place[None, :] < (seen - first)[:, None], scores, float("inf"))
+    least = tl.min(scores, 1)
+    while tl.max((least < worst).to(tl.int32), 0) > 0:
+        at = tl.min(tl.where(scores == least[:, None], place[None, :], ROWS), 1)
+        freed = tl.min(tl.where(kept == worst[:, None], slot[None, :], SLOTS), 1)
+        enters = slot[None, :] == tl.where(least < worst, freed, SLOTS)[:, None]
+        kept = tl.where(enters, least[:, None], kept)
+        kept_at = tl.where(enters, (first + at)[:, None], kept_at)
+        worst = tl.max(kept, 1)
+        scores = tl.where(place[None, :] == at[:, None], float("inf"), scores)
+        least = tl.min(scores, 1)
+    return kept, kept_at, worst
+
+
+@triton.jit
+def _store(
+    out_scores: tl.tensor,
+    out_rows: tl.tensor,
+    query: tl.tensor,
+    count: tl.tensor,
+    kept: tl.tensor,
+    kept_at: tl.tensor,
+    PARTS: tl.constexpr,
+) -> None:
+    SLOTS: tl.constexpr = kept.shape[1]
+    part = tl.program_id(1) % PARTS
+    out = (query[:, None] * PARTS + part) * SLOTS + tl.arange(0, SLOTS)[None, :]
+    tl.store(out_scores + out, kept, mask=query[:, None] < count)
+    tl.store(out_rows + out, kept_at * PARTS + part, mask=query[:, None] < count)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -60,25 +130,18 @@ def least_scores(
 ) -> None:
     # Late queries see the most rows, so they start first.
     query = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES + tl.arange(0, QUERIES)
-    part = tl.program_id(1) % PARTS  # So that the compiler sees a 0, where there is one part.
-    real = query < count
-    column, place, slot = tl.arange(0, STEP), tl.arange(0, ROWS), tl.arange(0, SLOTS)
-    horizon = tl.load(horizons + query, mask=real, other=0)
-    seen = (horizon - part + PARTS - 1) // PARTS  # DeviceRows of this part before the horizon.
-    most = tl.max(seen, 0)
-    worst = tl.load(ceilings + query, mask=real, other=0.0)
-    kept = tl.zeros((QUERIES, SLOTS), tl.float32) + worst[:, None]
-    kept_at = tl.zeros((QUERIES, SLOTS), tl.int32)
+    real, column = query[:, None] < count, tl.arange(0, STEP)
+    seen, kept, kept_at, worst = _start(horizons, ceilings, query, count, PARTS, SLOTS)
     left_at = queries + query[:, None] * WIDTH + column[None, :]
     if WIDTH == STEP:
-        left = tl.load(left_at, mask=real[:, None], other=0.0)
-
-    row = place * PARTS + part
+        left = tl.load(left_at, mask=real, other=0.0)
+    # The modulo lets the compiler see a 0, where there is one part.
+    row = tl.arange(0, ROWS) * PARTS + tl.program_id(1) % PARTS
     offsets = row[None, :] * WIDTH + column[:, None]
 
-    tiles = (most + ROWS - 1) // ROWS  # Those wholly in the future are never loaded.
-    for tile in range(tiles):
-        first = (tiles - 1 - tile) * ROWS
+    steps = (tl.max(seen, 0) + ROWS - 1) // ROWS  # Rows wholly in the future are never loaded.
+    for step in range(steps):
+        first = (steps - 1 - step) * ROWS
         low = tl.load(lows + first * PARTS + row)
         right_at = codes + first * PARTS * WIDTH + offsets
         if WIDTH == STEP:
@@ -86,36 +149,83 @@ def least_scores(
         else:
             products = tl.zeros((QUERIES, ROWS), tl.float32)
             for start in range(0, WIDTH, STEP):
-                some = tl.load(left_at + start, mask=real[:, None], other=0.0)
+                some = tl.load(left_at + start, mask=real, other=0.0)
                 products = tl.dot(some, tl.load(right_at + start), products)
         scores = low[None, :] - products
+        # Most steps end here, having cost a subtraction and a minimum for each pair.
+        if tl.max(_hit(scores, first, seen, worst), 0) > 0:
+            kept, kept_at, worst = _admit(scores, first, seen, kept, kept_at, worst)
+    _store(out_scores, out_rows, query, count, kept, kept_at, PARTS)
 
-        # Most tiles end here, having cost a subtraction and a minimum for each pair.
-        if tl.max(((tl.min(scores, 1) < worst) & (first < seen)).to(tl.int32), 0) > 0:
-            scores = tl.where(place[None, :] < (seen - first)[:, None], scores, float("inf"))
-            least = tl.min(scores, 1)
-            while tl.max((least < worst).to(tl.int32), 0) > 0:
-                at = tl.min(tl.where(scores == least[:, None], place[None, :], ROWS), 1)
-                freed = tl.min(tl.where(kept == worst[:, None], slot[None, :], SLOTS), 1)
-                enters = slot[None, :] == tl.where(least < worst, freed, SLOTS)[:, None]
-                kept = tl.where(enters, least[:, None], kept)
-                kept_at = tl.where(enters, (first + at)[:, None], kept_at)
-                worst = tl.max(kept, 1)
-                scores = tl.where(place[None, :] == at[:, None], float("inf"), scores)
-                least = tl.min(scores, 1)
 
-    out = (query[:, None] * PARTS + part) * SLOTS + slot[None, :]
-    tl.store(out_scores + out, kept, mask=real[:, None])
-    tl.store(out_rows + out, kept_at * PARTS + part, mask=real[:, None])
+@triton.jit(do_not_specialize=["count"])
+def least_scores_staggered(
+    queries: tl.tensor,
+    horizons: tl.tensor,
+    ceilings: tl.tensor,
+    codes: tl.tensor,
+    lows: tl.tensor,
+    out_scores: tl.tensor,
+    out_rows: tl.tensor,
+    count: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,  # Equal to WIDTH.
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """`least_scores` for tensor cores that work on while the program does, as sm_90's do.
+
+    The queries are in two halves, a and b. The product of b is read only in the next step, so it
+    runs while the minima of both halves are taken.
+    """
+    HALF: tl.constexpr = QUERIES // 2
+    a = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES + tl.arange(0, HALF)
+    b, column = a + HALF, tl.arange(0, STEP)
+    seen_a, kept_a, at_a, worst_a = _start(horizons, ceilings, a, count, PARTS, SLOTS)
+    seen_b, kept_b, at_b, worst_b = _start(horizons, ceilings, b, count, PARTS, SLOTS)
+    # The first step takes this for rows that no query sees. It has to be a product: with plain
+    # zeros in those registers, the assembler makes every product wait.
+    products_b = tl.dot(tl.zeros((HALF, 16), tl.float16), tl.zeros((16, ROWS), tl.float16))
+    left_a = tl.load(queries + a[:, None] * WIDTH + column, mask=a[:, None] < count, other=0.0)
+    left_b = tl.load(queries + b[:, None] * WIDTH + column, mask=b[:, None] < count, other=0.0)
+    row = tl.arange(0, ROWS) * PARTS + tl.program_id(1) % PARTS
+    offsets = row[None, :] * WIDTH + column[:, None]
+
+    steps = (tl.max(tl.maximum(seen_a, seen_b), 0) + ROWS - 1) // ROWS
+    low_b = tl.zeros((ROWS,), tl.float32)
+    for step in range(steps):
+        first = (steps - 1 - step) * ROWS
+        low_a = tl.load(lows + first * PARTS + row)
+        right = tl.load(codes + first * PARTS * WIDTH + offsets)
+        products_a = tl.dot(left_a, right)
+        scores_b = low_b[None, :] - products_b
+        products_b, low_b = tl.dot(left_b, right), low_a
+        scores_a = low_a[None, :] - products_a
+        hits = _hit(scores_a, first, seen_a, worst_a) | _hit(
+            scores_b, first + ROWS, seen_b, worst_b
+        )
+        if tl.max(hits, 0) > 0:
+            kept_a, at_a, worst_a = _admit(scores_a, first, seen_a, kept_a, at_a, worst_a)
+            kept_b, at_b, worst_b = _admit(scores_b, first + ROWS, seen_b, kept_b, at_b, worst_b)
+    kept_b, at_b, _ = _admit(low_b[None, :] - products_b, 0, seen_b, kept_b, at_b, worst_b)
+    _store(out_scores, out_rows, a, count, kept_a, at_a, PARTS)
+    _store(out_scores, out_rows, b, count, kept_b, at_b, PARTS)
 
 
 class Shape(NamedTuple):
-    """A program's tile, and how Triton runs it. No choice here changes a result."""
+    """A program's queries and rows, and how Triton runs it. No choice here changes a result."""
 
     queries: int
     rows: int
     warps: int
-    stages: int
+    stages: int  # From three on, later rows load during a step.
+    staggered: bool = False
+
+    @property
+    def kernel(self) -> Any:
+        return least_scores_staggered if self.staggered else least_scores
 
     def constants(self, width: int) -> dict[str, int]:
         step = width if width <= WIDEST_STEP else 64
@@ -128,41 +238,66 @@ class Shape(NamedTuple):
 
 
 SHAPES = (
-    Shape(128, 128, 8, 2),
+    Shape(256, 64, 8, 3, staggered=True),
     Shape(256, 64, 8, 3),
+    Shape(128, 128, 8, 3),
     Shape(128, 64, 8, 3),
     Shape(128, 32, 4, 3),
-    Shape(32, 32, 4, 2),
+    Shape(32, 32, 4, 3),
 )
+
+
+def shapes_for(capability: tuple[int, int], width: int) -> list[Shape]:
+    """The shapes worth timing on a card, for codes of this width."""
+    if capability < (8, 0):  # Triton uses no tensor cores there, and large shapes compile slowly.
+        return [SHAPES[-1]]
+    staggers = capability[0] == 9 and width <= WIDEST_STEP
+    # At the widest step, a third stage of 128 rows fits in no card's shared memory.
+    most_rows = 64 if width == WIDEST_STEP else 128
+    return [s for s in SHAPES if s.rows <= most_rows and (staggers or not s.staggered)]
 
 
 @dataclass(frozen=True)
 class Fused:
+    """The `DeviceFilter` that launches the kernel, on a card with so many multiprocessors."""
+
     shape: Shape
     processors: int
     name = "triton"
 
     @staticmethod
-    def _parts(k: int) -> int:
+    def _fewest_parts(k: int) -> int:
         """Enough that a part's share of the k nearest hardly ever fills its slots."""
         return 1 if 2 * k <= _SLOTS else min(-(-k // 12), 2**15)
 
     def candidates(self, k: int) -> int:
-        return self._parts(k) * _SLOTS
+        return self._fewest_parts(k) * _SLOTS
+
+    def parts(self, queries: int, rows: int, k: int) -> int:
+        """Into how many parts the rows are split, so that the programs fill the card.
+
+        Programs run in waves, and the last wave leaves processors idle. Each number of parts is
+        compiled, so beyond the fewest only powers of two are tried.
+        """
+        programs, fewest = -(-queries // self.shape.queries), self._fewest_parts(k)
+
+        def busy(parts: int) -> float:
+            waves = programs * parts / self.processors
+            return min(waves / math.ceil(waves), _BUSY_ENOUGH)
+
+        best = max([fewest, *(parts for parts in _FILLING_PARTS if parts > fewest)], key=busy)
+        return min(best, 1 << (rows // _SLOTS).bit_length())
 
     def __call__(self, asked: Asked, codes: Tensor, lows: Tensor, k: int) -> Proposal:
         count, width = asked.codes.shape
-        programs = -(-count // self.shape.queries)
-        # Few queries should fill a card too. Each number of parts is compiled, so few are used.
-        filling = 2 ** (self.processors // programs).bit_length() // 2
-        parts = min(max(self._parts(k), filling), 2 ** (len(codes) // _SLOTS).bit_length())
+        programs, parts = -(-count // self.shape.queries), self.parts(count, len(codes), k)
         if spare := -len(codes) % (self.shape.rows * parts):  # A copy costs less than masked loads.
             codes, lows = pad(codes, (0, 0, 0, spare)), pad(lows, (0, spare))
         scores = torch.empty((count, parts, _SLOTS), dtype=torch.float32, device=codes.device)
         rows = torch.empty_like(scores, dtype=torch.int32)
         settings: dict[str, Any] = self.shape.constants(width) | self.shape.options
         with _launching:
-            least_scores[programs, parts](
+            self.shape.kernel[programs, parts](
                 *asked, codes, lows, scores, rows, count, parts, **settings
             )
         return Proposal(scores.flatten(1), rows.flatten(1).long(), scores.amax(2).amin(1))

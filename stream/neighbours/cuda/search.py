@@ -4,18 +4,16 @@ The queries are dealt out in short runs, so every device gets early and late one
 share of the triangle. Tiles are searched newest first, each while the next is being loaded.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stream.errors import InputError
 from stream.kernels.canonical import NO_NEIGHBOUR, ranked
 from stream.neighbours.cuda.codes import DeviceFilter
-from stream.neighbours.cuda.devices import Device, Room
+from stream.neighbours.cuda.devices import Device, Room, faults_reported
 from stream.neighbours.cuda.share import Share
 from stream.neighbours.cuda.tiles import DeviceTile, Loader
 from stream.neighbours.exact.frame import Frame, frame_around
@@ -33,19 +31,11 @@ def dealt(count: int, hands: int) -> list[NDArray[np.int64]]:
     return [np.flatnonzero(owners == hand) for hand in range(hands)]
 
 
-@contextmanager
-def _memory_reported() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise InputError(
-            "The GPU ran out of memory, perhaps as another job took some. Free it and run the "
-            "command again, or pass --engine cpu."
-        ) from None
-
-
 class GpuSearch:
-    """Has a filter for each device. Not for several threads at once."""
+    """A search of `memory`, with a filter for each device. One thread at a time may call it.
+
+    It keeps rows on the devices for as long as it lives.
+    """
 
     def __init__(
         self,
@@ -63,10 +53,12 @@ class GpuSearch:
         self._loader = Loader(memory, k, devices, room, pool, threads)
         self._frame: Frame | None = None
         self.kernel_name = "+".join(dict.fromkeys(kernel.name for kernel in kernels))
+        pairs = zip(devices, kernels, strict=True)
+        self.description = ", ".join(f"{device} with {kernel.name}" for device, kernel in pairs)
         self.swept = 0  # How often a filter's candidates for a query and a tile were too few.
 
     def _frame_for(self, values: NDArray[np.float32]) -> Frame:
-        """The last one, while it suits: a new one means encoding every kept tile again."""
+        """The last frame, while it suits: a new one means encoding every kept tile again."""
         sample = read_only(values[:: max(1, len(values) // _SAMPLED)].copy())
         new, old = frame_around(sample, weights_of(sample, self._cosine), self._cosine), self._frame
         if old:
@@ -118,7 +110,7 @@ class GpuSearch:
                 share.search(tile)
 
         # For each device, a thread that searches and one that encodes; and one that feeds those.
-        with _memory_reported(), ThreadPoolExecutor(2 * len(devices) + 1, "gpu") as helpers:
+        with faults_reported(), ThreadPoolExecutor(2 * len(devices) + 1, "gpu") as helpers:
             loading = helpers.submit(self._loader.tiles, firsts[0], stop, frame, helpers)
             try:
                 shares, searched = list(helpers.map(share_of, range(len(hands)))), 0

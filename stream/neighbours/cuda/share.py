@@ -3,6 +3,9 @@
 A filter proposes a few more candidates than k, and says how low a score it may have left out. Once
 the candidates are confirmed, that floor is nearly always at or above the query's new ceiling, so
 no neighbour was left out. For the other queries the tile is swept for every score below it.
+
+float16 cannot tell near copies apart, such as those that online scaling makes of one repeated
+image. Where a sweep finds a crowd of them, a float64 product rules out all but the nearest few.
 """
 
 import numpy as np
@@ -12,12 +15,17 @@ from torch import Tensor
 
 from stream.kernels.canonical import NO_NEIGHBOUR
 from stream.neighbours.cuda.codes import Asked, DeviceFilter, ceilings, encoded, weights_of
-from stream.neighbours.cuda.distances import DeviceRows, distances
+from stream.neighbours.cuda.distances import DeviceRows, bounds, distances
 from stream.neighbours.cuda.plain import QUERIES_AT_ONCE, slabs
 from stream.neighbours.cuda.tiles import DeviceTile
 from stream.neighbours.exact.frame import Frame
 
 _NONE = int(NO_NEIGHBOUR)
+
+
+def _keys(distances: Tensor, rows: Tensor) -> Tensor:
+    """float32 distances and row numbers, as the canonical routine's keys."""
+    return distances.view(torch.int32).long() << 32 | rows
 
 
 class Share:
@@ -55,16 +63,34 @@ class Share:
         row, cosine = rows[query, place], self._frame.cosine
         apart = distances(self._rows, tile.rows, which[query], row, cosine, self._most // 2)
         keys = torch.full_like(rows, _NONE)
-        keys[query, place] = apart.view(torch.int32).long() << 32 | row + tile.first
+        keys[query, place] = _keys(apart, row + tile.first)
         merged = torch.cat([self._best[which], keys], 1)
         self._best[which] = merged.topk(self._k, largest=False).values
 
+    def _thin(self, which: Tensor, tile: DeviceTile, first: int, wanted: Tensor) -> None:
+        """Where a query wants a crowd of the rows from `first` on, clear those in `wanted` (n, c)
+        that are surely further than k others."""
+        crowded = (wanted.sum(1) > 2 * self._k + 32).nonzero()[:, 0]
+        if not len(crowded):
+            return
+        own, queries = wanted[crowded], which[crowded]
+        columns = own.any(0).nonzero()[:, 0]
+        rows, some = columns + first, own[:, columns]
+        lows, highs = bounds(self._rows, tile.rows, queries, rows, self._frame.cosine)
+        highs = _keys(highs, rows + tile.first).masked_fill_(~some, _NONE)
+        least = torch.cat([self._best[queries], highs], 1).topk(self._k, largest=False).values
+        own[:, columns] = some & (_keys(lows, rows + tile.first) <= least[:, -1:])
+        wanted[crowded] = own
+
     def _sweep(self, which: Tensor, tile: DeviceTile, limits: Tensor) -> None:
-        for first, scores in slabs(self._asked(which, tile), tile.codes, tile.lows, self._most):
+        most = self._most // 2  # Thinning holds several float64 values for each score.
+        for first, scores in slabs(self._asked(which, tile), tile.codes, tile.lows, most):
             limits = torch.minimum(limits, self._ceilings(which))
-            if most := int((scores < limits[:, None]).sum(1).max()):
-                least, at = scores.topk(most, largest=False, sorted=False)
-                self._confirm(which, tile, at + first, least < limits[:, None])
+            wanted = scores < limits[:, None]
+            self._thin(which, tile, first, wanted)
+            if longest := int(wanted.sum(1).max()):
+                flags, at = wanted.float().topk(longest, sorted=False)
+                self._confirm(which, tile, at + first, flags > 0)
 
     def _search(self, which: Tensor, tile: DeviceTile) -> None:
         before, asked = self._best[which], self._asked(which, tile)

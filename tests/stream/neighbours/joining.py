@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from stream import from_arrays
 from stream.neighbours.budget import Budget
@@ -12,6 +13,12 @@ from stream.neighbours.settings import Search
 from stream.rows import RowOptions
 from stream.runtime.progress import Task
 from stream.store.views import stream_rows
+from tests.streams import KINDS
+
+# For a test that goes through every kind of stream: the quick tier takes two of them.
+EVERY_KIND = [
+    pytest.param(k, marks=() if k in ("ties", "zeros") else pytest.mark.slow) for k in KINDS
+]
 
 
 def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=None, **options):

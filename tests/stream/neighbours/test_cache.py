@@ -139,3 +139,13 @@ def test_a_full_disk_costs_the_cache_and_not_the_run(store, computed, monkeypatc
     monkeypatch.setattr(cache, "replacing", full)
     assert len(computed(store, delays=1)) == 4
     assert caplog.text.count("No space") == 1
+
+
+def test_a_run_withdraws_its_own_blocks_and_no_others(tmp_path):
+    block = cache.Block(np.zeros((3, 2), np.int32), np.zeros((3, 2), np.float32))
+    cache.GraphCache([tmp_path]).save("earlier", "a" * 32, block)
+    run = cache.GraphCache([tmp_path])
+    run.save("doubtful", "b" * 32, block)
+    run.withdraw()
+    assert [held["name"] for held in cache.holdings(tmp_path)] == ["earlier-k2"]
+    assert (run.holds("a" * 32, 2), run.holds("b" * 32, 2)) == (True, False)

@@ -5,13 +5,13 @@ import pytest
 
 from stream import InputError
 from stream.neighbours import engines
-from stream.neighbours.cuda import engine as cuda
+from stream.neighbours.cuda import probe
 from stream.neighbours.exact import join as exact_join
 from stream.neighbours.settings import ENGINES, Search
 from tests import reference
 from tests.gpu import needs_gpu
-from tests.stream.neighbours.joining import assert_same, graphs, manifold
-from tests.streams import KINDS, features
+from tests.stream.neighbours.joining import EVERY_KIND, assert_same, graphs, manifold
+from tests.streams import features
 
 
 @pytest.fixture(params=["cpu", "faiss", "cuda"])
@@ -26,7 +26,7 @@ def engine(request, monkeypatch, small_blocks):
     return request.param
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_exact_graphs_are_the_plain_loops(engine, kind):
     rng = np.random.default_rng(len(kind))
     # Under cosine, far rows differ by no more than the plain loop's own rounding.
@@ -75,23 +75,16 @@ def test_on_a_gpu(engine):
     assert (near.distances <= exact[0].distances[:, -1:]).mean() > 0.975
 
 
-@pytest.mark.parametrize(
-    ("gpu", "rows", "expected"),
-    [
-        (False, 580_000, ("exact", "cpu")),
-        (False, 39_000_000, ("approx", "cpu")),
-        (True, 39_000_000, ("exact", "cuda")),
-    ],
-)
-def test_auto(monkeypatch, gpu, rows, expected):
-    monkeypatch.setattr(cuda, "obstacle", lambda: "" if gpu else "no card")
+@pytest.mark.parametrize(("rows", "mode"), [(580_000, "exact"), (39_000_000, "approx")])
+def test_auto_without_a_card(monkeypatch, rows, mode):
+    monkeypatch.setattr(probe, "driver", lambda: None)
     search = engines.resolved(Search("auto", engine="auto"), rows, rows // 10, 256)
-    assert (search.mode, search.engine) == expected
+    assert (search.mode, search.engine) == (mode, "cpu")
 
 
 def test_an_absent_engine_is_named_with_its_remedy(monkeypatch):
     monkeypatch.setattr("stream.runtime.extras.find_spec", lambda _: None)
-    monkeypatch.setattr(cuda, "obstacle", lambda: "this machine has no NVIDIA driver")
+    monkeypatch.setattr(probe, "obstacle", lambda: "this machine has no NVIDIA driver")
     assert engines.installed() == ["cpu"]
     with pytest.raises(InputError, match=r"pip install 'replay-stream\[faiss\]'"):
         engines.require("faiss")
@@ -101,7 +94,7 @@ def test_an_absent_engine_is_named_with_its_remedy(monkeypatch):
 
 def test_the_plan_covers_what_auto_could_mean(monkeypatch):
     monkeypatch.setattr("stream.runtime.extras.find_spec", lambda _: True)
-    monkeypatch.setattr(cuda, "obstacle", lambda: "")
+    monkeypatch.setattr(probe, "obstacle", lambda: "")
     assert ("auto", *engines.installed()) == ENGINES  # --help offers those of the registry.
 
     def planned(mode, engine):

@@ -15,8 +15,8 @@ from stream.neighbours.exact import filters
 from stream.neighbours.exact.int8_filter import Int8Filter
 from stream.neighbours.sample import recalls
 from tests import reference
-from tests.stream.neighbours.joining import assert_same, graphs, manifold
-from tests.streams import KINDS, features
+from tests.stream.neighbours.joining import EVERY_KIND, assert_same, graphs, manifold
+from tests.streams import features
 
 pytestmark = pytest.mark.usefixtures("short_epochs")
 X = manifold(np.random.default_rng(0), 3300, 48)
@@ -59,7 +59,7 @@ def test_the_recall_follows_the_one_asked_for(approx, metric):
         assert_sound(test, TEST, X, [len(X)] * len(TEST), metric)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_awkward_streams(approx, kind):
     rng = np.random.default_rng(len(kind))
     metric, dim = rng.choice(["cosine", "euclidean"]), rng.choice([2, 9, 30])
@@ -71,6 +71,7 @@ def test_awkward_streams(approx, kind):
 
 
 @pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.slow
 def test_later_rows_change_nothing(approx, scale):
     options = {"recall": 0.8, "scale": scale, "warm": TEST, "delays": [7]}
     (whole,) = approx(X, **options)
@@ -80,6 +81,7 @@ def test_later_rows_change_nothing(approx, scale):
             assert_same([approx(x, **options)[0].at(slice(cut))], [whole.at(slice(cut))])
 
 
+@pytest.mark.slow
 def test_only_the_seed_moves_the_graph(approx, monkeypatch):
     x = X.round()  # With many ties.
     options = {"recall": 0.8, "test": TEST, "delays": (0, 3, 700)}
@@ -98,6 +100,7 @@ def test_only_the_seed_moves_the_graph(approx, monkeypatch):
     assert on_disk
 
 
+@pytest.mark.slow
 def test_every_kernel_gives_the_same_graph(monkeypatch):
     usual = graphs(X, mode="approx", recall=0.8)
     for name in filters.available_kernels():
@@ -137,6 +140,7 @@ def _sudden_shift(rng, x):
 
 
 @pytest.mark.parametrize("change", [_half_identical, _class_after_class, _sudden_shift])
+@pytest.mark.slow
 def test_streams_that_break_partitions_stay_right_and_cheap(change, monkeypatch):
     """Cost is counted in pairs: those in probed lists, and those searched exactly."""
     rng = np.random.default_rng(1)

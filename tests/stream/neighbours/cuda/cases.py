@@ -9,11 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from stream import from_arrays
+from stream.neighbours.budget import Budget
 from stream.neighbours.cuda.devices import Device, Room
 from stream.neighbours.cuda.plain import Plain
 from stream.neighbours.cuda.search import GpuSearch
 from stream.neighbours.exact.filters import choose_kernel
+from stream.neighbours.exact.join import CpuExact
 from stream.neighbours.exact.search import Tiling
+from stream.neighbours.settings import Search
 from stream.store.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.exact.test_search import search as cpu_search
@@ -27,6 +30,12 @@ def view_of(x):
     return stream_rows(from_arrays(x, np.zeros(len(x)))).learned
 
 
+@contextmanager
+def on_the_cpu(x, metric="cosine", threads=2):
+    with ThreadPoolExecutor(threads) as pool:
+        yield CpuExact(view_of(x), metric == "cosine", Budget(pool, threads))
+
+
 def filter_named(name, device, room, shape=0):
     if name == "torch":
         return Plain(room.slab_values)
@@ -38,7 +47,7 @@ def filter_named(name, device, room, shape=0):
 @contextmanager
 def searching(view, k, metric, name, device, room=ROOMY, copies=1):
     devices = [Device(device) for _ in range(copies)]
-    shape = 0 if device == "cpu" else -1  # Quickest to interpret; small enough for every card.
+    shape = 2 if device == "cpu" else -1  # Quickest to interpret; small enough for every card.
     kernels = [filter_named(name, d, room, shape) for d in devices]
     with ThreadPoolExecutor(2) as pool:
         yield GpuSearch(view, k, metric == "cosine", devices, kernels, room, pool, 2)
@@ -74,19 +83,19 @@ def property_cases(name, device, kind, metric, count=None, most_rows=600):
             np.testing.assert_array_equal(found[0], reference.graph(x, x, horizons, k, metric)[0])
 
 
-def filter_case(name, device, dim, k, shape=0, processors=1):
+def filter_case(name, device, dim, k, shape=0, processors=1, count=70):
     """A filter alone, against every score. Small whole numbers make each of them exact."""
     import torch
 
     from stream.neighbours.cuda.codes import Asked, width_of
 
     rng, place = np.random.default_rng([dim, k]), Device(device)
-    queries, codes = (rng.integers(-9, 10, (n, width_of(dim))).astype("e") for n in (70, 333))
+    queries, codes = (rng.integers(-9, 10, (n, width_of(dim))).astype("e") for n in (count, 333))
     lows = np.where(rng.random(333) < 0.1, np.inf, rng.integers(99, size=333)).astype("f")
-    horizons = np.r_[0, 333, rng.integers(334, size=68)].astype(np.int32)
+    horizons = np.r_[0, 333, rng.integers(334, size=count - 2)].astype(np.int32)
     scores = lows - queries.astype("f") @ codes.T.astype("f")
     scores[np.arange(333) >= horizons[:, None]] = np.inf
-    ceilings = np.where(rng.random(70) < 0.5, np.inf, np.sort(scores)[:, 9]).astype("f")
+    ceilings = np.where(rng.random(count) < 0.5, np.inf, np.sort(scores)[:, 9]).astype("f")
     kernel = filter_named(name, place, replace(ROOMY, slab_values=2**15), shape)
     if name == "triton":
         kernel = replace(kernel, processors=processors)
@@ -111,19 +120,13 @@ def unresolved_cloud(name, device, rows):
         assert search.swept > rows / 2
 
 
-def chosen_by_the_engine():
-    from stream.neighbours.cuda.engine import exact_search
+def chosen_by_the_engine(optional=False):
+    from stream.neighbours.cuda.engine import CudaEngine
 
     x = features("clusters", np.random.default_rng(0), 150, 24)
-    with ThreadPoolExecutor(1) as pool:
-        search = exact_search(view_of(x), 4, True, pool, 1)
-        assert_is_the_cpus(in_blocks(search, x, range(150), 100), x, range(150), 4, "cosine")
-    return search.kernel_name
-
-
-def benchmarked():
-    from click.testing import CliRunner
-
-    from scripts.benchmarks.gpu import main
-
-    return CliRunner().invoke(main, ["--rows=100"], catch_exceptions=False).output
+    with on_the_cpu(x) as cpu:
+        exact = CudaEngine().exact(cpu, 4, Search(engine="cuda", engine_optional=optional))
+        assert_is_the_cpus(
+            exact(cpu.memory.read(0, 150), np.arange(150), 4), x, range(150), 4, "cosine"
+        )
+    return exact.kernel_name

@@ -4,19 +4,24 @@ import numpy as np
 import pytest
 import torch
 
-from stream.neighbours.cuda import distances as module
 from stream.neighbours.cuda.codes import ceilings, encoded, memory_lows, weights_of
-from stream.neighbours.cuda.distances import DeviceRows, canonical_distances, distances
+from stream.neighbours.cuda.distances import DeviceRows, bounds, canonical, distances
 from stream.neighbours.exact.frame import frame_around
 from tests.gpu import ON_A_GPU
+from tests.stream.neighbours.cuda.cases import on_the_cpu
+from tests.stream.neighbours.joining import EVERY_KIND
 from tests.streams import KINDS, features
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=ON_A_GPU)]
 
 
 def every_pair(x, cosine):
-    q, m = np.divmod(np.arange(len(x) ** 2), len(x))
-    return q, m, canonical_distances(x[q], x[m], cosine)
+    """Each pair's row numbers, and its distance by the CPU's search, which is canonical."""
+    with on_the_cpu(x, "cosine" if cosine else "euclidean") as cpu:
+        rows, apart = cpu(cpu.memory.read(0, len(x)), np.full(len(x), len(x)), len(x))
+    return *np.divmod(np.arange(len(x) ** 2), len(x)), np.take_along_axis(
+        apart, rows.argsort(), 1
+    ).ravel()
 
 
 def truncating_products(a, b):
@@ -41,7 +46,7 @@ def room_under_ceilings(x, frame):
 
 
 @pytest.mark.parametrize("cosine", [True, False])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_every_row_scores_below_the_ceiling_of_its_own_distance(kind, cosine):
     for dim in (1, 3, 256):
         x = features(kind, np.random.default_rng(dim), 40, dim)
@@ -62,29 +67,27 @@ def test_rows_that_rounding_pulls_apart_as_far_as_it_can():
         assert room_under_ceilings(x, frame)[0].min() > 0
 
 
-def on_device(x, cosine, device, q, m):
-    rows = DeviceRows(values := torch.tensor(x, device=device), weights_of(values, cosine))
-    q, m = (torch.tensor(numbers, device=device) for numbers in (q, m))
-    return distances(rows, rows, q, m, cosine, 2**15).cpu().numpy()
+def near_copies(rng, rows, dim):
+    """At every distance down to float32's last bit."""
+    noise = rng.normal(size=(rows, dim)) * 10 ** rng.uniform(-8, -2, (rows, 1))
+    return (rng.normal(size=dim) + noise).astype(np.float32)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cosine", [True, False])
-def test_distances_have_the_canonical_bits_and_few_need_the_host(cosine, device, monkeypatch):
-    sent = []
-
-    def counting(a, b, cosine):
-        sent.append(len(a))
-        return canonical_distances(a, b, cosine)
-
-    monkeypatch.setattr(module, "canonical_distances", counting)
-    for kind in KINDS:
-        x = features(kind, np.random.default_rng(0), 70, 256)
+def test_the_device_gives_the_canonical_bits_and_bounds_around_them(cosine, device):
+    rng = np.random.default_rng(0)
+    streams = [features(kind, rng, 40, 256) for kind in KINDS]
+    for x in streams + [near_copies(rng, 60, dim) for dim in (1, 15, 16, 100, 256)]:
         q, m, expected = every_pair(x, cosine)
-        sent.clear()
-        found = on_device(x, cosine, device, q, m)
-        np.testing.assert_array_equal(found.view(np.uint32), expected.view(np.uint32), kind)
-        if kind in ("clusters", "isotropic", "copies", "zeros"):
-            assert sum(sent) <= 4
-        if (kind, cosine) == ("far", True):
-            assert sum(sent) > 0.9 * len(q)
+        rows = DeviceRows(values := torch.tensor(x, device=device), weights_of(values, cosine))
+        q, m = (torch.tensor(numbers, device=device) for numbers in (q, m))
+        for found in (
+            distances(rows, rows, q, m, cosine, 2**17),
+            canonical(values[q], values[m], cosine),
+        ):
+            np.testing.assert_array_equal(found.cpu().numpy().view("u4"), expected.view("u4"))
+        each = m[: len(x)]
+        low, high = (b.cpu().numpy().ravel() for b in bounds(rows, rows, each, each, cosine))
+        assert (low <= expected).all()
+        assert (expected <= high).all()

@@ -1,14 +1,15 @@
 """What only a card can show: every compiled shape, and long joins as the engine sets them up."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from stream.neighbours.cuda import engine
-from stream.neighbours.cuda.devices import Room
+from stream.neighbours.cuda import engine, probe
+from stream.neighbours.cuda.devices import Device, Room
 from stream.neighbours.cuda.selection import KERNEL_VARIABLE
+from stream.neighbours.settings import Search
 from tests.gpu import ON_A_GPU
 from tests.stream.neighbours.cuda import cases
 from tests.streams import features
@@ -17,15 +18,18 @@ pytestmark = ON_A_GPU
 ROWS = 98_304
 
 
-@pytest.mark.parametrize("shape", range(5))
 @pytest.mark.parametrize(("dim", "k"), [(256, 16), (2048, 40)])
-def test_every_shape_that_fits_the_card(shape, dim, k):
+def test_every_shape_that_fits_the_card(dim, k):
     from triton import OutOfResources
 
-    try:
-        cases.filter_case("triton", "cuda:0", dim, k, shape)
-    except OutOfResources as error:
-        pytest.skip(f"too large for this card: {error}")
+    from stream.neighbours.cuda.fused import SHAPES, shapes_for
+
+    fitting = 0
+    for shape in shapes_for(Device("cuda:0").capability, dim):
+        with suppress(OutOfResources):
+            cases.filter_case("triton", "cuda:0", dim, k, SHAPES.index(shape), count=300)
+            fitting += 1
+    assert fitting
 
 
 @pytest.mark.parametrize("kernel", ["triton", "torch"])
@@ -49,8 +53,18 @@ def test_a_long_join_is_the_cpus(kernel, kind, metric, k, devices, streamed, mon
     monkeypatch.setenv(KERNEL_VARIABLE, kernel)
     monkeypatch.setenv(engine.DEVICES_VARIABLE, devices)
     x = features(kind, np.random.default_rng(0), ROWS, 256)
-    with ThreadPoolExecutor(4) as pool:
-        search = engine.exact_search(cases.view_of(x), k, metric == "cosine", pool, 4)
-        found = cases.in_blocks(search, x, range(ROWS), ROWS // 3 + 1)
-    assert search.kernel_name == kernel
+    with cases.on_the_cpu(x, metric, 4) as cpu:
+        exact = engine.CudaEngine().exact(cpu, k, Search(engine="cuda"))
+        rows, block = cpu.memory.read(0, ROWS), ROWS // 3 + 1
+        found = cases.in_blocks(lambda x, h, told: exact(x, h, k, told), rows, range(ROWS), block)
+    assert exact.kernel_name == kernel
     cases.assert_is_the_cpus(found, x, range(ROWS), k, metric)
+
+
+def test_the_probe_sees_the_cards_as_torch_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for card in probe.driver().cards:
+        device = Device(f"cuda:{card.number}")
+        assert (card.capability, card.processors) == (device.capability, device.processors)
+        assert card.name in str(device)
+    assert engine.CudaEngine().fault() == ""

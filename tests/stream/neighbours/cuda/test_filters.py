@@ -3,13 +3,18 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle
 
 import pytest
 
 from stream.neighbours.cuda.engine import DEVICES_VARIABLE
 from tests.gpu import ON_A_GPU
 from tests.stream.neighbours.cuda import cases
+from tests.stream.neighbours.joining import EVERY_KIND
 from tests.streams import KINDS
+
+METRICS = "cosine", "euclidean"
+ON_A_CARD = [pytest.param(f"{path} cuda:0", marks=ON_A_GPU) for path in ("torch", "triton")]
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +30,7 @@ def interpreter():
 
 
 @pytest.fixture(
-    params=[
-        "torch cpu",
-        "triton cpu",
-        pytest.param("torch cuda:0", marks=ON_A_GPU),
-        pytest.param("triton cuda:0", marks=ON_A_GPU),
-    ]
+    params=["torch cpu", pytest.param("triton cpu", marks=pytest.mark.slow), *ON_A_CARD]
 )
 def run(request):
     interpreted = request.param == "triton cpu"
@@ -43,37 +43,51 @@ def run(request):
     return run
 
 
-@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("run", ["torch cpu", *ON_A_CARD], indirect=True)
 def test_equals_a_plain_loop_and_the_cpus_bits(run, kind, metric):
-    widths, rows = (1, 250) if run.interpreted else (None if run.on_a_gpu else 4, 600)
-    run(cases.property_cases, kind, metric, widths, rows)
+    run(cases.property_cases, kind, metric, None if run.on_a_gpu else 3)
 
 
-@pytest.mark.parametrize(("dim", "k", "processors"), [(5, 16, 1), (256, 40, 1), (300, 1, 7)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "metric"), list(zip(KINDS, cycle(METRICS))))
+def test_the_interpreted_kernel_does_too(interpreter, kind, metric):
+    """The kernel sees only codes and knows no metric, so each kind of stream takes one."""
+    interpreter(cases.property_cases, "triton", "cpu", kind, metric, 1, 250)
+
+
+@pytest.mark.parametrize(("dim", "k", "processors"), [(5, 16, 1), (256, 40, 1), (300, 1, 4)])
 def test_a_filter_leaves_out_nothing_below_its_floor(run, dim, k, processors):
-    run(cases.filter_case, dim, k, 2 if run.interpreted else -1, processors)
+    run(cases.filter_case, dim, k, 3 if run.interpreted else -1, processors)
 
 
 def test_a_cloud_that_rounding_merges_is_swept(run):
     run(cases.unresolved_cloud, 300 if run.interpreted else 1500)
 
 
+@pytest.mark.slow
 def test_every_shape_under_the_interpreter(interpreter):
     from stream.neighbours.cuda.fused import SHAPES
 
-    for shape in range(len(SHAPES)):
-        interpreter(cases.filter_case, "triton", "cpu", 64, 16, shape)
+    for shape in range(1, len(SHAPES)):
+        interpreter(cases.filter_case, "triton", "cpu", 64, 16, shape, 1, 20)
+    # Enough queries for both halves of a staggered program, and a second program; and two parts.
+    interpreter(cases.filter_case, "triton", "cpu", 64, 16, 0, 4, 270)
 
 
+@pytest.mark.slow
 def test_the_engine_takes_the_kernel_under_the_interpreter(interpreter):
     assert interpreter(cases.chosen_by_the_engine) == "triton"
 
 
-def test_the_benchmark_runs_under_the_interpreter(interpreter):
-    pytest.importorskip("faiss")
-    said = interpreter(cases.benchmarked)
-    assert "No GPU, a dry run" in said
-    assert "The graphs are equal" in said
-    assert all(name in said for name in ("kernel alone", "torch path", "faiss flat"))
-    assert "target 3: MISSED" in said  # The interpreter is no match for BLAS.
+@pytest.mark.parametrize("shape", [0, 3])
+@pytest.mark.parametrize("processors", [40, 108, 132])
+def test_a_block_fills_the_card_however_many_cards_share_it(shape, processors):
+    from stream.neighbours.cuda.fused import SHAPES, Fused
+
+    kernel = Fused(SHAPES[shape], processors)
+    for cards in range(1, 9):
+        queries = 65_536 // cards
+        programs = -(-queries // kernel.shape.queries) * kernel.parts(queries, 2**20, 16)
+        assert programs / (-(-programs // processors) * processors) >= 0.9

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from stream import InputError
-from stream.neighbours.cuda import tiles
-from stream.neighbours.cuda import tiles as loading
+from stream.neighbours.cuda import share, tiles
 from stream.neighbours.cuda.devices import Room
+from stream.neighbours.cuda.probe import CardFault
 from stream.neighbours.cuda.search import dealt
 from stream.neighbours.cuda.share import Share
 from stream.rows import OnlineScaled
@@ -19,6 +19,7 @@ from tests.stream.neighbours.cuda.cases import (
     ROOMY,
     assert_is_the_cpus,
     in_blocks,
+    on_the_cpu,
     searching,
     view_of,
 )
@@ -100,6 +101,23 @@ def test_copies_and_a_sudden_shift_need_no_sweep(where):
         assert search.swept <= 20  # Just after the shift, all earlier rows look alike.
 
 
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+def test_copies_under_online_scaling_cost_a_few_distances_each(where, metric, monkeypatch):
+    """Scaling makes near copies of them, which float16 cannot tell apart."""
+    raw = stream(rows=60_000, dim=16)
+    raw[-2000::2] = raw[0]
+    x = OnlineScaled(view_of(raw)).read(len(raw) - 2000, len(raw))
+    pairs, distances = [], share.distances
+    monkeypatch.setattr(share, "distances", lambda *a: pairs.append(len(a[2])) or distances(*a))
+    with searching(view_of(x), 4, metric, *where) as search:
+        found = search(x[-100:], np.arange(1900, 2000), lambda _: None)
+        assert search.swept >= 50
+    with on_the_cpu(x, metric) as cpu:
+        expected = cpu(x[-100:], np.arange(1900, 2000), 4)
+    np.testing.assert_array_equal(found, expected)
+    assert sum(pairs) < 100 * 30  # Half of the queries see over 950 copies each.
+
+
 def test_zero_rows_are_not_taken_for_near_ones(where):
     x = stream("isotropic", dim=256)
     x[::3] = 0
@@ -109,13 +127,13 @@ def test_zero_rows_are_not_taken_for_near_ones(where):
 
 
 def test_float16_rows_take_less_room_until_a_row_needs_more(where, monkeypatch):
-    made = []
+    made, grown = [], tiles.grown
 
     def noting(*arguments):
-        made.append(tiles.grown(*arguments))
+        made.append(grown(*arguments))
         return made[-1]
 
-    monkeypatch.setattr(loading, "grown", noting)
+    monkeypatch.setattr(tiles, "grown", noting)
     x = stream(rows=300)
     x[:200] = x[:200].astype(np.float16)
     with searching(view_of(x), 2, "cosine", *where) as search:
@@ -138,7 +156,7 @@ def test_a_bad_row_and_a_full_device_are_messages_and_the_search_recovers(where,
         view.on_read = lambda start: None
         with monkeypatch.context() as patch:
             patch.setattr(Share, "search", overflow)
-            with pytest.raises(InputError, match="out of memory"):
+            with pytest.raises(CardFault, match="out of memory"):
                 in_blocks(search, x, range(1000), 1000)
         assert_is_the_cpus(in_blocks(search, x, range(1000), 1000), x, range(1000), 4, "cosine")
 

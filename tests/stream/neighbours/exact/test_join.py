@@ -14,6 +14,7 @@ from stream.neighbours.exact.join import CpuExact, ExactJoin
 from stream.neighbours.exact.search import Known
 from stream.store.views import stream_rows
 from tests import reference
+from tests.stream.neighbours.joining import EVERY_KIND
 from tests.streams import KINDS, features
 
 
@@ -26,7 +27,7 @@ def completed(x, starts, horizons, k, metric, tile, threads=1):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "far"])
+@pytest.mark.parametrize("kind", [kind for kind in EVERY_KIND if kind.values != ("far",)])
 def test_a_band_completes_the_graph(kind, metric, monkeypatch):
     monkeypatch.setattr(exact, "_PAIRS_WORTH_NARROWING", 1)
     monkeypatch.setattr(join, "_QUERIES_PER_FIT", 170)

@@ -14,6 +14,7 @@ from stream.neighbours.exact.search import ExactSearch, Tiling
 from stream.store.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.exact.emulation import EmulatedVnni
+from tests.stream.neighbours.joining import EVERY_KIND
 from tests.streams import KINDS, features
 
 KERNELS = available_kernels() | {"emulated vnni": Int8Filter(EmulatedVnni())}
@@ -47,7 +48,7 @@ def narrow_to(monkeypatch, rng, width):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_equals_a_plain_loop(kernel, kind, metric, monkeypatch):
     rng = np.random.default_rng([list(KINDS).index(kind), len(metric)])
     for case, dim in enumerate([1, 2, 7, 21, 64, 130, 256, 300, 777]):
@@ -73,6 +74,7 @@ def test_equals_a_plain_loop(kernel, kind, metric, monkeypatch):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+@pytest.mark.slow
 def test_a_long_stream_is_narrowed_and_every_kernel_gives_the_same_bits(metric, monkeypatch):
     x = features("steep", np.random.default_rng(0), 12_000, 96)
     bases, choose = [], exact.cheapest_basis
