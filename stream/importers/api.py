@@ -117,11 +117,14 @@ def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Iter
     doubts.finish()
 
 
-def _say_which_columns(features: InputArray) -> None:
-    if features.header or features.positions:
-        names = [features.column_name(column) for column in range(features.shape[1])]
+def _say_which_features(sources: list[InputArray]) -> None:
+    first = sources[0]
+    names = [first.column_name(column) for column in range(first.shape[1])]
+    if first.header or first.positions:
         shown = names if len(names) <= 12 else [*names[:6], "...", *names[-5:]]
-        log.info("The features are these columns of %s: %s.", features.name, ", ".join(shown))
+        log.info("The features are these columns of %s: %s.", _name(sources), ", ".join(shown))
+    else:
+        log.info("The features are the %d columns of %s.", len(names), _name(sources))
 
 
 def import_split(
@@ -155,7 +158,7 @@ def import_split(
         edit.check_free(split, mode)
         sources = locate(given, hints, split=split)
         _check_sizes(sources)
-        _say_which_columns(sources["features"][0])
+        _say_which_features(sources["features"])
         earlier = _origins(Path(store), split if mode == "replace" else None)
         _check_column_order(sources["features"], {n: o.get("header", []) for n, o in earlier})
         rows = shard_rows or usual_shard_rows(sources["features"][0].shape[1], itemsize=4)

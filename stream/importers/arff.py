@@ -1,6 +1,7 @@
 """ARFF, the format of Weka, MOA and OpenML, as scipy reads it."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,28 @@ def _column(values: NDArray[Any]) -> Any:
     return pyarrow.array(list(map(meanings.get, texts)))
 
 
+def _check_rows(path: Path, lines: list[Line]) -> None:
+    """scipy would drop the extra values of a long row, and names no line for a short one."""
+    width = sum(line[:10].lower() == "@attribute" for _, line in lines)
+    for number, line in lines:
+        if line.startswith("{"):
+            raise InputError(f"{path} is sparse ARFF, which is not read. Save it as LIBSVM or CSV.")
+        values = re.sub(r"'[^']*'|\"[^\"]*\"", "text", line).rstrip(", ").count(",") + 1
+        if not line.startswith(("@", "%")) and values not in (1, width):  # 1 has tabs for commas.
+            raise InputError(
+                f"{path}, line {number} has {values} values for {width} attributes. Correct it."
+            )
+
+
 def open_arff(path: Path) -> ArrayFile:
     """Unless another column is named as the labels, they are the last attribute, as in Weka."""
     import pyarrow
     from scipy.io.arff import loadarff
 
-    lines = [line.strip() for _, line in text_lines(path)]
-    remedy = "Save it as CSV, or as LIBSVM if it is sparse."
-    if any(line.startswith("{") for line in lines):
-        raise InputError(f"{path} is sparse ARFF, which is not read. {remedy}")
-    with reading(path, remedy):
-        rows, _ = loadarff(io.StringIO("\n".join(lines)))
+    lines = [(number, line.strip()) for number, line in text_lines(path)]
+    _check_rows(path, lines)
+    with reading(path, "Correct it, or save it as CSV."):
+        rows, _ = loadarff(io.StringIO("\n".join(line for _, line in lines)))
         table = pyarrow.table({name: _column(np.asarray(rows[name])) for name in rows.dtype.names})
     last = table.schema.names[-1]
     return arrow_table(path, table.schema, len(table), batches_of(lambda: [table]), labels=last)

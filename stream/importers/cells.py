@@ -32,9 +32,9 @@ _SETTLE_MARKS = (
 )
 
 
-def _regular_text(block: list[Line], separator: str) -> str | None:
+def _regular_text(block: list[Line], layout: Layout) -> str | None:
     """The block as one text, unless pyarrow would cut it otherwise than `records` does."""
-    lines = [line for _, line in block]
+    lines, separator = [line for _, line in block], layout.separator
     quoted = [line for line in lines if '"' in line]
     if quoted and separator == WHITESPACE:
         return None
@@ -44,6 +44,8 @@ def _regular_text(block: list[Line], separator: str) -> str | None:
         return None
     if separator == WHITESPACE:
         lines = [" ".join(line.split()) + "\n" for line in lines]
+    elif not quoted and lines[0].count(separator) >= layout.width > 1:  # Empty fields at the end.
+        lines = [line.rstrip(f"{separator} \n") + "\n" for line in lines]
     return "".join([*lines, "\n"])
 
 
@@ -51,9 +53,10 @@ def _arrow_table(block: list[Line], layout: Layout, columns: Sequence[int], kind
     """Those columns, all of the type `kind`; or None if pyarrow cannot read the block."""
     import pyarrow.csv
 
-    in_doubt = kind == "double" and layout.separator == ";" and not layout.decimal
-    if in_doubt or (text := _regular_text(block, layout.separator)) is None:
+    if (text := _regular_text(block, layout)) is None:
         return None
+    if kind == "double" and layout.separator == ";" and not layout.decimal and "." in text:
+        return None  # 1.234 may be thousands.
     content, names = text.encode(), list(map(str, columns))
     try:
         table = pyarrow.csv.read_csv(
@@ -129,8 +132,13 @@ class Cells:
         return place
 
     def first_rows(self, count: int, *, verbatim: bool) -> Iterator[list[str]]:
-        for _, fields in self._records(next(self._blocks(verbatim, count)), 0):
-            yield [field.strip() for field in fields]
+        rows = 0
+        for block in self._blocks(verbatim, count):
+            for _, fields in self._records(block, rows):
+                yield [field.strip() for field in fields]
+                rows += 1
+                if rows == count:
+                    return
 
     def texts(self, columns: Sequence[int], *, verbatim: bool) -> Iterator[list[list[str]]]:
         """For each block, each column's cells, less the spaces around them."""

@@ -12,7 +12,7 @@ _GROUPED = {
 _UNGROUPED = {
     name: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for name, mark in _MARKS.items()
 }
-_PLAIN = re.compile(r"[-+.\deE]*")
+_PLAIN = re.compile(r"[-+\deE]*(\.[-+\deE]*)?")
 # As Python, JSON, numpy and torch print a vector: [1.5, 2], [1.5 2.] or tensor([1.5, 2.]).
 _VECTOR = re.compile(r"(?:array\(|tensor\()?\[{1,2}(\s*[-+.\d][^\[\]]*)\]{1,2}(?:(?:,[^()]*)?\))?")
 

@@ -1,5 +1,6 @@
 """A table in delimited text: which of its columns are features, labels, an index and so on."""
 
+import csv
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
@@ -56,7 +57,12 @@ class DelimitedFile:
     ) -> None:
         self.path, self._hints = path, hints
         lines = next(line_blocks(text_lines(path), _SAMPLED_ROWS), [])
-        layout = find_layout(lines, hints, set(wanted), is_data, one_column=one_column)
+        try:
+            layout = find_layout(lines, hints, set(wanted), is_data, one_column=one_column)
+        except csv.Error:
+            raise InputError(
+                f"{path}: a quote opens in its first lines and never closes."
+            ) from None
         if layout is None:
             raise InputError(f"{path} is empty: it has no rows. Check that it was saved whole.")
         self.layout, self.names = layout, layout.names

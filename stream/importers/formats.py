@@ -73,7 +73,7 @@ def _text_format(path: Path) -> _Opener | None:
         return open_arff
     if is_libsvm(lines) or suffixes & {".libsvm", ".svmlight"}:
         return open_libsvm
-    return open_jsonl if is_json(lines) else None
+    return open_jsonl if is_json(lines) or ".json" in suffixes else None
 
 
 def open_input(

@@ -6,7 +6,7 @@ from pathlib import Path
 from stream.errors import InputError
 
 _SUFFIXES = ".arrow", ".parquet"
-_SHARD_NUMBER = re.compile(r"(-?[0-9]+-of-[0-9]+.*|[-_]?[0-9]+)?\.\w+$")
+_SHARD_NUMBER = re.compile(r"(-?[0-9]+-of-[0-9]+.*|(?<=^part)-[0-9].*|[-_]?[0-9]+)?\.\w+$")
 
 
 def dataset_files(folder: Path, split: str | None) -> list[Path]:

@@ -65,7 +65,8 @@ def open_jsonl(path: Path) -> ArrayFile:
             yield table
 
     first = next(blocks())
-    if not re.fullmatch(r"\s*\{.*\}\s*", first[0][1]):
+    rows = sum(map(len, blocks()))
+    if not re.fullmatch(r"\s*\{.*\}\s*", first[0][1]) or (rows == 1 and ".json" in path.suffixes):
         raise InputError(
             f"{path} is one JSON document, which is not read. Save it as JSON Lines, with an "
             "object on each line: in pandas, to_json(orient='records', lines=True)."
@@ -73,4 +74,4 @@ def open_jsonl(path: Path) -> ArrayFile:
     with reading(path):
         schema = _parsed(path, first, []).schema
     texts = [f.name for f in schema if f.type in ("string", "timestamp[s]") and "." not in f.name]
-    return arrow_table(path, schema, sum(map(len, blocks())), batches_of(tables))
+    return arrow_table(path, schema, rows, batches_of(tables))

@@ -1,5 +1,6 @@
 """How a text file is laid out, judged from its first lines: separator, title, header, decimals."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from stream.importers.text import NO_SEPARATOR, WHITESPACE, Line, records
 IsData = Callable[[str], bool]  # Knows a field that only a row of data has, such as a file name.
 Record = tuple[int, list[str]]  # A line's number, and its fields.
 _SHORTEST_AXIS = 8
+_OPENS_VECTOR = re.compile(r'(^|[\t;,|"]) ?(array\(|tensor\()?\[')
 _MISSING = {"", "na", "n/a", "null", "none", "?", "-"}
 _COLUMN_NAMES = {name for names in USUAL_NAMES.values() for name in names}
 
@@ -157,7 +159,7 @@ def find_layout(
     """None if there are no rows. `wanted` holds column names that the user gave, in lower case."""
     comments = list(takewhile(lambda line: line[1].startswith("# "), lines))
     lines = lines[len(comments) :]
-    if not one_column and any("[" in line for _, line in lines):
+    if not one_column and any(_OPENS_VECTOR.search(line) for _, line in lines):
         is_data = partial(_is_vector_or, is_data)
     separator = _separator(lines, one_column, is_data)
     if hints.decimal and one_column and all(is_number(line) for _, line in lines[1:]):

@@ -102,8 +102,11 @@ def _columns(
 def _say_how_read(files: Iterable[InputFile]) -> None:
     """Tells which lines of text files were not taken as rows. Like files share a note."""
     notes: dict[str, list[Path]] = {}
+    numbered = []
     for file in files:
         if isinstance(file, DelimitedFile):
+            if file.layout.numbered and file.layout.width > 1:
+                numbered.append(file.path)
             layout, said = file.layout, []
             if layout.titles:
                 lines = ", ".join(map(str, layout.titles))
@@ -112,13 +115,17 @@ def _say_how_read(files: Iterable[InputFile]) -> None:
                 said.append(f"line {layout.header_line} is the header")
             if file.index:
                 said.append("column 0 is an index, so it is no feature")
-            if layout.numbered and layout.width > 1:
-                said.append("the first row reads 0, 1...: pass --header if it names the columns")
             notes.setdefault("; ".join(said), []).append(file.path)
     for note, paths in notes.items():
         if note:
             more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
             log.info("%s%s: %s.", paths[0], more, note)
+    if numbered:
+        log.warning(
+            "%s starts with 0, 1..., which is taken as a row. If pandas wrote that as the names of "
+            "the columns, pass --header.",
+            numbered[0],
+        )
 
 
 def _below_pandas_header(

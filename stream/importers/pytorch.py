@@ -52,7 +52,7 @@ class _NumpyArray:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, kind, fortran, content = state
         values = np.frombuffer(content, kind.dtype).reshape(shape, order="F" if fortran else "C")
-        self.values = values.astype(values.dtype.newbyteorder("="))
+        self.values = values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
 def _numpy_scalar(kind: _NumpyType, content: bytes) -> Any:

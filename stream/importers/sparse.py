@@ -13,7 +13,7 @@ from stream.importers.text import Line, text_lines
 from stream.runtime.extras import require
 
 _NUMBER = r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?"
-_LIBSVM_ROW = re.compile(rf"\s*{_NUMBER}(\s+(qid|[0-9]+):\S+)*\s*(#.*)?\n?")
+_LIBSVM_ROW = re.compile(rf"\s*{_NUMBER}(\s+(qid|[0-9]+):[^\s:]+)*\s*(#.*)?\n?")
 
 
 def _check_dense_size(path: Path, name: str, shape: tuple[int, ...]) -> None:

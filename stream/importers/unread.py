@@ -12,7 +12,7 @@ _BY_START = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull.",
     rb"(?i)\s*<(!doctype html|html)": "a web page, not the data. Download it again.",
     rb"\s*<\?xml": f"XML, which is not read. {_SAVE}",
-    rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it, or for images use extract-features.",
+    rb"(?s).{257}ustar(\0|  \0)": "a tar archive. Unpack it, or for images use extract-features.",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it first.",
     rb"\x89PNG|\xff\xd8\xff": "an image. Make features of images with extract-features.",
     rb"%PDF-": f"a PDF document. {_SAVE}",

@@ -32,6 +32,7 @@ def test_the_last_attribute_is_the_label(feature_store):
         ("?,2,1970-01-02,rose", "row 0: column 0 is NaN"),
         ("1,2,1970-01-02,?", "kind, row 0 has no value"),
         ("1,2,1970-01-02,oak", "oak"),
+        ("1,5,2,1970-01-02,rose", "line 9 has 5 values for 4 attributes"),
         ("{0 1, 3 rose}", "sparse ARFF"),
     ],
 )

@@ -199,7 +199,7 @@ def test_a_flag_says_which_mark_is_the_decimal_one(feature_store, mark, decimals
 
 
 def test_an_index_with_no_header_is_neither_a_feature_nor_the_labels(feature_store):
-    files = {"x.csv": each_line(FEATURES * 3, lambda i, line: f"{i},{line}")}
+    files = {"x.csv": each_line(FEATURES * 3, lambda i, line: f"{i},{line}\n,,,")}
     files["y.txt"] = "".join(f"{i},{i % 5}\n" for i in range(12))
     train = imported(feature_store, files, "--labels", "y.txt")
     assert train.features[:].tolist() == X * 3
@@ -257,7 +257,20 @@ def test_the_lines_skipped_and_the_columns_taken_are_told(feature_store):
         Path(name).write_text("Garden objects\n\n" + SAVED["pandas index"])
     told = feature_store("import", "s", "--features=x*.csv").stderr
     assert "x1.csv and 1 more: skipped as a title or comment: line 1; line 3 is the header" in told
-    assert "The features are these columns of x1.csv: a, b, c." in told
+    assert "The features are these columns of x1.csv ... x2.csv: a, b, c." in told
+
+
+def test_a_first_row_that_pandas_may_have_written_as_a_header(feature_store):
+    Path("x.csv").write_text("0,1\n0.5,2\n1.5,3\n")
+    Path("y.csv").write_text("0\n7\n8\n")
+    assert (
+        "pass --header" in feature_store("import", "s", "--features=x.csv", "--labels=y.csv").stderr
+    )
+
+
+def test_brackets_in_a_label_are_no_vector(feature_store):
+    train = imported(feature_store, {"x.csv": BODY.replace("\n", " [1]\n")}, "--labels=-1")
+    assert train.column("labels").tolist() == [f"{label} [1]" for label in LABELS]
 
 
 def test_a_wide_table_of_many_blocks(feature_store, monkeypatch):

@@ -119,7 +119,7 @@ def test_other_files_are_named_for_what_they_are(feature_store):
     with closing(sqlite3.connect("x.db")) as database:
         database.execute("create table rows (a)")
     Path("x.json").write_text(json.dumps([{"label": 1, "embedding": [1, 2]}], indent=1))
-    Path("columns.json").write_text(json.dumps({"label": [1, 2], "features": [[1], [2]]}, indent=1))
+    Path("columns.json").write_text(json.dumps({"label": [1, 2], "features": [[1], [2]]}))
     Path("lfs.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("page.csv").write_text("<!DOCTYPE html>\n<html>Sign in</html>\n")
     X.tofile("x.tfrecord")
