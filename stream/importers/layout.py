@@ -83,14 +83,17 @@ def _is_header(first: list[str], body: list[list[str]], wanted: set[str], is_dat
     numeric = [name for name, rest in pairs if sum(map(is_number, rest)) > 0.9 * len(rest)]
     if not body and len(first) > 1:
         numeric = first
-    if sum(not is_number(n) and n.lower() not in _MISSING for n in numeric) > len(numeric) / 2:
+    words = sum(not is_number(name) and name.lower() not in _MISSING for name in numeric)
+    if words > len(numeric) / 2:
         return True
     # pandas numbers columns that have no names, and leaves its index's name empty.
     numbers = [name for name in first if is_number(name)]
     if not numbers or numbers != [str(n) for n in range(len(numbers))]:
         return False
     indexed = first[0] == "" and all(columns[0])
-    return indexed or len(numbers) >= 16 or (len(numbers) >= 3 and _has_fractions(body))
+    return (
+        indexed or words > 0 or len(numbers) >= 16 or (len(numbers) >= 3 and _has_fractions(body))
+    )
 
 
 def _could_be_a_row(first: list[str], body: list[list[str]], wanted: set[str]) -> bool:
@@ -101,14 +104,21 @@ def _could_be_a_row(first: list[str], body: list[list[str]], wanted: set[str]) -
     return not all(is_number(row[words[0]]) for row in body if words[0] < len(row))
 
 
+def _values(fields: list[str]) -> list[float]:
+    return [float(plain(f, find_decimal([f]) or "point")) for f in fields if is_number(f)]
+
+
 def _numbers_are_names(first: list[str], body: list[list[str]]) -> bool:
     """Whether a line's numbers are like positions or wavelengths, and so unlike a row's."""
-    numbers = [name for name in first if is_number(name)]
-    values = [float(plain(name, find_decimal([name]) or "point")) for name in numbers]
+    values = _values(first)
     rising, falling = (all(test(*pair) for pair in pairwise(values)) for test in (lt, gt))
-    if len(numbers) >= _SHORTEST_AXIS and (rising or falling):
+    whole = all(name.isdigit() for name in first if is_number(name))
+    if (rising or falling) and len(values) >= _SHORTEST_AXIS:
         return True
-    return all(map(str.isdigit, numbers)) and (rising or _has_fractions(body))
+    if whole and (rising or _has_fractions(body)):
+        return True
+    largest = max((abs(value) for row in body for value in _values(row)), default=0)
+    return all(abs(value) > 2 * largest for value in values)
 
 
 def _is_title(fields: list[str], following: list[str], body: list[str]) -> bool:

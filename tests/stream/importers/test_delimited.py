@@ -49,7 +49,8 @@ SAVED = {
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "numpy header": "# " + CLEAN,
     "pandas index": each_line(CLEAN, lambda i, line: f"{i - 1 if i else ''},{line}"),
-    "wavelengths": CLEAN.replace("a,b,c", "600,400,500"),
+    "numbered columns": CLEAN.replace("a,b,c", "600,400,500"),
+    "wavenumbers": CLEAN.replace("a,b,c", "3999.5,3998.1,3996.7"),
     "pandas numbers": CLEAN.replace("a,b,c", "0,1,2"),
     "r row names": each_line(CLEAN, lambda i, line: f'"{i}",{line}' if i else line),
 }
@@ -266,6 +267,11 @@ def test_a_first_row_that_pandas_may_have_written_as_a_header(feature_store):
     assert (
         "pass --header" in feature_store("import", "s", "--features=x.csv", "--labels=y.csv").stderr
     )
+
+
+def test_a_word_among_pandas_numbers_makes_a_header(feature_store):
+    train = imported(feature_store, {"x.csv": "0,1,y\n5,6,1\n7,8,0\n"}, "--labels=-1")
+    assert train.column("labels").tolist() == [1, 0]
 
 
 def test_brackets_in_a_label_are_no_vector(feature_store):
