@@ -5,13 +5,16 @@ from typing import Any
 
 import click
 
-from evaluators import replay
-from evaluators.protocol import METRICS, PRESETS, SCALES, SCORES
-from evaluators.search_options import search_options
-from evaluators.table import show
+from evaluators.options import Options
+from evaluators.protocol import KEEPS, METRICS, PRESETS, SCALES, SCORES
+from evaluators.replay import run_replay
+from evaluators.terminal import show
+from stream.neighbours.settings import ENGINES, MODES, USUAL_RECALL
 from stream.runtime.machine import project_version
 from stream.runtime.progress import log
 from stream.runtime.terminal import part_of, reporting
+
+_FOLDER = click.Path(path_type=Path, file_okay=False)
 
 
 def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -> None:
@@ -27,13 +30,17 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
         context.exit()
 
 
-class _Delay(click.IntRange):
-    name = "whole number or 'auto'"
+class _NumberOr(click.IntRange):
+    """A whole number of at least `least`, or one word."""
+
+    def __init__(self, word: str, least: int) -> None:
+        super().__init__(least)
+        self.word, self.name = word, f"whole number or '{word}'"
 
     def convert(
         self, value: Any, option: click.Parameter | None, context: click.Context | None
     ) -> Any:
-        return value if value == "auto" else super().convert(value, option, context)
+        return value if value == self.word else super().convert(value, option, context)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -51,7 +58,7 @@ class _Delay(click.IntRange):
     "--delay",
     "delays",
     metavar="D|auto",
-    type=_Delay(0),
+    type=_NumberOr("auto", 0),
     multiple=True,
     default=(0,),
     help="Rows by which labels lag; repeatable. auto outlasts the bursts.  [default: 0]",
@@ -107,7 +114,117 @@ class _Delay(click.IntRange):
 )
 @click.option("--warm-start", is_flag=True, help="Learn the pretrain split before row 0.")
 @click.option("--rows", metavar="N", type=click.IntRange(1), help="Replay only the first N rows.")
-@search_options
+@click.option(
+    "--order",
+    metavar="SPEC|FILE",
+    default="stored",
+    show_default=True,
+    help="stored, shuffle, classes:tasks=10, blurry:tasks=5, groups, or a file of row numbers.",
+)
+@click.option(
+    "--orders",
+    metavar="N",
+    type=click.IntRange(1),
+    default=1,
+    help="Replay in N orders, counting up from the order's seed, and show their spread.",
+)
+@click.option(
+    "--test-every",
+    metavar="N|P%|task",
+    help="Also score the test split along the way, for A_auc, A_avg and forgetting.",
+)
+@click.option(
+    "--tasks",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Take N equal stretches of the stream for tasks, and test after each.",
+)
+@click.option(
+    "--capacity",
+    metavar="M|all",
+    type=_NumberOr("all", 1),
+    multiple=True,
+    default=("all",),
+    help="The most rows that neighbour heads and er may hold; repeatable.  [default: all]",
+)
+@click.option(
+    "--keep",
+    type=click.Choice(KEEPS),
+    default="recent",
+    show_default=True,
+    help="Which rows a full memory holds.",
+)
+@click.option(
+    "--labelled",
+    metavar="SHARE",
+    type=float,
+    default=1.0,
+    help="The share of rows that ever get their label. All rows are scored.",
+)
+@click.option(
+    "--search",
+    type=click.Choice(MODES),
+    default="auto",
+    show_default=True,
+    help="auto is exact while that is affordable.",
+)
+@click.option(
+    "--recall",
+    metavar="SHARE",
+    type=float,
+    default=USUAL_RECALL,
+    show_default=True,
+    help="The share of true neighbours that an approximate search should find.",
+)
+@click.option(
+    "--search-seed",
+    metavar="N",
+    type=click.IntRange(0),
+    default=0,
+    help="Seeds an approximate search and its audit.",
+)
+@click.option(
+    "--engine",
+    type=click.Choice(ENGINES),
+    default="auto",
+    show_default=True,
+    help="auto is cuda where that can run, and otherwise cpu.",
+)
+@click.option(
+    "--graph-k",
+    metavar="K",
+    type=click.IntRange(1),
+    help="Neighbours a row in the graph.  [default: 16, or the largest k]",
+)
+@click.option(
+    "--threads",
+    metavar="N",
+    type=click.IntRange(1),
+    help="[default: all that this process may use]",
+)
+@click.option(
+    "--memory",
+    metavar="SIZE",
+    help="The most to allocate, such as 12G.  [default: all that this process may use]",
+)
+@click.option(
+    "--scratch",
+    metavar="DIR",
+    type=_FOLDER,
+    help="Where working files go; best on a local disk.  [default: beside the cache]",
+)
+@click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Spread the work over this Dask scheduler's workers.",
+)
+@click.option(
+    "--cache",
+    metavar="DIR",
+    type=_FOLDER,
+    help="Where graphs and results are kept.  [default: in the store]",
+)
+@click.option("--no-cache", is_flag=True, help="Neither read nor keep a graph or result.")
 @click.option(
     "--part",
     metavar="I/N",
@@ -133,7 +250,7 @@ class _Delay(click.IntRange):
 @click.option(
     "--checkpoint",
     metavar="DIR",
-    type=click.Path(path_type=Path, file_okay=False),
+    type=_FOLDER,
     help="Save learners here now and then, and resume from here.",
 )
 @click.option(
@@ -158,7 +275,7 @@ def main(
     no_cache: bool,
     part: tuple[int, int] | None,
     plan: bool,
-    **options: Any,
+    **keywords: Any,
 ) -> None:
     """Replay STORE, or a folder of ACM .npy files, and score online heads on a_t and IR_h.
 
@@ -169,21 +286,22 @@ def main(
     """
     if cache and no_cache:
         raise click.UsageError("Pass --cache or --no-cache, not both.")
-    if part and (plan or no_cache or options["scheduler"]):
+    if part and (plan or no_cache or keywords["scheduler"]):
         raise click.UsageError("--part cannot go with --plan, --no-cache or --scheduler.")
-    options["cache"] = cache or not no_cache
+    options = Options.of(cache=cache or not no_cache, **keywords)
     with reporting():
         if part or plan:
-            from evaluators.search_alone import search_alone
+            from evaluators.search_only import search_only
 
-            search_alone(store, options, part)
+            search_only(store, options, part)
             return
-        run = replay(store, **options)
+        run = run_replay(store, options)
         show(run)
-        if options["out"]:
-            page = f" Open {options['out'] / 'report.html'}." * options["report"]
-            log.info("Saved in %s.%s", options["out"], page)
-        else:
+        if (out := options.machine.out) is None:
             log.info("Pass --out RUN to save the report, curves and predictions.")
+        elif options.output.report:
+            log.info("Saved in %s. Open %s.", out, Path(out, "report.html"))
+        else:
+            log.info("Saved in %s.", out)
     if any(result.error for result in run.results):
         raise SystemExit(1)

@@ -1,6 +1,6 @@
 """What a report needs of one result, as integer counts whose size does not grow with the stream."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,14 +20,16 @@ class Counts:
     test: Pair | None  # Among the last h test rows, so that its second row is h.
     test_classes: Pair | None
     spans: Mapping[str, Blocks]  # For each key of IR.
+    open_blocks: Blocks | None = None  # Of the stream, where many rows could not be right.
 
     @property
     def scores(self) -> dict[str, Blocks]:
         """Under their names in tables: a_T, IR_all and so on."""
-        return {"a_T": in_blocks(self.online)} | {f"IR_{k}": v for k, v in self.spans.items()}
+        a_T = in_blocks(self.online) if self.open_blocks is None else self.open_blocks
+        return {"a_T": a_T} | {f"IR_{k}": v for k, v in self.spans.items()}
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        named = {name: getattr(self, name) for name in ("t", *_PAIRS)}
+        named = {name: getattr(self, name) for name in ("t", *_PAIRS, "open_blocks")}
         named |= {f"IR_{key}": blocks for key, blocks in self.spans.items()}
         return {name: array for name, array in named.items() if array is not None}
 
@@ -35,7 +37,9 @@ class Counts:
     def of_arrays(cls, named: Mapping[str, NDArray[Any]]) -> "Counts":
         spans = {name[3:]: blocks for name, blocks in named.items() if name.startswith("IR_")}
         test = named.get("test"), named.get("test_classes")
-        return cls(named["t"], named["online"], named["classes"], *test, spans)
+        return cls(
+            named["t"], named["online"], named["classes"], *test, spans, named.get("open_blocks")
+        )
 
     @classmethod
     def mean(cls, seeds: Sequence["Counts"]) -> "Counts":
@@ -48,10 +52,9 @@ class Counts:
 _PAIRS = "online", "classes", "test", "test_classes"
 
 
-def by_class(pieces: Iterable[tuple[NDArray[np.int32], NDArray[np.bool_]]], classes: int) -> Pair:
-    """From pieces of the scored rows: their labels, and which were predicted."""
-    found = sum(np.bincount(2 * truth + hits, minlength=2 * classes) for truth, hits in pieces)
-    wrong, right = np.reshape(found, (classes, 2)).T
+def by_class(truth: NDArray[np.int32], hits: NDArray[np.bool_], classes: int) -> Pair:
+    """From the labels of some scored rows, and which of them were predicted."""
+    wrong, right = np.bincount(2 * truth + hits, minlength=2 * classes).reshape(classes, 2).T
     return np.stack([right, right + wrong])
 
 

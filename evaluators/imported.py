@@ -1,6 +1,6 @@
 """Predictions that other code made, read from array files or tables and scored like a head's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.running import Job
-from evaluators.driver.trial import Trial
+from evaluators.driver.labels import Labels
+from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.trial import Predictions, Trial
 from evaluators.heads.interface import NONE
-from evaluators.heads.plans import Plan
+from evaluators.heads.spec import ResolvedHead
 from evaluators.protocol import PAPER_UNSCORED
-from evaluators.scoring import Scoring
 from stream import InputError
 from stream.importers.formats import open_input
 from stream.importers.ids import Ids, column_by_ids, id_names
-from stream.importers.interface import INDEX_NAME, NO_HINTS, InputArray, InputFile
+from stream.importers.interface import INDEX_NAME, InputArray, InputFile
 from stream.runtime.progress import log
 from stream.store.columns import coded
 from stream.store.model import Split, where
@@ -39,7 +39,7 @@ def _beside(path: Path, old: str, new: str) -> Path | None:
     return other if other != path and other.is_file() else None
 
 
-def _files(given: str, tested: bool) -> _Files:
+def _files(given: str, *, tested: bool) -> _Files:
     """[NAME=]ONLINE[,TEST]. File names may hold both marks: the first that exist are meant."""
     for start in (0, *(at + 1 for at, mark in enumerate(given) if mark == "=")):
         rest = given[start:]
@@ -56,7 +56,7 @@ def _files(given: str, tested: bool) -> _Files:
 
 
 def _column(path: Path, names: Sequence[str] = ()) -> InputArray:
-    file = open_input(path, NO_HINTS, True, names)
+    file = open_input(path, one_column=True, wanted=names)
     return file.column("labels", _part(file, names))
 
 
@@ -70,42 +70,48 @@ def _part(file: InputFile, names: Sequence[str]) -> str | None:
     return name or (parts[0] if len(parts) == 1 else None)
 
 
-def _predictions(path: Path, split: Split, first: int) -> InputArray:
-    """Of the rows of `split` from `first`. Where both have ids, those decide the order."""
-    file = open_input(path, NO_HINTS, True, _NAMES)
-    source = file.column("labels", name := _part(file, _NAMES))
+def _predictions(path: Path, split: Split, ids: Callable[[], NDArray[Any]]) -> InputArray:
+    """Where both the file and `split` have ids, those decide the order. `ids` gives that order."""
+    file = open_input(path, one_column=True, wanted=_NAMES)
+    name = _part(file, _NAMES)
+    column = file.column("labels", name)
     if "ids" not in split.columns or not id_names(file, []):
-        return source
-    ids = Ids("", where(split), lambda: split.column("ids")[first : first + source.shape[0]])
-    return column_by_ids([file], "labels", name, ids)[0]
+        return column
+    wanted = Ids("", where(split), lambda: ids()[: column.shape[0]])
+    return column_by_ids([file], "labels", name, wanted)[0]
 
 
-def _pieces(source: InputArray, first: int, stop: int) -> Iterator[tuple[slice, list[str], Any]]:
-    """Of a file that starts at row `first`: rows before `stop`, distinct values, and codes."""
-    for chunk in source.chunks():
-        if len(chunk := chunk[: max(stop - first, 0)]):
-            values, codes = coded(chunk)
-            yield slice(first, first := first + len(chunk)), list(map(str, values)), codes
+def _pieces(column: InputArray, first: int, rows: range) -> Iterator[tuple[slice, list[str], Any]]:
+    """Of a file that starts at row `first`: a piece of `rows`, its distinct values, and codes."""
+    for chunk in column.chunks():
+        start, stop = max(first, rows.start), min(first + len(chunk), rows.stop)
+        if start < stop:
+            values, codes = coded(chunk[start - first : stop - first])
+            yield slice(start, stop), list(map(str, values)), codes
+        first += len(chunk)
 
 
-def _learn_meanings(path: Path, first: int, truth: NDArray[np.int32], meanings: Meanings) -> None:
+def _learn_meanings(
+    path: Path, first: int, skipped: int, truth: NDArray[np.int32], meanings: Meanings
+) -> None:
     """ACM renumbers the classes, and saves the labels so numbered beside its predictions."""
-    for rows, values, codes in _pieces(_column(path), first, len(truth)):
+    for rows, values, codes in _pieces(_column(path), first, range(first + skipped, len(truth))):
         firsts = truth[rows][np.unique(codes, return_index=True)[1]].tolist()
         table = np.array([meanings.setdefault(v, c) for v, c in zip(values, firsts, strict=True)])
         wrong = np.flatnonzero(table[codes] != truth[rows])
         if len(wrong) or len(set(meanings.values())) < len(meanings):
-            where = f", from its row {rows.start - first + wrong[0]:,}" if len(wrong) else ""
+            place = f", from its row {rows.start - first + wrong[0]:,}" if len(wrong) else ""
             raise InputError(
-                f"{path} does not hold the labels of this store{where}. "
+                f"{path} does not hold the labels of this store{place}. "
                 "Replay the data that these predictions were made on, in the same order."
             )
 
 
-def _first_row(path: Path, rows: int, job: Job) -> int:
-    """A file may lack the first rows, if those are unscored."""
-    total, unscored = len(job.store["train"]), job.protocol.unscored
-    for whole in total, job.protocol.rows:
+def _first_row(path: Path, rows: int, stream: OrderedStream) -> int:
+    """The row at which a file of so many predictions starts. It may lack the unscored ones."""
+    order, unscored = stream.order.rows, stream.protocol.unscored
+    total = len(stream.store["train"] if order is None else order)
+    for whole in total, stream.protocol.rows:
         if whole - rows in (0, unscored) or whole - rows == PAPER_UNSCORED <= unscored:
             return whole - rows
     remedy = "Give one for each row, or for each row after the first --unscored."
@@ -114,66 +120,105 @@ def _first_row(path: Path, rows: int, job: Job) -> int:
     raise InputError(f"{path} has {rows:,} predictions, and the stream {total:,} rows. {remedy}")
 
 
-def _fill(
-    predictions: NDArray[np.int32], source: InputArray, first: int, meanings: Meanings
-) -> None:
+def _leading_zeros(column: InputArray) -> int:
+    count = 0
+    for chunk in column.chunks():
+        zero = chunk == 0
+        if not zero.all():
+            return count + int(zero.argmin())
+        count += len(chunk)
+    return count
+
+
+def _acms_delay(zeros: int, truth: NDArray[np.int32], meanings: Meanings, asked: int) -> int:
+    """At delay d, ACM's online files open with 2d entries that are 0 and stand for no row.
+
+    Its class 0 looks the same. So of the `zeros` that they open with, the filler runs at least to
+    the last whose row in `truth` is of another class. The run's delay is believed if it fits.
+    """
+    others = np.flatnonzero(truth[:zeros] != meanings.get("0", NONE))
+    least = (int(others[-1]) + 2) // 2 if len(others) else 0
+    return asked if least <= asked <= zeros // 2 else least
+
+
+def _fill(out: NDArray[np.int32], column: InputArray, first: int, meanings: Meanings) -> None:
     total = unknown = 0
-    for rows, values, codes in _pieces(source, first, len(predictions)):
-        predictions[rows] = np.array([meanings.get(value, NONE) for value in values])[codes]
-        unknown += int(np.count_nonzero(predictions[rows] == NONE))
+    for rows, values, codes in _pieces(column, first, range(len(out))):
+        out[rows] = np.array([meanings.get(value, NONE) for value in values])[codes]
+        unknown += int(np.count_nonzero(out[rows] == NONE))
         total += rows.stop - rows.start
     if unknown == total:
         raise InputError(
-            f"No value in {source.name} is a label of this store. Save labels such as "
+            f"No value in {column.name} is a label of this store. Save labels such as "
             f"{next(iter(meanings), 0)!r}, not their numbers or scores."
         )
     if unknown:
-        log.warning(
-            "%s: %d of %d values are no label here, and count as wrong.",
-            source.name,
-            unknown,
-            total,
-        )
+        message = "%s: %d of %d values are no label here, and count as wrong."
+        log.warning(message, column.name, unknown, total)
 
 
-def imported_trial(given: str, job: Job, scoring: Scoring, delay: int) -> Trial:
-    files, labels = _files(given, "test" in job.store), job.labels
-    plan = Plan(
-        name=files.name,
-        built_in=None,
-        kind="labels",
-        build=lambda _seed: None,
-        options={},
-        seed=None,
-        gradient=False,
-        batch=job.protocol.batch,
-        cost=1.0,
-        source=files.online,
-    )
-    trial = Trial(plan, delay, 0, job.protocol, labels, scoring)
-    trial.imported = True
-    first = _first_row(files.online, _column(files.online, _NAMES).shape[0], job)
-    splits = [(trial.online, files.online, first, labels.stream)]
-    if files.test:
-        if (rows := _column(files.test, _NAMES).shape[0]) != (held := len(job.store["test"])):
-            raise InputError(
-                f"{files.test} has {rows:,} predictions, and the test split {held:,} rows. "
-                "Give one for each row."
-            )
-        assert trial.test is not None
-        assert labels.test is not None
-        splits.append((trial.test, files.test, 0, labels.test))
-    else:
-        trial.test = None
+def _labels_beside(path: Path) -> Path | None:
+    """The file of true labels that ACM saves beside one of predictions."""
+    theirs = _beside(path, "_preds", "_labels")
+    if theirs and _column(theirs).shape != _column(path, _NAMES).shape:
+        raise InputError(f"{theirs} and {path} differ in length. Take both from one run.")
+    return theirs
+
+
+def _read_labels(
+    files: _Files, first: int, labels: Labels, asked: int
+) -> tuple[Meanings, int | None]:
+    """What the files' values stand for, and the delay that they show if they are ACM's."""
     meanings: Meanings = {}
-    for _, path, start, truth in splits:
-        if theirs := _beside(path, "_preds", "_labels"):
-            if _column(theirs).shape != _column(path, _NAMES).shape:
-                raise InputError(f"{theirs} and {path} differ in length. Take both from one run.")
-            _learn_meanings(theirs, start, truth, meanings)
+    delay, online = None, _labels_beside(files.online)
+    if files.test and labels.test is not None and (test := _labels_beside(files.test)):
+        _learn_meanings(test, 0, 0, labels.test, meanings)
+    if first == PAPER_UNSCORED and _ONLINE in files.online.name:
+        zeros = _leading_zeros(_column(files.online, _NAMES))
+        if online:
+            zeros = min(zeros, _leading_zeros(_column(online)))
+            _learn_meanings(online, first, zeros, labels.stream, meanings)
+            delay = _acms_delay(zeros, labels.stream[first:], meanings, asked)
+        else:  # Without its labels, only too few zeros tell of another delay.
+            delay = min(asked, zeros // 2)
+    if online:
+        _learn_meanings(online, first, 2 * (delay or 0), labels.stream, meanings)
     usual = {str(label): index for index, label in enumerate(labels.classes)}
-    meanings = usual if meanings.items() <= usual.items() else meanings
-    for name, (predictions, path, start, _) in zip(("train", "test"), splits, strict=False):
-        _fill(predictions, _predictions(path, job.store[name], start), start, meanings)
-    trial.score(len(trial.online))
-    return trial
+    return usual if meanings.items() <= usual.items() else meanings, delay
+
+
+def read_predictions(given: str, stream: OrderedStream, delay: int) -> tuple[Trial, Predictions]:
+    """One --predictions, as if a head had made them at `delay`, or at the one that ACM's show."""
+    store, out = stream.store, Predictions.blank(stream)
+    files = _files(given, tested="test" in store)
+    first = _first_row(files.online, _column(files.online, _NAMES).shape[0], stream)
+    if files.test and (rows := _column(files.test, _NAMES).shape[0]) != len(store["test"]):
+        raise InputError(
+            f"{files.test} has {rows:,} predictions, and the test split {len(store['test']):,} "
+            "rows. Give one for each row."
+        )
+    meanings, shown = _read_labels(files, first, stream.labels, delay)
+
+    def stream_ids() -> NDArray[Any]:
+        return stream.order.arranged(store["train"].column("ids"), len(store["train"]))[first:]
+
+    _fill(out.online, _predictions(files.online, store["train"], stream_ids), first, meanings)
+    out.tallies = None
+    if files.test and out.test is not None:
+        column = _predictions(files.test, store["test"], lambda: store["test"].column("ids"))
+        _fill(out.test, column, 0, meanings)
+    else:
+        out.test = None
+    if shown is not None:
+        out.unscored = first + 2 * shown
+        out.online[: out.unscored] = NONE
+        if shown != delay:
+            log.warning(
+                "%s was made at delay %d, and this run's is %d, so it is ranked apart. To compare "
+                "heads with it, pass --delay %d.",
+                *(files.online, shown, delay, shown),
+            )
+            delay = shown
+    batch = stream.protocol.batch
+    head = ResolvedHead(name=files.name, kind="imported", build=lambda _: None, batch=batch)
+    return Trial(head, delay), out

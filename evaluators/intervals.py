@@ -5,6 +5,9 @@ steady progress is not taken for noise, and each replicate redraws the blocks' r
 
 Short blocks give a steady estimate. Long ones hold long bursts, and the luck of what a head has
 learned, which outlasts any burst. Both are tried, and the wider interval stands.
+
+Rows that no head could get right, as those before the first label is released, are wrong in every
+stream. They lower a score and add nothing to its noise, so blocks may count the open rows apart.
 """
 
 import math
@@ -22,11 +25,12 @@ _CUTS = {
     "short": (np.eye(8).repeat(3, axis=0), 2.119905),  # A level for each three blocks.
     "long": (np.stack([np.ones(8), _MIDDLES, np.log(_MIDDLES)], axis=1), 2.570582),
 }
-Blocks = NDArray[Any]  # (2, BLOCKS): the correct rows of each block, and its scored rows.
+# (2 or 3, BLOCKS): each block's correct rows, its scored rows, and its open rows if they are fewer.
+Blocks = NDArray[Any]
 
 
 def in_blocks(totals: NDArray[Any], blocks: int = BLOCKS) -> Blocks:
-    """From running totals (2, n) of correct and scored rows, at evenly spread rows."""
+    """From running totals (2 or 3, n) of those counts, at evenly spread rows."""
     ends = np.arange(blocks + 1) * totals.shape[1] // blocks
     return np.diff(np.pad(totals, ((0, 0), (1, 0)))[:, ends])
 
@@ -46,9 +50,13 @@ def accuracy(blocks: Blocks) -> float:
     return float(blocks[0].sum() / blocks[1].sum())
 
 
+def _open_accuracy(blocks: Blocks) -> float:
+    return float(blocks[0].sum() / blocks[-1].sum())
+
+
 def _pulls(blocks: Blocks) -> NDArray[np.float64]:
     """How far each block moves the accuracy."""
-    return np.asarray((blocks[0] - accuracy(blocks) * blocks[1]) / blocks[1].sum())
+    return np.asarray((blocks[0] - _open_accuracy(blocks) * blocks[-1]) / blocks[1].sum())
 
 
 def _reach(pulls: NDArray[np.float64]) -> float:
@@ -57,13 +65,17 @@ def _reach(pulls: NDArray[np.float64]) -> float:
 
 def interval(blocks: Blocks) -> list[float]:
     """Wilson's, for as many independent rows as would vary as much. So it stays within [0, 1]."""
-    p, rows = accuracy(blocks), float(blocks[1].sum())
-    if reach := _reach(_pulls(blocks)):
+    p, rows = _open_accuracy(blocks), float(blocks[-1].sum())
+    share = rows / float(blocks[1].sum())
+    if reach := _reach(_pulls(blocks)) / share:
         rows = min(rows, p * (1 - p) * (_NORMAL / reach) ** 2)
     prior = _NORMAL**2 / rows
     centre, half = p + prior / 2, math.sqrt(prior * (p * (1 - p) + prior / 4))
     low, high = (centre - half) / (1 + prior), (centre + half) / (1 + prior)
-    return [min(max(low, 0.0), p), max(min(high, 1.0), p)]
+    return [
+        min(share * max(low, 0.0), accuracy(blocks)),
+        max(share * min(high, 1.0), accuracy(blocks)),
+    ]
 
 
 def difference(ours: Blocks, theirs: Blocks) -> tuple[float, list[float]]:

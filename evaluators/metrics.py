@@ -1,16 +1,26 @@
-"""a_t and IR_h, from integer counts."""
+"""a_t and IR_h: the integer counts behind them, from predictions and labels."""
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.counts import Counts, by_class
+from evaluators.driver.labels import Labels
+from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.trial import Predictions, Trial
+from evaluators.intervals import in_blocks
 from stream import InputError, Store
+from stream.horizon import horizon
+from stream.store.orders import Order
 
 CURVE_POINTS = 10_000
+_ROWS_AT_ONCE = 2**18
+_FEW_CLOSED_ROWS = 20  # So few rows before the first label are no more than noise themselves.
+Mask = NDArray[np.bool_]
 _IR = re.compile(r"([0-9]{1,18})|([0-9]{1,9}(?:\.[0-9]{1,9})?)%|stream:([0-9]{1,18})")
 
 
@@ -20,36 +30,70 @@ def curve_points(first: int, last: int) -> NDArray[np.int64]:
     return first + np.arange(points) * (last - first) // max(points - 1, 1)
 
 
-class OnlineAccuracy:
-    """a_t, kept as rows arrive: the share of the scored rows among the first t that were right."""
+class _RunningCount:
+    """How many of the first t rows have some property, at each of the points t."""
 
-    def __init__(self, rows: int, unscored: int) -> None:
-        self.t = curve_points(unscored + 1, rows)
-        self.correct_at = np.zeros(len(self.t), np.int64)
-        self.scored_at = np.zeros(len(self.t), np.int64)
-        self.correct = self.scored = self._seen = 0
+    def __init__(self, t: NDArray[np.int64]) -> None:
+        self._t, self.at, self._total = t, np.zeros(len(t), np.int64), 0
 
-    def add(self, hits: NDArray[np.bool_], scored: NDArray[np.bool_] | None) -> None:
-        """The next rows: which were right, and which count, unless all do."""
-        start, self._seen = self._seen, self._seen + len(hits)
-        inside = slice(*np.searchsorted(self.t, [start, self._seen], side="right"))
-        points = self.t[inside] - start - 1
-        running = (hits if scored is None else hits & scored).cumsum(dtype=np.int32)
-        self.correct_at[inside] = self.correct + running[points]
-        self.correct += int(running[-1])
-        if scored is None:
-            self.scored_at[inside] = self.scored + points + 1
-            self.scored += len(hits)
+    def add(self, start: int, stop: int, which: Mask | None) -> None:
+        """The next rows, and which have the property; None if all do."""
+        inside = slice(*np.searchsorted(self._t, [start, stop], side="right"))
+        lengths = self._t[inside] - start
+        if which is None:
+            self.at[inside] = self._total + lengths
+            self._total += stop - start
         else:
-            running = scored.cumsum(dtype=np.int32)
-            self.scored_at[inside] = self.scored + running[points]
-            self.scored += int(running[-1])
+            running = which.cumsum(dtype=np.int32)
+            self.at[inside] = self._total + running[lengths - 1]
+            self._total += int(running[-1])
 
 
-def retention_curve(hits: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Values of h, and how many of the last h test rows were right."""
-    h = curve_points(1, len(hits))
-    return h, hits[::-1].cumsum()[h - 1]
+def _both(ours: Mask | None, theirs: Mask | None) -> Mask | None:
+    """None stands for all rows."""
+    if ours is None or theirs is None:
+        return theirs if ours is None else ours
+    return ours & theirs
+
+
+def _open_rows(stream: OrderedStream, trial: Trial, start: int, stop: int) -> Mask | None:
+    """Which of these rows a head could get right, as far as the protocol alone decides that."""
+    warm = stream.labels.warm_rows
+    if stream.class_ordered:
+        first_rows = stream.first_rows[stream.labels.stream[start:stop]]
+        return np.asarray(first_rows < warm + trial.horizons(start, stop))
+    if warm or horizon(start, trial.head.batch, trial.delay):
+        return None
+    return trial.horizons(start, stop) > 0
+
+
+def online_counts(stream: OrderedStream, trial: Trial, made: Predictions) -> Counts:
+    """The counts behind a_t, its interval, and each class's accuracy."""
+    labels, batch, rows = stream.labels, trial.head.batch, stream.protocol.rows
+    scored_rows = replace(stream.scored, unscored=max(stream.scored.unscored, made.unscored))
+    t = curve_points(stream.protocol.unscored + 1, rows)
+    correct, scored, opened = (_RunningCount(t) for _ in range(3))
+    classes = np.zeros((2, len(labels.classes)), np.int64)
+    some_closed = stream.class_ordered or batch + trial.delay > _FEW_CLOSED_ROWS
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        stop = min(start + _ROWS_AT_ONCE, rows)
+        truth, counted = (
+            labels.stream[start:stop],
+            scored_rows.of_range(start, stop, batch, trial.delay),
+        )
+        hits = made.online[start:stop] == truth
+        correct.add(start, stop, _both(hits, counted))
+        scored.add(start, stop, counted)
+        if some_closed:
+            could = _open_rows(stream, trial, start, stop)
+            opened.add(start, stop, _both(None if could is None else could | hits, counted))
+        which = slice(None) if counted is None else counted
+        classes += by_class(truth[which], hits[which], len(labels.classes))
+    blocks = None
+    if 0 < opened.at[-1] < scored.at[-1]:  # The blocks are cut from where the first labels come.
+        late = t > (0 if labels.warm_rows else min(trial.delay, rows - 1))
+        blocks = in_blocks(np.stack([correct.at, scored.at, opened.at])[:, late])
+    return Counts(t, np.stack([correct.at, scored.at]), classes, None, None, {}, blocks)
 
 
 @dataclass(frozen=True)
@@ -61,20 +105,20 @@ class RetentionSpan:
     rows: NDArray[np.int64]
 
 
-def _in_period(store: Store, text: str, last: int, replayed: int) -> NDArray[np.int64]:
+def _in_period(
+    store: Store, order: Order, text: str, last: int, replayed: int
+) -> NDArray[np.int64]:
     if not 0 < last <= replayed:
         raise InputError(f"--ir {text} is beyond the stream: H runs from 1 to {replayed:,}.")
-    period, times = (
-        store["train"].column("times")[replayed - last : replayed],
-        store["test"].column("times"),
-    )
+    period = order.arranged(store["train"].column("times"), replayed)[-last:]
+    times = store["test"].column("times")
     rows = np.flatnonzero((times >= period.min()) & (times <= period.max()))
     if not len(rows):
         raise InputError(f"--ir {text}: no test row has a time in that period. Take a larger H.")
     return rows
 
 
-def _span(store: Store, text: str, replayed: int) -> RetentionSpan:
+def _span(store: Store, order: Order, text: str, replayed: int) -> RetentionSpan:
     total = len(store["test"])
     if text == "all":
         return RetentionSpan(text, "test rows", np.arange(total))
@@ -85,7 +129,9 @@ def _span(store: Store, text: str, replayed: int) -> RetentionSpan:
         )
     count, share, last = match.groups()
     if last:
-        return RetentionSpan(text, "stream rows", _in_period(store, text, int(last), replayed))
+        return RetentionSpan(
+            text, "stream rows", _in_period(store, order, text, int(last), replayed)
+        )
     h = int(count) if count else math.ceil(Fraction(share) * total / 100)
     if not 0 < h <= total:
         raise InputError(
@@ -97,8 +143,25 @@ def _span(store: Store, text: str, replayed: int) -> RetentionSpan:
     )
 
 
-def retention_spans(store: Store, asked: list[str], replayed: int) -> list[RetentionSpan]:
+def retention_spans(
+    store: Store, order: Order, asked: list[str], replayed: int
+) -> list[RetentionSpan]:
     """What was asked for, then `all`. Nothing, for a store with no test split."""
     if not asked and "test" not in store:
         return []
-    return [_span(store, text, replayed) for text in dict.fromkeys([*asked, "all"])]
+    return [_span(store, order, text, replayed) for text in dict.fromkeys([*asked, "all"])]
+
+
+def with_test_counts(
+    counts: Counts, labels: Labels, predictions: NDArray[np.int32], spans: list[RetentionSpan]
+) -> Counts:
+    """`counts`, with those behind IR_h and each span's interval."""
+    assert labels.test is not None
+    hits, h = predictions == labels.test, curve_points(1, len(labels.test))
+    blocks = {
+        span.key: in_blocks(np.cumsum([hits[span.rows], np.full(len(span.rows), True)], axis=1))
+        for span in spans
+    }
+    last_h = np.stack([hits[::-1].cumsum()[h - 1], h])
+    classes = by_class(labels.test, hits, len(labels.classes))
+    return replace(counts, test=last_h, test_classes=classes, spans=blocks)

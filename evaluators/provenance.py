@@ -1,11 +1,7 @@
-"""What it takes to repeat a run: its command, the versions, and fingerprints of the data."""
+"""What it takes to tell whether a run was repeated: the versions, and fingerprints of the data."""
 
 import hashlib
-import os
 import platform
-import shlex
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -14,47 +10,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.running import Job
-from evaluators.scoring import Scoring
+from evaluators.driver.labels import Labels
+from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.scored_rows import coded_groups
+from evaluators.protocol import Protocol
+from stream import Store
 from stream.neighbours.digests import Digests
 from stream.runtime.hashing import digest_of
+from stream.runtime.machine import project_version
+from stream.runtime.scratch import Scratch
+from stream.store.summary import is_synthetic
 from stream.store.views import segment_of
 
 # Saved runs hold fingerprints, so this never changes. While a graph's blocks are as long, the two
 # share their hashes.
 _HASHED_ROWS = 65_536
-_FLAGS = {"heads": "head", "delays": "delay"}
-_OF_THE_MACHINE = (
-    *("threads", "memory", "scratch", "scheduler", "cache", "checkpoint", "checkpoint_every"),
-    "out",
-)
-
-
-def _words(name: str, value: Any) -> Iterator[str]:
-    flag = _FLAGS.get(name, name.replace("_", "-"))
-    if isinstance(value, bool):
-        yield f"--{flag}" if value else f"--no-{flag}"
-    else:
-        for one in value if isinstance(value, list) else [value]:
-            yield f"--{flag} {shlex.quote(str(one))}"
-
-
-def command(store: os.PathLike[str] | None, options: Mapping[str, Any]) -> str:
-    """From the options of `replay` that are not at their defaults. Those of the machine change no
-    result, and are left out."""
-    words = [w for k, v in options.items() if k not in _OF_THE_MACHINE for w in _words(k, v)]
-    return " ".join(["replay-stream", shlex.quote(os.fspath(store or "STORE")), *words])
+_LABEL_BYTES = 4
 
 
 def versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("replay-stream", "numpy", "numba")}
-    return packages | {"python": platform.python_version()}
-
-
-def learned_splits(job: Job) -> dict[str, int]:
-    """With how many rows of each are learned."""
-    warm = {"pretrain": job.labels.warm_rows} if job.protocol.warm_start else {}
-    return warm | {"train": job.protocol.rows}
+    packages = {name: version(name) for name in ("numpy", "numba")}
+    return {"replay-stream": project_version(), **packages, "python": platform.python_version()}
 
 
 def _digest(*arrays: NDArray[Any] | None) -> list[str | None]:
@@ -63,30 +39,53 @@ def _digest(*arrays: NDArray[Any] | None) -> list[str | None]:
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """Of the rows that a run uses, whatever their files and shards."""
+    """Of the stored rows that a run uses, whatever their files, their shards and their --order."""
 
-    job: Job
-    scoring: Scoring
+    store: Store
+    protocol: Protocol
+    labels: Labels  # As stored.
+    digests: Digests
+
+    @cached_property
+    def _used(self) -> dict[str, int]:
+        """The splits, with how many rows of each."""
+        names = ("pretrain", "train", "test") if self.protocol.warm_start else ("train", "test")
+        used = {name: len(self.store[name]) for name in names if name in self.store}
+        return used | {"train": self.protocol.rows} if self.protocol.order == "stored" else used
 
     @cached_property
     def features(self) -> str:
-        store, resources = self.job.store, self.job.resources
-        used = learned_splits(self.job) | ({"test": len(store["test"])} if "test" in store else {})
-        with ThreadPoolExecutor(resources.threads) as pool:
-            digests = Digests(resources.cache, pool)
-            chains = [digests.chain(segment_of(store[n]), used[n], _HASHED_ROWS) for n in used]
-        return digest_of(list(used), [chain[-1] for chain in chains])
+        chains = [
+            self.digests.chain(segment_of(self.store[name]), rows, _HASHED_ROWS)
+            for name, rows in self._used.items()
+        ]
+        return digest_of(list(self._used), [chain[-1] for chain in chains])
 
     def all(self) -> dict[str, str]:
-        job, labels = self.job, self.job.labels
+        labels, rows = self.labels, self._used["train"]
+        learned = labels.learned[: labels.warm_rows + rows]
         found = {"features": self.features}
-        found["labels"] = digest_of(labels.classes, _digest(labels.learned, labels.test))
-        if job.protocol.restore_norms:
-            splits = [
-                job.store[name] for name in (*learned_splits(job), "test") if name in job.store
-            ]
-            norms = (np.ascontiguousarray(split.column("norms")) for split in splits)
+        found["labels"] = digest_of(labels.classes, _digest(learned, labels.test))
+        if self.protocol.restore_norms:
+            norms = (np.ascontiguousarray(self.store[name].column("norms")) for name in self._used)
             found["norms"] = digest_of(_digest(*norms))
-        if self.scoring.groups is not None:
-            found["groups"] = digest_of(_digest(self.scoring.groups))
+        if self.protocol.score != "all":
+            found["groups"] = digest_of(_digest(coded_groups(self.store, Scratch())[0][:rows]))
         return found
+
+
+def data_summary(stream: OrderedStream, fingerprints: dict[str, str] | None) -> dict[str, Any]:
+    """The `data` of `summary.json`."""
+    store, features, order = stream.store, stream.store["train"].features, stream.order
+    data = {
+        "store": store.path and str(store.path),
+        "synthetic": is_synthetic(store),
+        "dim": features.shape[1],
+        "rows": {name: len(split) for name, split in store.splits.items()},
+        "row_bytes": features.shape[1] * features.dtype.itemsize + _LABEL_BYTES,
+        "class_ordered": stream.class_ordered,
+        "fingerprints": fingerprints,
+    }
+    if order.rows is not None and order.seed is None:
+        data["order_file"] = digest_of(_digest(order.rows))
+    return data

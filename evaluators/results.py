@@ -1,22 +1,22 @@
 """What a replay returns."""
 
 from dataclasses import dataclass, field
-from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.counts import Counts
-from evaluators.intervals import difference
 
+MEASURES = ("A_last", "A_avg", "A_auc", "forgetting", "backward_transfer")  # Of `retention`.
 Curve = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
-    """One head at one delay and seed. Predictions are indices into `Run.classes`, or -1 for none.
+    """One head at one delay, capacity, order and seed.
 
+    Predictions are indices into `Run.classes`, or -1 for none, and `online` is in replay order.
     A head that failed has an `error`, NaN for a_T, and no IR or curves.
     """
 
@@ -38,6 +38,12 @@ class Result:
     updates: int | None = field(repr=False)  # For a head that counts gradient updates.
     tuned: dict[str, Any] | None = field(repr=False)
     reused: bool = field(repr=False)
+    search_seconds: float | None = field(repr=False)  # What its graphs took when they were made.
+    capacity: int | None = field(repr=False)  # This and `keep` are None without a bound.
+    keep: str | None = field(repr=False)
+    order: NDArray[np.int64] | None = field(repr=False)  # The stored row at each place.
+    order_seed: int | None = field(repr=False)
+    retention: dict[str, Any] | None = field(repr=False)  # Over time, under `test_every`.
     online: NDArray[np.int32] = field(repr=False)
     test: NDArray[np.int32] | None = field(repr=False)
     a_t: Curve | None = field(repr=False)  # t, and a_t there.
@@ -47,13 +53,14 @@ class Result:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Run:
-    """A result for each head, delay and seed, heads outermost. The rest is as in `summary.json`."""
+    """The results by head, delay, capacity, order and seed. The rest is as in `summary.json`."""
 
     results: list[Result]
     over_seeds: list[dict[str, Any]] = field(repr=False)
     differences: list[dict[str, Any]] = field(repr=False)
     audit: dict[str, Any] | None = field(repr=False)
     baselines: list[Result] = field(repr=False)
+    warnings: list[str] = field(repr=False)
     classes: list[int] | list[str] = field(repr=False)
     protocol: dict[str, Any]
     search: dict[str, Any]
@@ -61,38 +68,3 @@ class Run:
     IR_spans: dict[str, dict[str, Any]] = field(repr=False)
     command: str = field(repr=False)
     versions: dict[str, str] = field(repr=False)
-
-
-def over_seeds(results: list[Result], first: int) -> dict[str, Any]:
-    """Mean and sample deviation of one head at one delay. `first` is where its results start."""
-
-    def spread(values: list[float]) -> dict[str, float]:
-        return {"mean": fmean(values), "deviation": stdev(values)}
-
-    return {
-        "head": results[0].head,
-        "delay": results[0].delay,
-        "results": list(range(first, first + len(results))),
-        "a_T": spread([result.a_T for result in results]),
-        "IR": {key: spread([result.IR[key] for result in results]) for key in results[0].IR},
-    }
-
-
-def differences(results: list[Result]) -> list[dict[str, Any]]:
-    """Each result minus the one with the best a_T at its delay, with paired intervals."""
-    counts = {at: r._counts for at, r in enumerate(results) if r._counts}
-    best = {results[at].delay: at for at in sorted(counts, key=lambda i: (results[i].a_T, -i))}
-
-    def paired(ours: Any, theirs: Any) -> dict[str, Any]:
-        return dict(zip(("change", "interval"), difference(ours, theirs), strict=True))
-
-    found = []
-    for at, ours in counts.items():
-        if (leader := best[results[at].delay]) != at:
-            theirs = counts[leader]
-            spans = {
-                k: paired(b, theirs.spans[k]) for k, b in ours.spans.items() if k in theirs.spans
-            }
-            a_T = paired(ours.scores["a_T"], theirs.scores["a_T"])
-            found.append({"result": at, "minus": leader, "a_T": a_T, "IR": spans})
-    return found

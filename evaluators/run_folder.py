@@ -1,4 +1,4 @@
-"""A run on disk: summary.json, the curves as CSV, and per-row predictions, and the report."""
+"""A run on disk: summary.json, the curves as CSV, and the predictions for each row."""
 
 import csv
 import json
@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evaluators.report.folder import (
     COUNTS,
     SUMMARY,
     check_folder,
     check_ours,
+    check_page,
     our_files,
     replacing_ours,
 )
@@ -28,16 +30,18 @@ _FIELDS = (
     *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
     *("updates", "seconds", "reused", "tuned", "error", "kind", "intervals", "balanced"),
 )
-PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test)\.npy")
+_FIELDS_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention")
+PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test|order)\.npy")
 _FILES = re.compile(rf"counts\.npz|a_t\.csv|ir_h\.csv|{PREDICTIONS.pattern}")
 
 
-def prepare_folder(folder: Path) -> None:
+def check_run_folder(folder: Path) -> None:
     """Find out before the work whether its results can be saved."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, but a run is a folder. Choose another --out.")
     check_ours(folder / SUMMARY, FORMAT, "results", "a run")
     check_folder(folder, _FILES)
+    check_page(folder, identities=False)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -56,24 +60,44 @@ def _plain(value: object) -> object:
     return value if finite or value is None or isinstance(value, int | str) else repr(value)
 
 
-def _entry(index: int | None, result: Result) -> dict[str, Any]:
-    """Predictions are saved under `index`, unless that is None."""
-    fields = {name: getattr(result, name) for name in _FIELDS}
-    fields |= {"options": _plain(result.options), "tuned": _plain(result.tuned)}
-    for split in ("online", "test"):
-        absent = index is None or result.error or getattr(result, split) is None
-        fields[split] = None if absent else f"predictions/{index:03d}-{split}.npy"
-    return fields | ({"a_T": None} if result.error else {})
+def _entry(result: Result) -> dict[str, Any]:
+    """Its fields in the summary, with no paths yet."""
+    entry = {name: getattr(result, name) for name in _FIELDS}
+    entry |= {"options": _plain(result.options), "tuned": _plain(result.tuned)}
+    entry |= {n: getattr(result, n) for n in _FIELDS_IF_SET if getattr(result, n) is not None}
+    return entry | {"a_T": None if result.error else result.a_T, "online": None, "test": None}
+
+
+def _entries(results: list[Result]) -> tuple[list[dict[str, Any]], dict[str, NDArray[Any]]]:
+    """The results' entries, and the arrays that they name, by path. An order is saved once."""
+    entries = []
+    arrays: dict[str, NDArray[Any]] = {}
+    order_paths: dict[int | None, str] = {}
+    for index, result in enumerate(results):
+        entries.append(entry := _entry(result))
+        for split, predictions in (("online", result.online), ("test", result.test)):
+            if predictions is not None and not result.error:
+                entry[split] = f"predictions/{index:03d}-{split}.npy"
+                arrays[entry[split]] = predictions
+        if result.order is not None:
+            path = f"predictions/{len(order_paths):03d}-order.npy"
+            entry["order"] = order_paths.setdefault(result.order_seed, path)
+            arrays[entry["order"]] = result.order
+    return entries, arrays
 
 
 def _write_curves(path: Path, names: tuple[str, str], curves: list[tuple[Result, Curve]]) -> None:
+    """A run with capacities or seeded orders has a column for them."""
+    keys = ["delay", "batch", "seed"]
+    for key in ("capacity", "order_seed"):
+        if any(getattr(result, key) is not None for result, _ in curves):
+            keys.append(key)
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        writer.writerow(["head", "delay", "batch", "seed", *names])
+        writer.writerow(["head", *keys, *names])
         for result, (x, y) in curves:
-            head = as_text_cell(result.head)
-            points = zip(x.tolist(), y.tolist(), strict=True)
-            writer.writerows((head, result.delay, result.batch, result.seed, *p) for p in points)
+            which = as_text_cell(result.head), *(getattr(result, key) for key in keys)
+            writer.writerows((*which, *point) for point in zip(x.tolist(), y.tolist(), strict=True))
 
 
 def _write_counts(path: Path, results: list[Result], summary: object) -> None:
@@ -85,9 +109,9 @@ def _write_counts(path: Path, results: list[Result], summary: object) -> None:
     write_arrays(path, FORMAT, arrays | {"summary": np.array(json_digest(summary))})
 
 
-def save_run(run: Run, folder: Path, *, report: bool) -> None:
+def save_run(run: Run, folder: Path) -> None:
     """An earlier run in `folder` is replaced only once all new files are complete."""
-    entries = [_entry(index, result) for index, result in enumerate(run.results)]
+    entries, arrays = _entries(run.results)
     summary = {
         "format": FORMAT,
         "version": run.versions["replay-stream"],
@@ -101,29 +125,20 @@ def save_run(run: Run, folder: Path, *, report: bool) -> None:
         "over_seeds": run.over_seeds,
         "differences": run.differences,
         "audit": run.audit,
-        "baselines": [_entry(None, result) for result in run.baselines],
+        "baselines": [_entry(result) for result in run.baselines],
+        "warnings": run.warnings,
         "classes": run.classes,
     }
+    online = [(result, result.a_t) for result in run.results if result.a_t]
+    retention = [(result, result.IR_h) for result in run.results if result.IR_h]
+    names = [COUNTS, "a_t.csv", "ir_h.csv", *arrays, SUMMARY]
     with claimed(folder, wait=True):
-        prepare_folder(folder)  # The run may have taken days.
-        names = [
-            COUNTS,
-            "a_t.csv",
-            "ir_h.csv",
-            *(e[s] for e in entries for s in ("online", "test") if e[s]),
-            SUMMARY,
-        ]
+        check_run_folder(folder)  # The run may have taken days.
         with replacing_ours(folder, names, our_files(folder)) as staged:
             _write_counts(staged(COUNTS), run.results + run.baselines, summary)
-            online = [(r, r.a_t) for r in run.results if r.a_t]
             _write_curves(staged("a_t.csv"), ("t", "a_t"), online)
-            if retention := [(r, r.IR_h) for r in run.results if r.IR_h]:
+            if retention:
                 _write_curves(staged("ir_h.csv"), ("h_test_rows", "IR_h"), retention)
-            for entry, result in zip(entries, run.results, strict=True):
-                for split in filter(entry.get, ("online", "test")):
-                    write_npy(staged(entry[split]), getattr(result, split))
+            for path, array in arrays.items():
+                write_npy(staged(path), array)
             staged(SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
-    if report:  # Last, so that nothing is lost if it fails.
-        from evaluators.report.building import build_report
-
-        build_report([folder], folder)

@@ -29,6 +29,13 @@ def real_data():
     return DATA
 
 
+@pytest.fixture(scope="session")
+def shared_cases():
+    if not (cases := DATA.with_name("cases")).is_dir():
+        pytest.skip("the sample inputs are not in ../shared/cases")
+    return cases
+
+
 @pytest.fixture(autouse=True)
 def _own_cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("user-cache")

@@ -65,30 +65,81 @@ def scaled(x, held_out):
     return np.array([by(x[: i + 1], x[i]) for i in range(len(x))]), by(x, held_out)
 
 
-def replay(head, options, x, y, test_x, *, metric, batch, delay, warm=0):
-    """Predictions for x[warm:] and for test_x. The first `warm` rows are learned beforehand."""
+def replay(head, options, x, y, test_x, *, metric, batch, delay, warm=0, **more):
+    """Predictions for x[warm:] and for test_x. The first `warm` rows are learned beforehand.
+
+    `labelled` says which rows get a label, and `held[n]` lists those in memory once n rows have
+    passed. With `tested_at`, there are test predictions after each of those counts of stream rows.
+    """
+    labelled = more.get("labelled", np.full(len(x), True))
     ks = [k for k in (1, 2, 4, 8, 16, 32, 64) if k <= options.get("max_k", 16)]
-    own = {k: [] for k in ks}  # Whether each k was right, row by row.
+    own = {k: [] for k in ks}  # Whether each k was right, for the labelled rows.
 
     def acm_k(learned):
         period, window = options.get("period", 1000), options.get("window", 1000)
-        moment = learned // period * period
+        moment = labelled[warm : warm + learned].sum() // period * period
         if moment == 0:
             return min(options.get("start_k", 2), ks[-1])
         return max(ks, key=lambda k: sum(own[k][:moment][-window:]))
 
+    def memory(learned):
+        rows = more["held"][warm + learned] if "held" in more else range(warm + learned)
+        return x[list(rows)], [y[row] for row in rows]
+
     def predict(query, learned):
-        memory = x[: warm + learned], y[: warm + learned]
         if head == "blind":
-            return blind(memory[1], **options)
+            return blind([y[row] for row in range(warm + learned) if labelled[row]], **options)
         rule = options if head == "knn" else {"k": acm_k(learned), "ties": "smallest"}
-        return knn(query, *memory, metric, **rule)
+        return knn(query, *memory(learned), metric, **rule)
 
     online = []
     for i in range(len(x) - warm):
         h = horizon(i, batch, delay)
         online.append(predict(x[warm + i], h))
-        for k in ks if head == "acm" else ():
-            guess = knn(x[warm + i], x[: warm + h], y, metric, k, ties="smallest")
-            own[k].append(guess == y[warm + i])
+        if head == "acm" and labelled[warm + i]:
+            rows, labels = memory(h)
+            found, apart = nearest(x[warm + i], rows, ks[-1], metric)
+            for k in ks:
+                guess = vote([labels[row] for row in found[:k]], apart[:k], ties="smallest")
+                own[k].append(guess == y[warm + i])
+    if "tested_at" in more:
+        return online, [[predict(query, at) for query in test_x] for at in more["tested_at"]]
     return online, [predict(query, len(x) - warm) for query in test_x]
+
+
+def held(slots, labelled):
+    """For each count of rows that have passed, those in memory. Labelled rows take `slots`."""
+    memory, after, waiting = {}, [[]], iter(slots)
+    for row, has_label in enumerate(labelled):
+        if has_label and (slot := next(waiting)) >= 0:
+            memory[slot] = row
+        after.append(sorted(memory.values()))
+    return after
+
+
+def retention(predictions, y, test_y, points, ends, test_tasks):
+    """`predictions[t]` are those for the test rows at point t. `y` is the stream in its order."""
+
+    def accuracy(t, rows):
+        hits = [predictions[t][row] == test_y[row] for row in rows]
+        return sum(hits) / len(hits) if hits else None
+
+    def mean(values):
+        values = [value for value in values if value is not None]
+        return sum(values) / len(values) if values else None
+
+    every, n = range(len(test_y)), len(ends)
+    seen = {t: accuracy(t, [i for i in every if test_y[i] in y[:t]]) for t in (*points, *ends)}
+    R = [[accuracy(t, [r for r in every if test_tasks[r] == i]) for i in range(n)] for t in ends]
+    earlier = [i for i in range(n - 1) if R[0][i] is not None]
+    return {
+        "rows": list(points),
+        "all": [accuracy(t, every) for t in points],
+        "seen": [seen[t] for t in points],
+        "tasks": R or None,
+        "A_last": seen[len(y)],
+        "A_avg": mean(seen[t] for t in ends),
+        "A_auc": mean(seen[t] for t in points),
+        "forgetting": mean(max(R[j][i] for j in range(i, n - 1)) - R[-1][i] for i in earlier),
+        "backward_transfer": mean(R[-1][i] - R[i][i] for i in earlier),
+    }

@@ -60,7 +60,7 @@ def test_the_wheel_works_elsewhere_and_a_second_run_compiles_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", ["stream.store.in_place", "evaluators.replaying", "evaluators.checking"]
+    "module", ["stream.store.in_place", "evaluators.replay", "evaluators.check_head"]
 )
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))

@@ -1,29 +1,40 @@
 """The blind classifier's exact score at many windows and delays, in one pass over the labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.driver.labels import Released
+from evaluators.driver.scored_rows import ScoredRows
 from evaluators.heads.blind import Blind
 from evaluators.heads.interface import NONE
-from evaluators.scoring import Scoring
 from stream.horizon import horizon
 
 WINDOWS = (1, 5, 25, 100)
 STEP = 2**16  # Horizons at a time: their predictions stay in the CPU's cache for all delays.
 
 
-def _guesses(labels: NDArray[np.int32], window: int) -> NDArray[np.int32]:
-    """Element i is the guess from the labels before i."""
-    return np.insert(labels[:-1], 0, NONE) if window == 1 else Blind(window).after_each(labels)[:-1]
+def _guesses(released: Released, low: int, high: int) -> Iterator[NDArray[np.int32]]:
+    """For each window, the guess once each count of rows from `low` to before `high` is learned."""
+    start = max(0, released.before(low) - max(WINDOWS))
+    recent = released.labels[start : released.before(high - 1)]
+    which: slice | NDArray[np.int64] = slice(low - start, None)
+    if released.rows is not None:
+        which = released.before(np.arange(low, high)) - start
+    for window in WINDOWS:
+        if window == 1 or not len(recent):
+            yield np.insert(recent, 0, NONE)[which]
+        else:
+            yield Blind(window).after_each(recent)[which]
 
 
 def blind_counts(
     learned: NDArray[np.int32],
     warm: int,
-    scoring: Scoring,
+    released: Released,
+    scoring: ScoredRows,
     batch: int,
     delays: Sequence[int],
     pool: Executor,
@@ -42,9 +53,7 @@ def blind_counts(
         return min(-(-(reached + delay) // batch) * batch, rows) if reached else 0
 
     def of_horizons(low: int, high: int) -> NDArray[np.int64]:
-        start = max(0, warm + low - max(WINDOWS))
-        recent = learned[start : warm + high]
-        guesses = [_guesses(recent, w)[warm + low - start :].astype(narrow) for w in WINDOWS]
+        guesses = [guess.astype(narrow) for guess in _guesses(released, warm + low, warm + high)]
         found = np.zeros((len(delays), len(WINDOWS) + 1), np.int64)
         for at, delay in enumerate(delays):
             first, stop = first_row(low, delay), first_row(high, delay)

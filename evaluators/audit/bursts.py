@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.audit.blind_grid import STEP, WINDOWS, blind_counts
-from evaluators.driver.labels import Labels
-from evaluators.scoring import Scoring
+from evaluators.driver.labels import Labels, Released
+from evaluators.driver.scored_rows import ScoredRows
 
 _LONGEST_DELAY = 1 / 20  # Of the stream. What lasts longer is drift.
 _PER_DECADE = (12, 15, 20, 30, 50, 70, 100)
@@ -80,13 +80,18 @@ def _period(
 
 
 def audit_bursts(
-    labels: Labels, scoring: Scoring, batch: int, delays: Sequence[int], pool: Executor
+    labels: Labels,
+    released: Released,
+    scoring: ScoredRows,
+    batch: int,
+    delays: Sequence[int],
+    pool: Executor,
 ) -> dict[str, Any]:
     """`delays` are scored too, but have no say in the delay that is named."""
     stream, tried = labels.stream, tried_delays(len(labels.stream))
     test = labels.test
     every = sorted({*tried, *delays})
-    counts = blind_counts(labels.learned, labels.warm_rows, scoring, batch, every, pool)
+    counts = blind_counts(labels.learned, labels.warm_rows, released, scoring, batch, every, pool)
     accuracy = counts[:, :-1] / np.maximum(counts[:, -1:], 1)
     chance = _chance(stream[scoring.unscored :], len(labels.classes))
     bursts = len(stream) - _repeats(stream, 1)

@@ -54,8 +54,19 @@ def duplicate_warning(audit: Audit) -> str:
     )
 
 
-def warnings(audit: Audit | None) -> list[str]:
+def warnings(audit: Audit | None, *, class_ordered: bool) -> list[str]:
+    """Where rows come class by class, `class_order_warning` says more than that of bursts."""
     if not audit:
         return []
-    lines = [burst_warning(audit, delay) for delay in audit["rivals_at"][:1]]
-    return lines + ([duplicate_warning(audit)] if (audit["duplicates"] or {}).get("rows") else [])
+    lines = [burst_warning(audit, delay) for delay in audit["rivals_at"][:1] if not class_ordered]
+    if audit["duplicates"] and audit["duplicates"]["rows"]:
+        lines.append(duplicate_warning(audit))
+    return lines
+
+
+def class_order_warning(*, tested: bool) -> str:
+    remedy = "Judge heads by retention" if tested else "Add a test split, and judge heads by it"
+    return (
+        "Rows come class by class, so a_T rewards a head that names the latest classes and forgets "
+        f"the rest. {remedy}."
+    )

@@ -2,15 +2,17 @@
 
 import tempfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.rows import CHECKPOINT_ROWS, Concatenated, View
+from stream.rows import CHECKPOINT_ROWS, Concatenated, StreamRows
 from stream.runtime.compiler import compiled_loosely
 
 _WINDOW_BYTES = 2**28
+_TESTED_AT_ONCE = 2048
 Rows = NDArray[np.float32]
 
 
@@ -37,22 +39,27 @@ def _multiply(rows: Rows, factors: NDArray[np.float64], out: Rows) -> None:
                 out[r, i] = rows[r, i] * factor
 
 
-def seen_by_heads(rows: Rows, cosine: bool) -> Rows:
-    """A fresh copy, of unit length under cosine. A zero row stays zero."""
-    out = np.empty(rows.shape, np.float32)
-    _multiply(rows, _factors(rows, cosine), out)
-    return out
-
-
 class Reader:
     """Reads each chunk once for all learners, unless their delays span more than 256 MB of rows."""
 
-    def __init__(self, view: View, dim: int, cosine: bool) -> None:
-        self._view, self._dim, self._cosine = view, dim, cosine
+    def __init__(self, source: StreamRows, *, cosine: bool) -> None:
+        self._source, self._view, self._dim, self._cosine = (
+            source,
+            source.learned,
+            source.dim,
+            cosine,
+        )
         self._chunks: OrderedDict[int, tuple[Rows, NDArray[np.float64]]] = OrderedDict()
-        self._room = max(4, _WINDOW_BYTES // (4 * dim * CHECKPOINT_ROWS))
+        self._room = max(4, _WINDOW_BYTES // (4 * self._dim * CHECKPOINT_ROWS))
         self._spool: IO[bytes] | None = None
-        self._spooled: Rows = np.empty((0, dim), np.float32)
+        self._spooled: Rows = np.empty((0, self._dim), np.float32)
+        self._test: dict[int, Rows] = {}  # The test rows that are kept for the next test point.
+
+    def _after_metric(self, rows: Rows) -> Rows:
+        """A fresh copy, of unit length under cosine. A zero row stays zero."""
+        out = np.empty(rows.shape, np.float32)
+        _multiply(rows, _factors(rows, self._cosine), out)
+        return out
 
     def _chunk(self, first: int) -> tuple[Rows, NDArray[np.float64]]:
         if first not in self._chunks:
@@ -79,7 +86,7 @@ class Reader:
 
     def take(self, rows: NDArray[np.int64]) -> Rows:
         if isinstance(self._view, Concatenated):
-            return seen_by_heads(self._view.take(rows), self._cosine)
+            return self._after_metric(self._view.take(rows))
         # A scaled row depends on all before it, so scaled rows are kept in a temporary file.
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
         while (written := len(self._spooled)) <= rows.max():
@@ -90,6 +97,20 @@ class Reader:
             shape = written + len(chunk), self._dim
             self._spooled = np.asarray(np.memmap(self._spool, np.float32, "r", shape=shape))
         return self._spooled[rows]
+
+    def test(self, learned: int) -> Iterator[tuple[int, Rows]]:
+        """Copies of the test rows, in pieces with their starts, as seen after `learned` rows."""
+        source, total = self._source, self._source.test_rows
+        again = learned < len(self._view) and not source.options.scale
+        for start in range(0, total, _TESTED_AT_ONCE):
+            stop = min(start + _TESTED_AT_ONCE, total)
+            if start in self._test:
+                yield start, self._test[start].copy()
+                continue
+            rows = self._after_metric(source.test(learned - source.warm_rows).read(start, stop))
+            if again and 4 * stop * self._dim <= _WINDOW_BYTES:
+                self._test[start] = rows.copy()
+            yield start, rows
 
     def close(self) -> None:
         if self._spool:

@@ -1,137 +1,103 @@
 """Learners on a cluster's workers, a trial to a unit. Predictions come back through the cache."""
 
-import sys
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from evaluators.driver.labels import Labels
-from evaluators.driver.learner_pass import LearnerPass
+from evaluators.driver.kept import Checkpoints, TrialKeys
+from evaluators.driver.learner_pass import learner_pass
+from evaluators.driver.ordered_stream import OrderedStream, StreamAddress
 from evaluators.driver.resources import Resources
-from evaluators.driver.trial import Trial
-from evaluators.heads.plans import Plan
-from evaluators.protocol import Protocol
+from evaluators.driver.trial import Predictions, Trial
 from stream.neighbours.budget import on_worker
 from stream.neighbours.digests import Digests
-from stream.rows import RowOptions
 from stream.runtime.cluster import Cluster
 from stream.runtime.progress import log, progress
-from stream.store.views import StoreAddress, stream_rows
+from stream.runtime.user_code import fresh_imports
 
 
-class Unit(NamedTuple):
+class PackedTrial(NamedTuple):
     name: str
-    plan: bytes
-    delay: int
-    seed: int
-    source: Path | None
-    file: Path
+    pickled: bytes
+    folder: Path | None  # That of the user's file, for the modules that it imports.
+    handover: Path  # Where the worker writes the online predictions, which are large.
 
     def __str__(self) -> str:
         return f"head '{self.name}'"
 
 
 @dataclass(frozen=True)
-class _OnWorker:
-    address: StoreAddress
-    options: RowOptions
-    rules: Protocol
+class _LearnerOnWorker:
+    address: StreamAddress
     resources: Resources
 
-    def _run(self, plan: Plan, delay: int, seed: int) -> Trial:
-        place = on_worker(self.resources.memory, self.resources.scratch.folder)
-        own = replace(self.resources, threads=place.threads, scratch=place.scratch)
-        store = self.address.open()
-        inputs = stream_rows(store, self.options, place.scratch)
-        labels = Labels.read(store, self.rules, place.scratch)
-        learners = LearnerPass(inputs, self.rules, labels, own)
-        trial = Trial(plan, delay, seed, self.rules, labels)
-        with place.pool:
-            if checkpoints := learners.run([trial], learners.keys(Digests(None, place.pool))):
-                checkpoints.remove()
-        return trial
+    def _run(self, trial: Trial) -> Predictions:
+        budget = on_worker(self.resources.memory, self.resources.scratch.folder)
+        stream, checkpoints = self.address.open(budget.scratch), Checkpoints.of(self.resources)
+        with budget.pool:
+            keys = TrialKeys(stream, Digests(None, budget.pool))
+            predictions = learner_pass(stream, [trial], budget.threads, keys, checkpoints)[trial]
+        if checkpoints:
+            checkpoints.remove()
+        return predictions
 
-    def __call__(self, unit: Unit) -> dict[str, Any] | None:
+    def __call__(self, unit: PackedTrial) -> Predictions | None:
         """None if the head cannot be rebuilt here."""
         import cloudpickle
 
-        if unit.source and str(unit.source.parent) not in sys.path:
-            sys.path.append(str(unit.source.parent))
-        try:
-            plan = cloudpickle.loads(unit.plan)  # The command's own, as the unit itself is.
-        except Exception:
-            return None
-        trial = self._run(plan, unit.delay, unit.seed)
-        with unit.file.open("wb") as file:
-            for predictions in (
-                trial.online,
-                trial.online[:0] if trial.test is None else trial.test,
-            ):
-                file.write(predictions.data)
-        return {name: getattr(trial, name) for name in ("seconds", "updates", "unlearned", "error")}
+        with fresh_imports(unit.folder) if unit.folder else nullcontext():
+            try:
+                trial = cloudpickle.loads(unit.pickled)  # The command's own, as the unit itself is.
+            except Exception:
+                return None
+            predictions = self._run(trial)
+        with unit.handover.open("wb") as file:
+            file.write(predictions.online.data)
+        return replace(predictions, online=np.zeros(0, np.int32))
 
 
-def _packed(plan: Plan) -> bytes | None:
+def _pickled(trial: Trial) -> bytes | None:
     """A head's file travels as code, since a worker cannot import it by its name."""
     import cloudpickle
 
-    own = str(plan.source)
-    modules = [m for m in list(sys.modules.values()) if vars(m).get("__file__") == own]
+    module = trial.head.module
     with ExitStack() as stack, suppress(Exception):
-        for module in modules if plan.source else ():
+        if module:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(plan))
+        return bytes(cloudpickle.dumps(replace(trial, head=replace(trial.head, module=None))))
     return None
 
 
-def _take_over(trial: Trial, file: Path, facts: dict[str, Any]) -> None:
-    found = np.memmap(file, np.int32, "r")
-    trial.online[:] = found[: len(trial.online)]
-    if trial.test is not None:
-        trial.test[:] = found[len(trial.online) :]
-    vars(trial).update(facts)
-    if trial.error:
-        log.error("%s", trial.error)
-    else:
-        trial.score(len(trial.online))
-
-
 def learn_on(
-    cluster: Cluster,
-    address: StoreAddress,
-    learners: LearnerPass,
-    trials: list[Trial],
-    folder: Path,
-    finished: Callable[[Trial], None],
-) -> list[Trial]:
-    """Returns the trials whose heads cannot travel."""
-    there = replace(learners.resources, cache=None, scheduler=None).absolute()
-    worker = _OnWorker(address, learners.inputs.options, learners.protocol, there)
-    units, left = {}, list(trials)
+    cluster: Cluster, stream: OrderedStream, trials: list[Trial], resources: Resources
+) -> Iterator[tuple[Trial, Predictions]]:
+    """Each trial with its predictions, as they finish. Heads that cannot travel are left out."""
+    assert resources.cache
+    folder, units = resources.cache.reserve(0).absolute(), {}
     for trial in trials:
-        if plan := _packed(trial.plan):
-            file = folder.absolute() / f".learner.handover.{uuid.uuid4().hex[:12]}.partial"
-            units[Unit(trial.plan.name, plan, trial.delay, trial.seed, trial.plan.source, file)] = (
-                trial
-            )
+        if pickled := _pickled(trial):
+            handover = folder / f".learner.handover.{uuid.uuid4().hex[:12]}.partial"
+            module = trial.head.module
+            own = Path(str(module.__file__)).parent if module else None
+            units[PackedTrial(trial.head.name, pickled, own, handover)] = trial
+    worker = _LearnerOnWorker(stream.address(), resources.for_workers())
     try:
         with progress("Learners, on the cluster", len(units)) as task:
-            for unit, facts in cluster.run(worker, units):
-                if facts is not None:
-                    _take_over(units[unit], unit.file, facts)
-                    unit.file.unlink()
-                    finished(units[unit])
-                    left.remove(units[unit])
+            for unit, predictions in cluster.run(worker, units):
+                if predictions is not None:
+                    predictions.online = stream.scratch.empty((stream.protocol.rows,), np.int32)
+                    predictions.online[:] = np.memmap(unit.handover, np.int32, "r")
+                    unit.handover.unlink()
+                    if predictions.error:
+                        log.error("%s", predictions.error)
+                    yield units[unit], predictions
                 task.advance(0, 1)
     finally:
         for unit in units:
-            unit.file.unlink(missing_ok=True)
-    for trial in left:
-        log.warning("'%s' cannot be sent to a worker, so it runs here.", trial.plan.name)
-    return left
+            unit.handover.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from evaluators.options import Location, MachineOptions
 from stream import InputError, Store
 from stream.errors import real_number, whole_number
 from stream.neighbours.budget import row_scratch
@@ -13,7 +14,6 @@ from stream.neighbours.cache import GraphCache
 from stream.runtime.machine import usable_memory, usable_threads
 from stream.runtime.scratch import Scratch, gigabytes
 
-Location = str | os.PathLike[str]
 LEAST_MEMORY = 10**9
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?))?b?")
 
@@ -28,10 +28,11 @@ class Resources:
     scratch: Scratch = field(default_factory=Scratch)
     scheduler: str | None = None
 
-    def absolute(self) -> "Resources":
-        """For a process with another working folder."""
+    def for_workers(self) -> "Resources":
+        """A worker has another working folder, and its results are cached by the command."""
         checkpoint = self.checkpoint and self.checkpoint.absolute()
-        return replace(self, checkpoint=checkpoint, scratch=Scratch(self.scratch.folder.absolute()))
+        scratch = Scratch(self.scratch.folder.absolute())
+        return replace(self, cache=None, scheduler=None, checkpoint=checkpoint, scratch=scratch)
 
 
 def _bytes(memory: int | str) -> int:
@@ -69,29 +70,20 @@ def _graph_cache(store: Store, cache: bool | Location) -> GraphCache | None:
     return GraphCache.of_store(store.path) if cache and store.path else None
 
 
-def checked_resources(
-    store: Store,
-    *,
-    threads: int | None,
-    memory: int | str | None,
-    cache: bool | Location,
-    scratch: Location | None,
-    scheduler: str | None,
-    checkpoint: Location | None,
-    checkpoint_every: float,
-) -> Resources:
-    size = max(usable_memory(), LEAST_MEMORY) if memory is None else _bytes(memory)
-    graphs = _graph_cache(store, cache)
-    if scheduler is not None and store.path is None:
+def checked_resources(store: Store, asked: MachineOptions) -> Resources:
+    memory = max(usable_memory(), LEAST_MEMORY) if asked.memory is None else _bytes(asked.memory)
+    threads = usable_threads() if asked.threads is None else asked.threads
+    cache = _graph_cache(store, asked.cache)
+    if asked.scheduler is not None and store.path is None:
         raise InputError("Workers read the stream from files. Save the arrays as a store first.")
-    if scheduler is not None and graphs is None:
+    if asked.scheduler is not None and cache is None:
         raise InputError("Workers hand their results over through the cache. Drop --no-cache.")
     return Resources(
-        threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
-        cache=graphs,
-        checkpoint=None if checkpoint is None else Path(checkpoint),
-        checkpoint_seconds=real_number("checkpoint_every", checkpoint_every, 0),
-        memory=size,
-        scratch=row_scratch(_scratch_folder(scratch, graphs), size),
-        scheduler=scheduler,
+        threads=whole_number("threads", threads, 1),
+        cache=cache,
+        checkpoint=None if asked.checkpoint is None else Path(asked.checkpoint),
+        checkpoint_seconds=real_number("checkpoint_every", asked.checkpoint_every, 0),
+        memory=memory,
+        scratch=row_scratch(_scratch_folder(asked.scratch, cache), memory),
+        scheduler=asked.scheduler,
     )

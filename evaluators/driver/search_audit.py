@@ -1,13 +1,14 @@
 """How far an approximate graph is from the exact one on sampled rows, in recall and accuracy."""
 
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.labels import Labels
-from evaluators.driver.neighbourhood import Neighbourhood
-from evaluators.driver.voter import Voter
+from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.trial import Trial
+from evaluators.driver.voter import Neighbourhood, Voter
 from stream.neighbours.cache import Block
 from stream.neighbours.sample import Sample, recalls
 from stream.runtime.progress import log
@@ -39,8 +40,8 @@ def paired_change(ours: NDArray[np.bool_], exact: NDArray[np.bool_]) -> dict[str
 class SampledPass:
     """Picks the sampled rows out of a pass's blocks."""
 
-    def __init__(self, sample: Sample, test: bool) -> None:
-        self.sample, self.test = sample, test
+    def __init__(self, sample: Sample, *, held_out: bool) -> None:
+        self.sample, self.held_out = sample, held_out
         self.recalls = np.full((len(sample.exact), len(sample.queries)), np.nan)
 
     def see(self, first: int, blocks: list[Block]) -> None:
@@ -52,42 +53,45 @@ class SampledPass:
 
 
 class SearchAudit:
-    def __init__(self, wanted: float, labels: Labels) -> None:
-        self._wanted, self._labels = wanted, labels
-        self._passes: list[SampledPass] = []
-        self._heads: dict[int, dict[str, Any]] = {}
+    """Gathers a join's sampled passes, and what exact search would have changed for each head."""
 
-    def add(self, done: SampledPass, groups: list[list[Voter]]) -> None:
+    def __init__(self, wanted: float, stream: OrderedStream) -> None:
+        self._wanted, self._stream = wanted, stream
+        self._passes: list[SampledPass] = []
+        self._heads: dict[Trial, dict[str, Any]] = {}
+
+    def add(self, done: SampledPass, groups: list[list[Voter]], pool: Executor) -> None:
         """A finished pass, with the voters of each of its graphs."""
         self._passes.append(done)
-        rows, labels = done.sample.queries, self._labels
+        rows, labels = done.sample.queries, self._stream.labels
         for exact, voters in zip(done.sample.exact, groups, strict=True):
-            near = Neighbourhood(exact, rows, done.test, labels)
+            near = Neighbourhood(exact, rows, len(labels.stream) if done.held_out else None, labels)
             for voter in voters:
-                if (instead := voter.instead(near)) is None:
+                trial, out, instead = voter.trial, voter.out, voter.aside([near], pool)
+                if instead is None:
                     continue
-                trial = voter.trial
-                if done.test and trial.test is not None and labels.test is not None:
+                if done.held_out and out.test is not None and labels.test is not None:
                     truth = labels.test[rows]
-                    change = paired_change(trial.test[rows] == truth, instead == truth)
-                    self._heads[id(trial)]["test"] = change
+                    change = paired_change(out.test[rows] == truth, instead == truth)
+                    self._heads[trial]["test"] = change
                     continue
-                truth, scored = labels.stream[rows], trial.scored(rows)
-                self._heads[id(trial)] = {
-                    "head": trial.plan.name,
+                truth = labels.stream[rows]
+                scored = self._stream.scored.of_rows(rows, trial.head.batch, trial.delay)
+                self._heads[trial] = {
+                    "head": trial.head.name,
                     "delay": trial.delay,
-                    "batch": trial.plan.batch,
+                    "batch": trial.head.batch,
                     "seed": trial.seed,
                     **paired_change(
-                        (trial.online[rows] == truth)[scored], (instead == truth)[scored]
+                        (out.online[rows] == truth)[scored], (instead == truth)[scored]
                     ),
                     "test": None,
                 }
 
-    def summary(self, order: list[object]) -> dict[str, Any] | None:
+    def summary(self, order: list[Trial]) -> dict[str, Any] | None:
         """For `summary.json`, with heads in the order of these trials. Of several delays' recalls
         it gives the lowest."""
-        if not (passes := [done for done in self._passes if not done.test]):
+        if not (passes := [done for done in self._passes if not done.held_out]):
             return None
         rows = passes[0].sample.queries
         shares = min((s for p in passes for s in p.recalls), key=lambda s: _recall(s)["recall"])
@@ -101,8 +105,8 @@ class SearchAudit:
             }
             for s in stretches
         ]
-        audit["test"] = next((_recall(p.recalls[0]) for p in self._passes if p.test), None)
-        audit["heads"] = [self._heads[id(trial)] for trial in order if id(trial) in self._heads]
+        audit["test"] = next((_recall(p.recalls[0]) for p in self._passes if p.held_out), None)
+        audit["heads"] = [self._heads[trial] for trial in order if trial in self._heads]
         for name, found in (("stream", audit), ("test split", audit["test"])):
             if found and found["recall"] < self._wanted:
                 log.warning(

@@ -1,141 +1,128 @@
-"""One head at one delay and seed: its predictions, its accuracy so far, and any failure."""
+"""A trial is one head at one delay, capacity and seed. A pass returns its predictions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.labels import Labels
+from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.storage import Storage
+from evaluators.heads.files import own_traceback
 from evaluators.heads.interface import NONE
-from evaluators.heads.loading import own_traceback
-from evaluators.heads.plans import Plan
-from evaluators.metrics import OnlineAccuracy
-from evaluators.protocol import Protocol
-from evaluators.scoring import Scoring
+from evaluators.heads.spec import ResolvedHead
 from stream import InputError
 from stream.horizon import horizons
 from stream.runtime.compiler import work_clock
 from stream.runtime.progress import log
-
-_ROWS_AT_ONCE = 2**18
-Mask = NDArray[np.bool_]
+from stream.store.features import InputChanged
 
 
 class HeadFailure(Exception):
-    """Unwinds from a head's failure, which its trial has already recorded."""
+    """A head has failed. The message is for its result, and the other heads go on."""
 
 
+@dataclass(frozen=True, eq=False)
 class Trial:
-    def __init__(
-        self,
-        plan: Plan,
-        delay: int,
-        seed: int,
-        protocol: Protocol,
-        labels: Labels,
-        scoring: Scoring | None = None,
-    ) -> None:
-        self.plan, self.delay, self.seed = plan, delay, seed
-        self.online = labels.scratch.full(protocol.rows, NONE, np.int32)
-        self.test = None if labels.test is None else np.full(len(labels.test), NONE, np.int32)
-        self.accuracy = OnlineAccuracy(protocol.rows, protocol.unscored)
-        self.seconds = 0.0
-        self.updates: int | None = None
-        self.unlearned = 0  # Predictions of classes that had not been learned, which became NONE.
-        self.reused = self.imported = False
-        self.error: str | None = None
-        self._truth, self._counted = labels.stream, 0
-        self._scoring = scoring or Scoring(protocol.unscored)
+    head: ResolvedHead
+    delay: int
+    seed: int = 0
+    storage: Storage = field(default_factory=Storage)
+    tuning: dict[str, Any] | None = None  # How the head's options were chosen, if they were.
 
-    @property
-    def kind(self) -> str:
-        """As `summary.json` has it."""
-        if self.plan.kind == "labels":
-            return "imported" if self.imported else "blind"
-        return "neighbours" if self.plan.k else "learner"
+    def failure(self, error: BaseException, doing: str) -> Exception:
+        """What to raise for an error within the head's own code."""
+        if isinstance(error, InputChanged):  # It came from the rows that the head asked for.
+            return error
+        cause = own_traceback(error)
+        return HeadFailure(f"'{self.head.name}' (delay {self.delay}) failed {doing}:\n{cause}")
+
+    def build(self) -> Any:
+        try:
+            return self.head.build(self.seed)
+        except (Exception, SystemExit) as error:
+            raise self.failure(error, "while it was made") from None
+
+    def horizons(self, start: int, stop: int) -> NDArray[np.int64]:
+        return horizons(start, stop, self.head.batch, self.delay)
+
+
+@dataclass(eq=False)
+class Predictions:
+    """What came of a trial. A prediction is an index into the sorted classes, or NONE."""
+
+    online: NDArray[np.int32]
+    test: NDArray[np.int32] | None
+    tallies: NDArray[np.int64] | None = None  # At the test points: see `RetentionPoints`.
+    seconds: float = 0.0
+    search_seconds: float | None = None  # What its graphs took when they were made, if known.
+    updates: int | None = None
+    unlearned: int = 0  # Predictions of classes that had not been learned, which became NONE.
+    idle_options: dict[str, str] = field(default_factory=dict)
+    unscored: int = 0  # An imported file may have no predictions for the first rows.
+    reused: bool = False
+    error: str | None = None
+
+    @classmethod
+    def blank(cls, stream: OrderedStream) -> "Predictions":
+        online, test = stream.scratch.full(stream.protocol.rows, NONE, np.int32), stream.labels.test
+        tallies = None if stream.points is None else stream.points.blank_tallies()
+        return cls(online, None if test is None else np.full(len(test), NONE, np.int32), tallies)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Counts the time, and lets the other trials go on if this one fails."""
+        """Wraps the head's work: counts its time, and turns its failure into `error`."""
         started = work_clock()
         try:
             yield
-        except HeadFailure:
+        except HeadFailure as failure:
+            self.error = str(failure)
             log.error("%s", self.error)
         finally:
             self.seconds += work_clock() - started
 
-    def failure(self, error: BaseException, doing: str) -> HeadFailure:
-        self.error = (
-            f"'{self.plan.name}' (delay {self.delay}) failed {doing}:\n{own_traceback(error)}"
-        )
-        return HeadFailure()
-
-    def build(self) -> Any:
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Wraps the tests in mid-stream, which are not part of a head's cost."""
+        started = work_clock()
         try:
-            return self.plan.build(self.seed)
-        except (Exception, SystemExit) as error:
-            raise self.failure(error, "while it was made") from None
+            yield
+        finally:
+            self.seconds -= work_clock() - started
 
-    def horizons(self, start: int, rows: int) -> NDArray[np.int64]:
-        return horizons(start, min(start + rows, len(self.online)), self.plan.batch, self.delay)
-
-    def scored(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which of these rows of the stream count towards a_t."""
-        return self._scoring.of_rows(rows, self.plan.batch, self.delay)
-
-    def _judged(self, start: int, stop: int) -> Iterator[tuple[slice, Mask, Mask | None]]:
-        """Pieces of these rows: which were right, and which count, unless all do."""
-        for first in range(start, stop, _ROWS_AT_ONCE):
-            rows = slice(first, min(first + _ROWS_AT_ONCE, stop))
-            scored = self._scoring.of_range(first, rows.stop, self.plan.batch, self.delay)
-            yield rows, self.online[rows] == self._truth[rows], scored
-
-    def score(self, stop: int) -> None:
-        """Count the predictions up to row `stop` towards a_t."""
-        for _, hits, scored in self._judged(self._counted, stop):
-            self.accuracy.add(hits, scored)
-        self._counted = stop
-
-    def outcomes(self) -> Iterator[tuple[NDArray[np.int32], Mask]]:
-        """Pieces of the scored rows: their labels, and which were right."""
-        for rows, hits, scored in self._judged(0, len(self.online)):
-            which = slice(None) if scored is None else scored
-            yield self._truth[rows][which], hits[which]
-
-    def as_classes(
-        self, codes: NDArray[Any], met: Any, classes: NDArray[np.int32]
+    def as_labels(
+        self, codes: NDArray[Any], met: Any, label_of: NDArray[np.int32]
     ) -> NDArray[np.int32]:
-        """A head's own class numbers as indices; `met` says how many it had learned by each row."""
+        """A head's own class numbers as labels; `met` says how many it had learned by each row."""
         wrong = (codes >= met) | (codes < NONE)
         if count := np.count_nonzero(wrong):
             self.unlearned += int(count)
             codes = np.where(wrong, NONE, codes)
-        return classes.take(codes)  # Its last element is NONE.
-
-    @property
-    def status(self) -> str:
-        scored = self.accuracy.scored
-        return f"{self.plan.name} a_t {self.accuracy.correct / scored:.4f}" if scored else ""
+        return label_of.take(codes)
 
 
-def span(what: str, start: int, rows: int) -> str:
+def recent_accuracy(trial: Trial, predictions: NDArray[np.int32], truth: NDArray[np.int32]) -> str:
+    """For the progress line, from the rows just predicted."""
+    return f"{trial.head.name} now at {np.mean(predictions == truth):.4f}" if len(truth) else ""
+
+
+def row_range(what: str, start: int, rows: int) -> str:
+    """For a message, such as "test rows 5 to 9"."""
     return f"{what} {start}" if rows == 1 else f"{what}s {start} to {start + rows - 1}"
 
 
 def checked_output(output: Any, rows: int, *, candidates: bool) -> NDArray[np.int64]:
     """A head's predictions (rows,), or (rows, c) where `candidates` are allowed, as integers."""
     codes = np.asarray(output)
-    if codes.shape[:1] != (rows,) or codes.ndim > 1 + candidates or not codes.size:
-        wanted = f"({rows},)" + f" or ({rows}, candidates)" * candidates
+    if codes.shape[:1] != (rows,) or codes.ndim > (2 if candidates else 1) or not codes.size:
+        wanted = f"({rows},) or ({rows}, candidates)" if candidates else f"({rows},)"
         got = "None" if output is None else f"shape {codes.shape}"
         raise InputError(f"It returned {got}, and should return a class for each row: {wanted}.")
-    whole = codes.dtype.kind == "f" and bool(
-        ((codes == np.rint(codes)) & (abs(codes) < 2**53)).all()
-    )
-    if codes.dtype.kind not in "iub" and not whole:
+    kind = codes.dtype.kind
+    whole = kind == "f" and ((codes == np.rint(codes)) & (abs(codes) < 2**53)).all()
+    if kind not in "iub" and not whole:
         raise InputError(
             f"It returned {codes.dtype} values, and should return whole class numbers."
         )

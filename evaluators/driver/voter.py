@@ -1,4 +1,4 @@
-"""A neighbour rule's trial, with its choice among candidates."""
+"""From a query's neighbours to its prediction: their labels, a head's vote, and its choice."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -7,94 +7,159 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.choosing import Chooser
-from evaluators.driver.neighbourhood import Appearance, Neighbourhood
-from evaluators.driver.trial import Trial, checked_output, span
-from evaluators.heads.interface import NONE
+from evaluators.driver.choice import Chooser
+from evaluators.driver.labels import Labels
+from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.trial import Predictions, Trial, checked_output, row_range
+from evaluators.heads.interface import NONE, Neighbours
 from stream import InputError
 from stream.horizon import horizon
+from stream.neighbours.cache import Block
+from stream.rows import read_only
+from stream.runtime.compiler import compiled
+from stream.store.codes import ArrivalCodes
+
+
+@compiled
+def _gathered(labels: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The labels of `rows` (n, k), and NONE for row -1."""
+    found = np.empty(rows.shape, np.int32)
+    flat_rows, flat = rows.reshape(-1), found.reshape(-1)
+    for i in range(len(flat)):
+        row = np.uint32(flat_rows[i])
+        flat[i] = labels[row] if row < len(labels) else NONE
+    return found
+
+
+class Neighbourhood:
+    """Some queries' neighbours as rules see them: with their labels, and without row numbers.
+
+    It is gathered once for all rules.
+    """
+
+    def __init__(
+        self, block: Block, queries: NDArray[np.int64], tested_at: int | None, labels: Labels
+    ) -> None:
+        """`queries` are their rows in the split, ascending. Test rows have `tested_at`: how many
+        rows of the stream are learned by then."""
+        self.queries, self.tested_at, self._warm = queries, tested_at, labels.warm_rows
+        self._rows = np.ascontiguousarray(block.rows)
+        found, distances = _gathered(labels.learned, self._rows), block.distances
+        self.neighbours = Neighbours(read_only(found), read_only(np.ascontiguousarray(distances)))
+        self._frozen: list[tuple[bytes, np.dtype[Any]]] = []
+        self._frozen_k = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def arguments(self, k: int, arrival: ArrivalCodes, *, cosine: bool) -> list[NDArray[Any]]:
+        """A user's labels, similarities and ages (n, k), on immutable bytes that hold no more."""
+        if k != self._frozen_k:
+            labels, distances = self.neighbours.labels[:, :k], self.neighbours.distances[:, :k]
+            rows = self._rows[:, :k].astype(np.int64)
+            now = self.queries[:, None] if self.tested_at is None else self.tested_at
+            ages = np.where(rows < 0, NONE, self._warm + now - rows)
+            similarities = (1 if cosine else 0) - distances.astype(np.float64)
+            arrays = arrival.code_of.take(labels), similarities, ages
+            self._frozen, self._frozen_k = [(a.tobytes(), a.dtype) for a in arrays], k
+        return [np.frombuffer(*frozen).reshape(-1, k) for frozen in self._frozen]
 
 
 class Voter:
-    def __init__(self, trial: Trial, order: Appearance, cosine: bool) -> None:
-        self.trial, self._order, self._cosine = trial, order, cosine
+    """The trial of a neighbour head. It is shown the stream's rows in order, then test rows."""
+
+    def __init__(self, trial: Trial, stream: OrderedStream) -> None:
+        self.trial, self.out = trial, Predictions.blank(stream)
+        self._stream, self._released = stream, stream.released(trial.storage)
         self._chooser: Chooser | None = None
-        self._candidates = 0
-        self.watch(np.zeros(0, np.int64))
-        with trial.running():
+        self._candidate_count = 0
+        with self.out.running():
             self._rule = trial.build()
 
-    def watch(self, queries: NDArray[np.int64]) -> None:
-        """Note, in the coming pass, which candidate is taken at these ascending rows."""
-        self._watched, self._taken = queries, np.zeros(len(queries), np.int32)
+    def _labelled_before(self, near: Neighbourhood) -> NDArray[np.int64]:
+        """For each query, how many labels are released by its horizon, warm-start rows included."""
+        if near.tested_at is None:
+            learned = horizon(near.queries, self.trial.head.batch, self.trial.delay)
+        else:
+            learned = np.full(len(near), near.tested_at)
+        return self._released.before(self._stream.labels.warm_rows + learned)
 
-    def _horizons(self, near: Neighbourhood) -> NDArray[np.int64]:
-        if near.test:
-            return np.full(len(near), len(self.trial.online))
-        return horizon(near.queries, self.trial.plan.batch, self.trial.delay)
-
-    def _users(self, rule: Any, near: Neighbourhood) -> NDArray[np.int32]:
-        trial, order = self.trial, self._order
-        met = order.met_by(self._horizons(near))
+    def _users_candidates(self, rule: Any, near: Neighbourhood) -> NDArray[np.int32]:
+        arrival, cosine = self._released.arrival, self._stream.protocol.metric == "cosine"
+        met = arrival.met_within(self._labelled_before(near))[:, None]
         try:
-            output = rule(*near.arguments(trial.plan.k, order, self._cosine))
+            output = rule(*near.arguments(self.trial.head.k, arrival, cosine=cosine))
             codes = checked_output(output, len(near), candidates=True).reshape(len(near), -1)
-            if self._candidates not in (0, codes.shape[1]):
+            if self._candidate_count not in (0, codes.shape[1]):
                 raise InputError(
-                    f"It returned {codes.shape[1]} candidates, after {self._candidates}."
+                    f"It returned {codes.shape[1]} candidates, after {self._candidate_count}."
                 )
         except (Exception, SystemExit) as error:
             first, last = near.queries[[0, -1]].tolist()
-            rows = span("test row" if near.test else "row", first, last - first + 1)
-            raise trial.failure(error, f"on {rows}") from None
-        self._candidates = codes.shape[1]
-        codes = np.where(met[:, None] > 0, codes, NONE)  # With nothing learned, any output is none.
-        return trial.as_classes(codes, met[:, None], order.classes)
+            what = "row" if near.tested_at is None else "test row"
+            raise self.trial.failure(
+                error, f"on {row_range(what, first, last - first + 1)}"
+            ) from None
+        self._candidate_count = codes.shape[1]
+        codes = np.where(met > 0, codes, NONE)  # With nothing learned, any output is none.
+        return self.out.as_labels(codes, met, arrival.label_of)
 
-    def _keep(self, near: Neighbourhood, candidates: NDArray[np.int32]) -> None:
-        trial, start = self.trial, int(near.queries[0])
-        rows, predictions = slice(start, start + len(near)), candidates[:, 0]
-        if trial.plan.choice and candidates.shape[1] > 1:
-            self._chooser = self._chooser or Chooser(trial.plan.choice, candidates.shape[1])
-            if not near.test:
-                self._chooser.record(candidates, self._order.labels.stream[rows])
-            horizons = self._horizons(near)
-            if len(self._watched):
-                own = slice(*self._watched.searchsorted([rows.start, rows.stop]))
-                self._taken[own] = self._chooser.chosen(horizons[self._watched[own] - start])
-            predictions = self._chooser.pick(candidates, horizons)
-        if near.test and trial.test is not None:
-            trial.test[rows] = predictions
-        else:
-            trial.online[rows] = predictions
-            trial.score(rows.stop)
+    def _candidates(
+        self, rule: Any, parts: list[Neighbourhood], pool: Executor
+    ) -> Iterator[tuple[Neighbourhood, NDArray[np.int32]]]:
+        """Each part with its candidates (n, c). Only built-in rules are shared among threads."""
+        if self.trial.head.built_in:
+            return zip(parts, pool.map(rule.vote, [part.neighbours for part in parts]), strict=True)
+        return ((part, self._users_candidates(rule, part)) for part in parts)
 
-    def vote(self, parts: list[Neighbourhood], pool: Executor) -> None:
-        """On runs of consecutive rows."""
-        if self.trial.error:
-            return
-        with self.trial.running():
-            if self.trial.plan.built_in:
-                votes: Iterator[Any] = pool.map(
-                    self._rule.vote, [part.neighbours for part in parts]
-                )
-            else:
-                votes = (self._users(self._rule, part) for part in parts)
-            for part, candidates in zip(parts, votes, strict=True):
-                self._keep(part, candidates)
+    def _chosen(self, near: Neighbourhood, candidates: NDArray[np.int32]) -> NDArray[np.int32]:
+        if self._chooser is None:
+            return candidates[:, 0]
+        learned = self._labelled_before(near) - self._stream.labels.warm_rows
+        return self._chooser.pick(candidates, learned)
 
-    def instead(self, near: Neighbourhood) -> NDArray[np.int32] | None:
-        """What the watched rows would get from these neighbours, by the same choices.
+    def _record(self, rows: slice, candidates: NDArray[np.int32]) -> None:
+        """Note how each candidate did. The horizons keep that unread until the labels are out."""
+        labels, choice = self._stream.labels, self.trial.head.choice
+        if choice and candidates.shape[1] > 1:
+            if self._chooser is None:
+                self._chooser = Chooser(choice, candidates.shape[1], len(labels.stream))
+            labelled = self._released.among(
+                labels.warm_rows + rows.start, labels.warm_rows + rows.stop
+            )
+            self._chooser.record(candidates[labelled], labels.stream[rows][labelled])
+
+    def predict(self, parts: list[Neighbourhood], pool: Executor) -> None:
+        """Predict these runs of consecutive rows: of the stream, or of the final test."""
+        with self.out.running():
+            for near, candidates in self._candidates(self._rule, parts, pool):
+                rows = slice(int(near.queries[0]), int(near.queries[-1]) + 1)
+                if near.tested_at is None:
+                    self._record(rows, candidates)
+                    self.out.online[rows] = self._chosen(near, candidates)
+                else:
+                    assert self.out.test is not None
+                    self.out.test[rows] = self._chosen(near, candidates)
+
+    def aside(self, parts: list[Neighbourhood], pool: Executor) -> NDArray[np.int32] | None:
+        """What these neighbours would give, by the choices made on the stream. None if it fails.
 
         A fresh copy of the rule answers, so that one with a memory learns nothing from it.
         """
-        trial, unlearned, predictions = self.trial, self.trial.unlearned, None
-        if not trial.error:
-            with trial.running():
-                rule = trial.build()
-                votes = (
-                    rule.vote(near.neighbours) if trial.plan.built_in else self._users(rule, near)
-                )
-                predictions = votes[np.arange(len(near)), self._taken]
-        trial.unlearned = unlearned
+        unlearned, predictions = self.out.unlearned, None
+        if not self.out.error:
+            with self.out.running(), self.out.off_the_clock():
+                votes = self._candidates(self.trial.build(), parts, pool)
+                predictions = np.concatenate([self._chosen(*vote) for vote in votes])
+        self.out.unlearned = unlearned
         return predictions
+
+    def idle_options(self) -> dict[str, str]:
+        """The options of a choice among candidates, if no online prediction came after one."""
+        head, labels = self.trial.head, self._stream.labels
+        last = horizon(len(labels.stream) - 1, head.batch, self.trial.delay)
+        learned = self._released.before(labels.warm_rows + last) - labels.warm_rows
+        if self._chooser is None or head.choice is None or learned >= head.choice.period:
+            return {}
+        why = f"its first choice is made after {head.choice.period:,} learned rows"
+        return dict.fromkeys(("period", "window", "max_k"), why)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Choice, Neighbours
-from evaluators.heads.voting import votes
+from evaluators.heads.votes import votes
 from stream import InputError
 
 

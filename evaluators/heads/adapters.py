@@ -1,6 +1,7 @@
 """Learners from other libraries. None of them is imported until it is used."""
 
 import io
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,47 @@ from numpy.typing import NDArray
 
 from evaluators.heads.interface import NONE, Codes, Rows
 from stream.errors import InputError, whole_number
+
+_ADAPTERS = {  # By a method that gives the library away.
+    "partial_fit": "SklearnHead",
+    "learn_one": "RiverHead",
+    "named_parameters": "TorchHead",
+}
+
+
+def check_needs_no_adapter(head: object, name: str) -> None:
+    """Raise for a bare model of a library that has an adapter here."""
+    for method, adapter in _ADAPTERS.items():
+        if hasattr(head, method):
+            raise InputError(f"'{name}' has no learn and predict. Wrap it in evaluators.{adapter}.")
+
+
+@contextmanager
+def seeding_torch(seed: int | None, step: int = 0) -> Iterator[None]:
+    """Within it, torch's random numbers depend on the seed and the step, and not on other heads.
+
+    Step 0 is the making of a head. It does nothing without a seed, or before torch is imported.
+    """
+    if seed is None or "torch" not in sys.modules:
+        yield
+        return
+    import torch
+
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)]
+    states = [generator.get_state() for generator in generators]
+    mixed = int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
+    try:
+        for generator in generators:
+            generator.manual_seed(mixed)
+        if (
+            step == 0 and not cards
+        ):  # The head may be the first to touch CUDA, which then applies it.
+            torch.cuda.manual_seed_all(mixed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def _classes_met(met: int, y: Codes, room: int, remedy: str) -> int:
@@ -87,27 +129,10 @@ class TorchHead:
         self._optimiser: Any = None
         self._dim = self._met = 0
 
-    @contextmanager
-    def _seeded(self, step: int) -> Iterator[None]:
-        """Random numbers that depend on the seed and the step, and not on other heads."""
-        import torch
-
-        used = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in used)]
-        states = [generator.get_state() for generator in generators]
-        seed = int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0])
-        try:
-            for generator in generators:
-                generator.manual_seed(seed)
-            yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-
     def _begin(self, dim: int) -> None:
         import torch
 
-        with self._seeded(0):
+        with seeding_torch(self.seed):
             if not isinstance(self.module, torch.nn.Module):
                 self.module = self.module(dim)
         make = self._make_optimiser or (lambda parameters: torch.optim.SGD(parameters, lr=0.1))
@@ -125,7 +150,7 @@ class TorchHead:
         if self._optimiser is None:
             self._begin(x.shape[1])
         self.updates += 1
-        with self._seeded(self.updates), torch.enable_grad():
+        with seeding_torch(self.seed, self.updates), torch.enable_grad():
             self.module.train()
             logits = self._logits(x)
             self._met = _classes_met(self._met, y, logits.shape[1], "Give the module more outputs.")

@@ -9,11 +9,12 @@ import numpy as np
 from evaluators.heads.interface import Codes, Rows
 from evaluators.heads.linear import MANY_ROWS, Linear, Scores, cross_entropy, softmax_gradient
 from evaluators.heads.state import ArrayState
+from stream.runtime.limits import MAX_ROWS
 
 
 @dataclass
 class Er(ArrayState):
-    """One gradient step a batch, on it and on `replay` times as many rows from the whole past.
+    """One gradient step a batch, on it and on `replay` times as many rows of those it holds.
 
     Under `ace` the incoming rows compete only among the classes in their batch. `mir` draws `pool`
     times too many, and keeps those whose loss a step on the incoming rows would raise most.
@@ -31,8 +32,8 @@ class Er(ArrayState):
         self._model, self.updates = Linear(self.lr, self.weight_decay), 0
         self._rng, self._rows = np.random.default_rng(self.seed), 0
 
-    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]]) -> None:
-        self._past = past
+    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]], capacity: int | None) -> None:
+        self._past, self._capacity = past, capacity or MAX_ROWS
 
     def _gradient(self, scores: Scores, y: Codes, incoming: int) -> Scores:
         """The loss's gradient, for rows of which the first `incoming` are new."""
@@ -43,10 +44,10 @@ class Er(ArrayState):
         return softmax_gradient(scores, y)
 
     def _recalled(self, x: Rows, y: Codes) -> tuple[Rows, Codes]:
-        wanted = self.replay * len(x)
+        wanted, held = self.replay * len(x), min(self._rows, self._capacity)
         if self.sampling == "uniform":
-            return self._past(self._rng.integers(self._rows, size=wanted))
-        old_x, old_y = self._past(self._rng.integers(self._rows, size=self.pool * wanted))
+            return self._past(self._rng.integers(held, size=wanted))
+        old_x, old_y = self._past(self._rng.integers(held, size=self.pool * wanted))
         before = self._model.scores(old_x)
         trial = self._gradient(self._model.scores(x), y, len(x))
         after = self._model.scores_after(old_x, before, x, trial)

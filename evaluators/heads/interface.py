@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-NONE = -1  # No neighbour, or no prediction.
+from stream.store.codes import NONE as NONE  # No neighbour, or no prediction.
+
 Rows = NDArray[np.float32]
 Codes = NDArray[np.int64]
 
@@ -37,8 +38,19 @@ class BlockLearner(Learner, Protocol):
 class Replaying(Protocol):
     """A built-in learner that reads its past from the store, and so need not keep it."""
 
-    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]]) -> None:
-        """`past` gives the rows and classes at positions among those learned so far."""
+    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]], capacity: int | None) -> None:
+        """`past` gives the rows and classes at positions among those held.
+
+        All learned rows are held, until there are `capacity` of them.
+        """
+
+
+@runtime_checkable
+class WithIdleOptions(Protocol):
+    """A built-in learner with options that may not come into play on a short stream."""
+
+    def idle_options(self) -> dict[str, str]:
+        """The options that have had no effect so far, each with a clause that says why."""
 
 
 @runtime_checkable
@@ -58,7 +70,7 @@ class Neighbours(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """How the driver picks among a rule's candidates: see `evaluators.driver.choosing`."""
+    """How the driver picks among a rule's candidates: see `evaluators.driver.choice`."""
 
     first: int
     period: int

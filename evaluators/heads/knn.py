@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Neighbours
-from evaluators.heads.voting import votes
+from evaluators.heads.votes import votes
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
-from evaluators.audit.verdict import burst_warning, duplicate_warning, rival_delays
+from evaluators.audit.verdict import (
+    burst_warning,
+    class_order_warning,
+    duplicate_warning,
+    rival_delays,
+)
 from evaluators.report.boards import Board, conditions
 from evaluators.report.page import Alert
 from evaluators.report.searches import missed_recall
@@ -31,7 +36,7 @@ def _of_audit(board: Board) -> Iterator[str]:
         for audit in board.audits
         for delay in rival_delays(audit, [s for s in seeing if s[0] in audit["delays"]])
     ]
-    if rivals:
+    if rivals and not board.class_ordered:
         delay, audit = min(rivals, key=lambda pair: pair[0])
         yield burst_warning(audit, delay)
     for audit in board.audits[:1]:
@@ -51,6 +56,16 @@ def _of_audit(board: Board) -> Iterator[str]:
 
 def alerts(board: Board) -> list[Alert]:
     texts = list(_of_audit(board))
+    if board.class_ordered:
+        texts.insert(0, class_order_warning(tested=board.ranked_by != "a_T"))
+    said = [text for run in board.runs for text in run.summary.get("warnings", [])]
+    texts += said
+    if not any("identical predictions" in text for text in said):
+        texts += [
+            f"The seeds of '{entry.name}' have identical scores, so no spread is shown."
+            for entry in board.entries
+            if entry.repeats_itself and len({result.repeat[1] for result in entry.results}) == 1
+        ]
     if len({entry["batch"] for entry in board.entries}) > 1:
         texts.append("Mixed batches: batch size alone can move a_T by tens of points.")
     missed = []

@@ -26,9 +26,9 @@ def main(runs: tuple[Path, ...], out: Path) -> None:
     predictions made by other code, score them first with replay-stream --predictions.
     """
     from evaluators.report.alerts import alerts, incomparable
-    from evaluators.report.building import build_report
     from evaluators.report.folder import PAGE
-    from evaluators.report.rankings import leaderboard
+    from evaluators.report.leaderboards import leaderboard
+    from evaluators.report.sections import build_report
 
     with reporting():
         boards = build_report(runs, out)

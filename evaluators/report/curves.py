@@ -23,8 +23,8 @@ Looks = Mapping[str, Style]
 def looks_of(boards: list[Board]) -> Looks:
     """Colours are for the heads that see features. Blind ones are black or grey."""
     entries = [entry for board in boards for entry in board.entries]
-    windows = {e.head: e["options"].get("window") for e in entries if e["kind"] == "blind"}
-    looks = styles(entry.head for entry in entries if entry.head not in windows)
+    windows = {e.name: e["options"].get("window") for e in entries if e["kind"] == "blind"}
+    looks = styles(entry.name for entry in entries if entry.name not in windows)
     for at, (head, window) in enumerate(windows.items()):
         other = Style("#666666", (2 + 2 * at, 1.5), "x")
         usual = _BLIND.get(window, other)
@@ -35,11 +35,11 @@ def looks_of(boards: list[Board]) -> Looks:
 def _thinned(entry: Entry, x: NDArray[Any], counts: NDArray[Any], looks: Looks) -> Line:
     some = np.flatnonzero(counts[1])
     kept = some[np.linspace(0, len(some) - 1, min(len(some), POINTS)).round().astype(int)]
-    return Line(entry.head, x[kept], counts[0, kept] / counts[1, kept], looks[entry.head])
+    return Line(entry.name, x[kept], counts[0, kept] / counts[1, kept], looks[entry.name])
 
 
 def _named(stem: str, board: Board, delay: int) -> str:
-    return stem + board.suffix + f"-delay{delay}" * (len(board.delays) > 1)
+    return stem + board.suffix + (f"-delay{delay}" if len(board.delays) > 1 else "")
 
 
 def online(board: Board, delay: int, looks: Looks) -> Plot:
@@ -67,16 +67,19 @@ def retention(board: Board, looks: Looks) -> list[Plot]:
     lines: dict[str, Line] = {}
     for entry in sorted(board.entries, key=lambda entry: entry["delay"]):
         if (test := entry.counts.test) is not None:
-            lines.setdefault(entry.head, _thinned(entry, test[1], test, looks))
+            lines.setdefault(entry.name, _thinned(entry, test[1], test, looks))
     caption = "IR_h: accuracy on the last h test rows, after the whole stream"
     plot = Plot(f"ir_h{board.suffix}", "test rows, h", "IR_h", [*lines.values()], caption=caption)
     return [plot] if lines else []
 
 
-def _with_intervals(head: str, x: list[Any], entries: list[Entry], looks: Looks) -> Line:
-    estimates = [estimate for entry in entries if (estimate := entry.estimate("a_T"))]
+def with_intervals(
+    name: str, x: list[Any], entries: list[Entry], style: Style, score: str = "a_T"
+) -> Line:
+    """A point for each entry, in a band of their intervals."""
+    estimates = [estimate for entry in entries if (estimate := entry.estimate(score))]
     low, high = zip(*(estimate.interval or () for estimate in estimates), strict=True)
-    return Line(head, x, [estimate.value for estimate in estimates], looks[head], low, high)
+    return Line(name, x, [estimate.value for estimate in estimates], style, low, high)
 
 
 def _chance(audit: dict[str, Any]) -> Line:
@@ -88,9 +91,9 @@ def over_delay(board: Board, looks: Looks) -> Plot:
     by_head: dict[str, list[Entry]] = {}
     for entry in (e for delay in board.delays for e in board.at(delay)):
         if not (board.audits and entry["kind"] == "blind"):
-            by_head.setdefault(entry.head, []).append(entry)
+            by_head.setdefault(entry.name, []).append(entry)
     lines = [
-        _with_intervals(h, [e["delay"] for e in own], own, looks) for h, own in by_head.items()
+        with_intervals(h, [e["delay"] for e in own], own, looks[h]) for h, own in by_head.items()
     ]
     for audit in board.audits[:1]:
         best = np.max(audit["blind"], axis=0)
@@ -115,7 +118,7 @@ def blind(board: Board) -> Plot:
 
 def against_cost(board: Board, delay: int, looks: Looks) -> list[Plot]:
     timed = [entry for entry in board.at(delay) if entry.seconds]
-    lines = [_with_intervals(entry.head, [entry.seconds], [entry], looks) for entry in timed]
+    lines = [with_intervals(e.name, [e.seconds], [e], looks[e.name]) for e in timed]
     caption = f"a_T at delay {delay} against time, with 95% intervals"
     plot = Plot(_named("cost", board, delay), "seconds", "a_T", lines, "log", caption)
     return [plot] if lines else []

@@ -1,11 +1,12 @@
-"""Line plots as PDF, PNG and inline SVG, in colours that colour-blind readers can tell apart."""
+"""Plots as PDF, PNG and inline SVG, in colours that colour-blind readers can tell apart."""
 
 import io
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ _MARKERS = "os^DvPX"  # 6, 5 and 7 share no factor, so 210 styles differ.
 _WIDTH, _HEIGHT, _LEGEND_LINE = 4.6, 3.0, 0.17  # Inches.
 _MARKED_POINTS = 30
 _FORMULAS = {"a_t": "$a_t$", "a_T": "$a_T$", "IR_h": "IR$_h$"}  # Axis labels, on paper.
+_SAVING: dict[str, dict[str, Any]] = {
+    "svg": {"metadata": dict.fromkeys(("Date", "Creator", "Format", "Type"))},
+    "pdf": {"metadata": {"CreationDate": None}},
+    "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
+}
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,
     "mathtext.default": "regular",  # A second font would double the time of a PDF.
@@ -86,6 +92,16 @@ class Plot:
     lines: Sequence[Line]
     x_scale: Literal["linear", "log", "symlog"] = "linear"
     caption: str = ""
+    x_also: tuple[str, float] | None = None  # A second label, and the factor that gives its scale.
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A square of accuracies for each name, after each task (rows) on each task (columns)."""
+
+    name: str
+    panels: Mapping[str, ArrayLike]
+    caption: str = ""
 
 
 class Drawn(NamedTuple):
@@ -95,8 +111,10 @@ class Drawn(NamedTuple):
 
 
 def _tick(value: float, _position: object) -> str:
-    size, suffix = next(((s, u) for s, u in ((1e6, "M"), (1e4, "k")) if abs(value) >= s), (1, ""))
-    return f"{value / (1e3 if suffix == 'k' else size):zg}{suffix}"
+    for least, unit, suffix in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= least:
+            return f"{value / unit:zg}{suffix}"
+    return f"{value:zg}"
 
 
 def _in_font(text: str) -> str:
@@ -132,7 +150,7 @@ def _draw_line(axes: "Axes", line: Line, group: str) -> Any:
 def _axes(figure: "Figure", plot: Plot) -> "Axes":
     from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-    axes = figure.add_axes((0.145, 0.16, 0.82, 0.81))
+    axes = figure.add_axes((0.145, 0.16, 0.82, 0.69 if plot.x_also else 0.81))
     axes.set_xscale(
         plot.x_scale, **({"linthresh": 1, "linscale": 0.4} if plot.x_scale == "symlog" else {})
     )
@@ -150,8 +168,18 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(_tick)
     axes.set(xlabel=_in_font(plot.x_label), ylabel=_in_font(plot.y_label))
-    axes.xaxis.set_label_coords(0.5, -0.115)  # Fixed places save a layout pass for each format.
+    # Fixed places for the labels save a layout pass for each format.
+    axes.xaxis.set_label_coords(0.5, -0.135 if plot.x_also else -0.115)
     axes.yaxis.set_label_coords(-0.125, 0.5)
+    if plot.x_also:
+        label, factor = plot.x_also
+        top = axes.secondary_xaxis(
+            "top", functions=(partial(np.multiply, factor), partial(np.multiply, 1 / factor))
+        )
+        top.set_xlabel(label)
+        top.xaxis.set_major_locator(LogLocator(subs=(1, 3) if xs.max() < 100 * xs.min() else (1,)))
+        top.xaxis.set_minor_locator(NullLocator())
+        top.xaxis.set_major_formatter(_tick)
     return axes
 
 
@@ -184,25 +212,52 @@ def _inline(svg: str, name: str) -> str:
     return re.sub(r"\s+", " ", re.sub(r"<[^>]*>", renamed, svg))
 
 
-def draw(plot: Plot) -> Drawn:
-    from matplotlib.figure import Figure
+def _saved(figure: "Figure", kind: str) -> bytes:
+    figure.savefig(file := io.BytesIO(), format=kind, **_SAVING[kind])
+    return file.getvalue()
 
-    def saved(kind: str, **options: Any) -> bytes:
-        figure.savefig(file := io.BytesIO(), format=kind, **options)
-        return file.getvalue()
+
+def _draw_lines(figure: "Figure", plot: Plot) -> bytes:
+    """Returns the SVG for a page, and then adds what the files for a paper need."""
+    axes = _axes(figure, plot)
+    handles = [_draw_line(axes, line, f"line-{i}") for i, line in enumerate(plot.lines)]
+    svg = _saved(figure, "svg")
+    for label in axes.xaxis.label, axes.yaxis.label:
+        if formula := _FORMULAS.get(label.get_text()):
+            label.set(text=formula, parse_math=True)
+    if handles:
+        _add_legend(figure, handles, [line.name for line in plot.lines])
+    return svg
+
+
+def _draw_matrices(figure: "Figure", plot: Matrices) -> bytes:
+    columns = min(len(plot.panels), 3)
+    rows = -(-len(plot.panels) // columns)
+    figure.set_size_inches(_WIDTH, 0.5 + rows * min(2.8, 4.0 / columns + 0.3))
+    figure.set_layout_engine("constrained")
+    every = figure.subplots(rows, columns, squeeze=False).ravel()
+    for axes, (name, matrix) in zip(every, plot.panels.items(), strict=False):
+        count = len(np.asarray(matrix))
+        edges = 0.5, count + 0.5, count + 0.5, 0.5
+        image = axes.imshow(matrix, "cividis", vmin=0, vmax=1, extent=edges, interpolation="none")
+        axes.set_title(textwrap.fill(_in_font(name), 66 // columns), fontsize=7)
+        axes.set(xticks=[1, count], yticks=[1, count])
+        axes.tick_params(labelsize=7, length=2)
+        axes.grid(visible=False)
+    for axes in every[len(plot.panels) :]:
+        axes.set_axis_off()
+    figure.supxlabel("on task", fontsize=10)
+    figure.supylabel("after task", fontsize=10)
+    figure.colorbar(image, ax=list(every), shrink=0.8, aspect=12 * rows + 8)
+    svg = _saved(figure, "svg")
+    figure.set_layout_engine("none")  # It is laid out now, and need not be again for each format.
+    return svg
+
+
+def draw(plot: Plot | Matrices) -> Drawn:
+    from matplotlib.figure import Figure
 
     with _own_settings():
         figure = Figure((_WIDTH, _HEIGHT))
-        axes = _axes(figure, plot)
-        handles = [_draw_line(axes, line, f"line-{i}") for i, line in enumerate(plot.lines)]
-        svg = saved("svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        for label in axes.xaxis.label, axes.yaxis.label:
-            if formula := _FORMULAS.get(label.get_text()):
-                label.set(text=formula, parse_math=True)
-        if handles:
-            _add_legend(figure, handles, [line.name for line in plot.lines])
-        return Drawn(
-            _inline(svg.decode(), plot.name),
-            saved("pdf", metadata={"CreationDate": None}),
-            saved("png", dpi=300, pil_kwargs={"compress_level": 3}),
-        )
+        svg = _draw_lines(figure, plot) if isinstance(plot, Plot) else _draw_matrices(figure, plot)
+        return Drawn(_inline(svg.decode(), plot.name), _saved(figure, "pdf"), _saved(figure, "png"))

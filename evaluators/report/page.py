@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from evaluators.report.figures import Line, Plot, draw
+from evaluators.report.figures import Line, Matrices, Plot, draw
 from evaluators.report.folder import GENERATOR, PAGE, write_files
 from evaluators.report.tables import Table, as_html
 from stream.runtime.terminal import printable
@@ -43,7 +43,7 @@ class Folded:
     table: Table
 
 
-Part = str | Alert | Code | Table | Folded | Plot  # A `str` is a paragraph.
+Part = str | Alert | Code | Table | Folded | Plot | Matrices  # A `str` is a paragraph.
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,11 @@ def _key(at: int, line: Line) -> str:
 
 def _part(part: Part, made: dict[str, bytes]) -> str:
     """Its HTML. Its files are added to `made`."""
-    if isinstance(part, Plot):
+    if isinstance(part, Plot | Matrices):
         drawn = draw(part)
         made |= {f"figures/{part.name}.pdf": drawn.pdf, f"figures/{part.name}.png": drawn.png}
-        keys = "".join(_key(*numbered) for numbered in enumerate(part.lines))
+        lines = part.lines if isinstance(part, Plot) else []
+        keys = "".join(_key(*numbered) for numbered in enumerate(lines))
         caption = part.caption and f"<figcaption>{as_html(part.caption)}</figcaption>"
         return (
             f'<figure id="plot-{as_html(part.name)}">{caption}{drawn.svg}<ul>{keys}</ul></figure>'

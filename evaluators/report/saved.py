@@ -1,13 +1,14 @@
 """Run folders, read back."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evaluators.counts import Counts
+from evaluators.intervals import accuracy
 from evaluators.report.folder import COUNTS, SUMMARY
 from evaluators.run_folder import FORMAT, PREDICTIONS
 from stream.errors import InputError
@@ -22,6 +23,11 @@ class SavedResult:
     fields: dict[str, Any]  # As in `summary.json`.
     counts: Counts
     baseline: bool  # Added by the audit.
+    repeat: tuple[int, Hashable]  # Its seed, and what tells its order from others of that kind.
+    seconds: float | None  # With its search, where that time is known.
+
+    def accuracy(self, score: str) -> float:
+        return accuracy(self.counts.scores[score])
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,15 @@ class SavedRun:
     edited: bool  # The summary is not as it was saved.
 
 
+def _seconds(fields: dict[str, Any], summary: dict[str, Any]) -> float | None:
+    if fields["kind"] != "neighbours":
+        return None if fields["kind"] == "imported" else float(fields["seconds"])
+    search = fields.get("search_seconds")
+    if "warnings" not in summary and not summary["search"]["cached"]:  # From version 0.1.0.
+        search = summary["search"]["seconds"]
+    return None if search is None else float(fields["seconds"] + search)
+
+
 def _results(summary: dict[str, Any], saved: Arrays) -> list[SavedResult]:
     arrays: dict[int, dict[str, Any]] = {}
     for key in filter(lambda key: "/" in key, saved):
@@ -42,7 +57,13 @@ def _results(summary: dict[str, Any], saved: Arrays) -> list[SavedResult]:
         if path is not None and not PREDICTIONS.fullmatch(path):
             raise ValueError(f"{path!r} is not one of its prediction files")
     results = [
-        SavedResult(fields, Counts.of_arrays(arrays[at]), at >= len(summary["results"]))
+        SavedResult(
+            fields=fields,
+            counts=Counts.of_arrays(arrays[at]),
+            baseline=at >= len(summary["results"]),
+            repeat=(fields["seed"], fields.get("order_seed", summary["data"].get("order_file"))),
+            seconds=_seconds(fields, summary),
+        )
         for at, fields in enumerate(summary["results"] + summary["baselines"])
         if not fields["error"]
     ]

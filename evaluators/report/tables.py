@@ -62,8 +62,9 @@ def _as_latex(text: str) -> str:
 
 
 def _latex_heading(name: str) -> str:
-    if name.startswith("IR_"):
-        return f"IR\\textsubscript{{{_as_latex(name[3:])}}}"
+    if name.startswith(("IR_", "A_")):
+        symbol, _, index = name.partition("_")
+        return f"{symbol}\\textsubscript{{{_as_latex(index)}}}"
     return _SYMBOLS.get(name) or _as_latex(name)
 
 
@@ -147,7 +148,8 @@ class Table:
         """A `tabular`, which needs the package booktabs."""
         groups, names = self._levels
         above = [f"\\multicolumn{{{width}}}{{c}}{{{_as_latex(g)}}}" for g, width in groups]
-        header = [above] * bool(above) + [list(map(_latex_heading, names))]
+        headings = list(map(_latex_heading, names))
+        header = [above, headings] if above else [headings]
         lines = [
             f"\\begin{{tabular}}{{{''.join('l' if left else 'r' for left in self._left)}}}",
             r"\toprule",
@@ -161,7 +163,7 @@ class Table:
 
     def html(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
-            kinds = [' class="text"' * left for left in self._left]
+            kinds = [' class="text"' if left else "" for left in self._left]
             inner = (f"<{tag}{kind}>{c}</{tag}>" for kind, c in zip(kinds, cells, strict=True))
             return f"<tr>{''.join(inner)}</tr>\n"
 

@@ -29,7 +29,7 @@ import sys, time
 from pathlib import Path
 import evaluators
 started = time.perf_counter()
-from evaluators.report.building import build_report
+from evaluators.report.sections import build_report
 build_report([Path(sys.argv[1])], Path(sys.argv[1]))
 print(time.perf_counter() - started)
 """

@@ -1,9 +1,10 @@
 """The cache of graph blocks: their file format, their folders, and listing and removing them.
 
-A block is `<name>.<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum),
-then int32 neighbours and float32 distances, each (rows, width), little-endian. The name is for
-people. The key stands for the contents, so blocks from any run can share a folder, and a block that
-fails its check is simply computed again. Every format starts with the magic and its number.
+A block is `<name>.<key>.k<width>.graph`: a 32-byte header (magic, format, rows, width, checksum,
+and the search's pace), then int32 neighbours and float32 distances, each (rows, width), all
+little-endian. The name is for people. The key stands for the contents, so blocks from any run can
+share a folder, and a block that fails its check is simply computed again. Every format starts with
+the magic and its number.
 """
 
 import re
@@ -31,7 +32,8 @@ FORMAT = 1
 GRAPHS = "graphs"
 LARGEST_FOR_USER_CACHE = 10**9  # Home folders on clusters have small quotas.
 _MAGIC = b"RSGRAPH\n"
-_HEADER = struct.Struct("<8sIIII8x")
+_HEADER = struct.Struct("<8sIIII8s")
+_PACE = struct.Struct("<fI")  # Seconds a row, and their CRC-32. Zeros where it is not known.
 BLOCK_NAME = re.compile(r"(?P<name>[a-z0-9.-]+)\.(?P<key>[0-9a-f]{32})\.k(?P<width>[0-9]+)\.graph")
 UNFINISHED_NAME = re.compile(
     r"\.(.+\.(graph|result|handover)|digests\.json)\.[0-9a-f]{12}\.partial"
@@ -76,22 +78,27 @@ def _checksum(key: str, body: NDArray[np.uint8]) -> int:
     return zlib.crc32(key.encode() + sums.astype("<u8").tobytes())
 
 
-def _read_block(path: Path, key: str, width: int) -> Block | None:
+def _packed_pace(seconds: float) -> bytes:
+    return _PACE.pack(seconds, zlib.crc32(struct.pack("<f", seconds)))
+
+
+def _read_block(path: Path, key: str, width: int) -> tuple[Block | None, float]:
     """The block in a file, or None if the file is damaged."""
     try:
         content = np.fromfile(path, np.uint8)
-        magic, version, rows, found, checksum = _HEADER.unpack_from(content.data)
+        magic, version, rows, found, checksum, packed = _HEADER.unpack_from(content.data)
     except (OSError, struct.error):
-        return None
+        return None, 0
     if magic == _MAGIC and version:
         check_format(path, version, FORMAT)
     body = content[_HEADER.size :]
     if (magic, version, found, len(body)) != (_MAGIC, FORMAT, width, 8 * rows * width):
-        return None
+        return None, 0
     if not rows or _checksum(key, body) != checksum:
-        return None
+        return None, 0
     neighbours, distances = body.view("<i4").reshape(2, rows, width)
-    return Block(neighbours, distances.view("<f4"))
+    pace = _PACE.unpack(packed)[0]
+    return Block(neighbours, distances.view("<f4")), pace if packed == _packed_pace(pace) else 0
 
 
 def _can_write(folder: Path) -> bool:
@@ -109,6 +116,7 @@ class GraphCache:
     def __init__(self, folders: Iterable[Path]) -> None:
         self.folders = list(folders)
         self.failure: OSError | None = None  # Why blocks are no longer saved.
+        self.paces: dict[str, float] = {}  # Of the blocks loaded: seconds a row, or 0 if unknown.
         self._newer: set[Path] = set()
         self._saved: list[Path] = []
         self.refresh()
@@ -151,13 +159,14 @@ class GraphCache:
         """The first `rows` queries and `k` neighbours of a block that has at least as many."""
         for width, path in self._wide_enough(key, k):
             try:
-                block = _read_block(path, key, width)
+                block, pace = _read_block(path, key, width)
             except NewerFormat as newer:
                 if not self._newer:
                     log.warning("%s Until then such blocks are searched anew.", newer)
                 self._newer.add(path)
                 continue
             if block is not None and len(block.rows) >= rows:
+                self.paces[key] = pace
                 return Block(block.rows[:rows, :k], block.distances[:rows, :k])
             self._blocks[key].remove((width, path))
             if path.exists():
@@ -166,7 +175,7 @@ class GraphCache:
                 path.unlink()
         return None
 
-    def save(self, name: str, key: str, block: Block) -> None:
+    def save(self, name: str, key: str, block: Block, pace: float = 0) -> None:
         """Write a block. After a write has failed, the run goes on and nothing more is saved."""
         if self.failure or self.writable is None:
             return
@@ -176,7 +185,7 @@ class GraphCache:
             return
         parts = np.asarray(block.rows, "<i4"), np.asarray(block.distances, "<f4")
         body = np.concatenate([part.reshape(-1).view(np.uint8) for part in parts])
-        header = _HEADER.pack(_MAGIC, FORMAT, rows, width, _checksum(key, body))
+        header = _HEADER.pack(_MAGIC, FORMAT, rows, width, _checksum(key, body), _packed_pace(pace))
         try:
             # Not synced: after a power cut the checksum catches a torn block.
             with replacing(path, durable=False) as temporary, temporary.open("wb") as file:

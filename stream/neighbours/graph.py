@@ -1,5 +1,6 @@
 """Which neighbour graphs a replay needs, and the keys of their blocks in the cache."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.horizon import horizons
+from stream.horizon import Lifetimes, horizons
 from stream.neighbours.cache import FORMAT
 from stream.neighbours.digests import Digests
 from stream.neighbours.interface import Horizons, Queries
@@ -25,9 +26,15 @@ class Wanted(NamedTuple):
     rows: int
     batch: int = 1
     delays: tuple[int, ...] = ()
+    point: int | None = None  # For the test split in mid-stream: the rows learned by then.
+
+    @property
+    def learned(self) -> int:
+        """The stream's rows that the test split sees."""
+        return self.rows if self.point is None else self.point
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """The neighbours of one split's rows at one delay, and each block's keys in the cache.
 
@@ -60,7 +67,7 @@ class Graphs:
         """The queries, with the horizons of the graphs at these indexes."""
         limits = [self.each[index].horizons for index in which]
         if self.held_out:
-            return Queries(self.inputs.test(self.wanted.rows), 0, limits, held_out=True)
+            return Queries(self.inputs.test(self.wanted.learned), 0, limits, held_out=True)
         return Queries(self.inputs.learned, self.inputs.warm_rows, limits, held_out=False)
 
     def spans(self) -> Iterator[tuple[int, int]]:
@@ -79,6 +86,7 @@ class GraphKeys:
     search: Search
     method: str  # From `engines.method`.
     digests: Digests | None
+    lifetimes: Lifetimes | None = None
 
     def _chain(self, split: str, rows: int | None = None) -> list[str]:
         """For each block of the split's first `rows` rows, a hash of all rows up to its end."""
@@ -94,12 +102,16 @@ class GraphKeys:
         warm = self._chain("pretrain")[-1:] if self.inputs.warm_rows else []
         approx = self.search.mode == "approx"
         mode = (self.method, APPROX_METHOD, self.k) if approx else self.method
-        return FORMAT, mode, self.metric, self.inputs.options.scale, warm
+        settings = FORMAT, mode, self.metric, self.inputs.options.scale, warm
+        if self.lifetimes is None:
+            return settings
+        return *settings, hashlib.sha256(self.lifetimes.ends.data).hexdigest()
 
     def _name(self, which: str) -> str:
         options = self.inputs.options
         used = {"warm": options.warm_start, "norms": options.restore_norms, "scaled": options.scale}
-        return "-".join([which, self.method, self.metric, *(word for word in used if used[word])])
+        words = [which, self.method, self.metric, *(word for word in used if used[word])]
+        return "-".join([*words, self.lifetimes.name] if self.lifetimes else words)
 
     def _of_stream(self, rows: int, batch: int, delays: tuple[int, ...]) -> Iterator[Graph]:
         whole = -(-rows // BLOCK_ROWS) * BLOCK_ROWS
@@ -114,12 +126,16 @@ class GraphKeys:
             name = self._name(f"train-batch{batch}-delay{delay}")
             yield Graph(name, partial(limits, delay), [tuple(map(key, own)) for own in links])
 
-    def _of_test(self, rows: int) -> Graph:
-        learned, stream = self.inputs.warm_rows + rows, self._chain("train", rows)[-1:]
-        key = partial(digest_of, self._settings, "test", stream)
+    def _of_test(self, wanted: Wanted) -> Graph:
+        learned = self.inputs.warm_rows + wanted.learned
+        which = "test" if wanted.point is None else f"test at {wanted.point}"
+        key = partial(digest_of, self._settings, which, self._chain("train", wanted.rows)[-1:])
         keys: list[tuple[str, ...]] = [(key(link),) for link in self._chain("test")]
-        return Graph(self._name("test"), lambda start, stop: np.full(stop - start, learned), keys)
+        name = self._name("test" if wanted.point is None else "test-points")
+        return Graph(name, lambda start, stop: np.full(stop - start, learned), keys)
 
     def graphs(self, wanted: Wanted) -> Graphs:
-        each = list(self._of_stream(*wanted)) if wanted.delays else [self._of_test(wanted.rows)]
-        return Graphs(wanted, self.inputs, each)
+        if not wanted.delays:
+            return Graphs(wanted, self.inputs, [self._of_test(wanted)])
+        each = self._of_stream(wanted.rows, wanted.batch, wanted.delays)
+        return Graphs(wanted, self.inputs, list(each))

@@ -4,6 +4,7 @@ The join is given `StreamRows`, which hold features only, so it cannot reach a l
 """
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,12 +14,14 @@ from typing import NamedTuple
 from threadpoolctl import ThreadpoolController
 
 from stream.errors import InputError
+from stream.horizon import Lifetimes
 from stream.neighbours import engines
 from stream.neighbours import graph as sizes
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
-from stream.neighbours.exact.join import ExactJoin
+from stream.neighbours.exact.join import ExactJoin, GrowingJoin
+from stream.neighbours.exact.lifetimes import LifetimeJoin, check_room
 from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
 from stream.neighbours.interface import Searcher, joined_blocks
 from stream.neighbours.settings import Search
@@ -65,17 +68,24 @@ class Join:
         cache: GraphCache | None,
         place: Budget,
         digests: Digests | None = None,
+        lifetimes: Lifetimes | None = None,
     ) -> None:
-        """`search` comes from `engines.resolved`. Without a `cache`, every block is searched."""
+        """`search` comes from `engines.resolved`. Without a `cache`, every block is searched.
+
+        With `lifetimes`, a query sees only the rows then held, and `search` is the usual exact one.
+        """
         self.inputs, self.metric, self.k, self.search = inputs, metric, k, search
-        self.cache, self.place = cache, place
+        self.cache, self.place, self.lifetimes = cache, place, lifetimes
         if cache is None:
             digests = None
         elif digests is None:
             digests = Digests(cache, place.pool)
-        self._keys = GraphKeys(inputs, metric, k, search, engines.method(search), digests)
+        method = engines.method(search)
+        self._keys = GraphKeys(inputs, metric, k, search, method, digests, lifetimes)
+        self._tested_until = 0  # The horizon after the last test point, if there are any.
         self.kernels: dict[str, None] = {}  # The names of those that have searched, in order.
-        self.seconds = 0.0
+        self.seconds = 0.0  # What this run has spent here.
+        self._spent: defaultdict[Graph, dict[int, float]] = defaultdict(dict)  # By block number.
 
     @cached_property
     def exact(self) -> ExactJoin:
@@ -84,6 +94,8 @@ class Join:
 
     @cached_property
     def searcher(self) -> Searcher:
+        if self.lifetimes:
+            return LifetimeJoin(self.exact.cpu, self.k, self.lifetimes)
         return engines.searcher(self.search, self.exact)
 
     @cached_property
@@ -127,6 +139,23 @@ class Join:
             wanted.append(Wanted(rows))
         return [self.graphs(one) for one in wanted]
 
+    def test_points(self, rows: int, points: Iterable[int]) -> list[Graphs]:
+        """The test split's graphs when so many of the stream's `rows` rows are learned.
+
+        Take them in ascending order, before the test split's own pass: the searches of an exact
+        join then cost about as much together as that one alone.
+        """
+        self._tested_until = self.inputs.warm_rows + rows
+        return [self.graphs(Wanted(rows, point=point)) for point in points]
+
+    @cached_property
+    def _point_searcher(self) -> Searcher:
+        """Scaling changes the queries from point to point, and a device is quicker afresh."""
+        on_cpu = self.searcher is self.exact and self.exact.engine is self.exact.cpu
+        if on_cpu and not self.inputs.options.scale:
+            return GrowingJoin(self.exact.cpu, self.k, self._tested_until)
+        return self.searcher
+
     def _holds(self, graph: Graph, number: int) -> bool:
         cache = self.cache
         return bool(cache and any(cache.holds(key, self.k) for key in graph.keys[number]))
@@ -156,7 +185,9 @@ class Join:
         return blocks, engines.working_bytes(self.search, rows, self.inputs.dim, self.place)
 
     def reserve(self, passes: list[Graphs]) -> None:
-        """Check, before any work, that what will be written has somewhere to go."""
+        """Check, before any work, that what will be held or written has somewhere to go."""
+        if self.lifetimes:
+            check_room(self.lifetimes, self.inputs.dim, self.place)
         (blocks, working), scratch = self.disk(passes), self.place.scratch.folder
         if working:
             require_disk(scratch, working, "Working files", "pass --scratch DIR")
@@ -167,35 +198,49 @@ class Join:
                 what, size = "The graph and its working files", blocks + working
             require_disk(folder, size, what, "pass --cache DIR or --no-cache")
 
+    def seconds_of(self, graph: Graph) -> float | None:
+        """What searching the blocks taken so far took, in whichever run, if that is known."""
+        each = self._spent[graph].values()
+        return sum(each) if all(each) else None
+
     def searched(self, graphs: Graphs, run: list[Gap], task: Task) -> Iterator[list[Block]]:
         """The lacking blocks of a run, which are cached as soon as they are whole."""
         with self.timed():
-            self.kernels[self.searcher.kernel_name] = None
+            at_points = graphs.held_out and self._tested_until
+            searcher = self._point_searcher if at_points else self.searcher
+            self.kernels[searcher.kernel_name] = None
             queries = graphs.queries(run[0].lacking)
-        pieces = self.searcher.pieces(
+        pieces = searcher.pieces(
             queries, run[0].start, run[-1].stop, lambda cost: task.advance(0, cost)
         )
         waiting = list(run)
         held: list[list[Block]] = []  # The pieces from the first waiting block's start on.
+        seconds = 0.0  # What they took.
         while waiting:
             with self.searching():
+                started = work_clock()
                 held.append(next(pieces))
+                seconds += work_clock() - started
                 end = waiting[0].start + sum(len(piece[0].rows) for piece in held)
                 count = bisect_right(waiting, end, key=lambda gap: gap.stop)
                 if not count:
                     continue
+                pace = seconds / (end - waiting[0].start)
                 whole, waiting = waiting[:count], waiting[count:]
+                seconds = pace * (end - whole[-1].stop)
                 done, held = _cut(held, whole)
                 for index, gap in enumerate(whole):
-                    self._save(graphs, gap, done[index])
+                    self._save(graphs, gap, done[index], pace)
             while done:  # Copies, so that the piece is freed before the next is searched.
                 yield [block.copy() for block in done.pop(0)]
 
-    def _save(self, graphs: Graphs, gap: Gap, blocks: list[Block]) -> None:
-        if self.cache:
-            for index, block in zip(gap.lacking, blocks, strict=True):
-                graph = graphs.each[index]
-                self.cache.save(graph.name, graph.keys[gap.number][0], block)
+    def _save(self, graphs: Graphs, gap: Gap, blocks: list[Block], pace: float) -> None:
+        """`pace` is the seconds that a query took, for all the graphs searched together."""
+        for index, block in zip(gap.lacking, blocks, strict=True):
+            graph = graphs.each[index]
+            self._spent[graph][gap.number] = pace * len(block.rows)
+            if self.cache:
+                self.cache.save(graph.name, graph.keys[gap.number][0], block, pace)
 
     def _load(self, graphs: Graphs, gap: Gap) -> list[Block | None]:
         """Each graph's cached block, or None where it is lacking or damaged."""
@@ -204,6 +249,7 @@ class Join:
             assert self.cache
             for key in graph.keys[gap.number]:
                 if block := self.cache.load(key, gap.stop - gap.start, self.k):
+                    self._spent[graph][gap.number] = self.cache.paces[key] * len(block.rows)
                     return block
             return None
 

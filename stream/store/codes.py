@@ -33,7 +33,13 @@ class ArrivalCodes:
             self.met += len(new)
             codes = self.code_of[labels]
         self._rows += len(labels)
-        return codes
+        return np.asarray(codes)
+
+    def first_rows(self) -> NDArray[np.int64]:
+        """By label, its first row. A label that has not come has the number of rows so far."""
+        rows = np.full(len(self._first_rows), self._rows)
+        rows[self.label_of[: self.met]] = self._first_rows[: self.met]
+        return rows
 
     def met_within(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each count of `rows`, how many classes appear among that many first rows."""

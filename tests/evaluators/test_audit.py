@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evaluators import replay
+from evaluators import metrics, replay
 from evaluators.audit import blind_grid, duplicates
-from evaluators.driver import trial
-from evaluators.scoring import Scoring
+from evaluators.driver.labels import Released
+from evaluators.driver.scored_rows import ScoredRows
 from stream import InputError, from_arrays, import_split
 from tests.streams import labelled, stored
 
@@ -48,12 +48,14 @@ def test_the_grid_equals_a_plain_loop(seed, monkeypatch):
     batch, delays = [1, 1, 3, 16, 64, 10**12][seed // 2], [0, 1, 5, 70, 10**15]
     learned = labelled(seed, warm + rows)[1].astype(np.int32)
     groups = labelled(seed + 1, rows, classes=40)[1].astype(np.int32) if seed % 3 else None
+    given = np.flatnonzero(rng.random(warm + rows) < (0.4 if seed % 4 > 1 else 1))
+    released = Released(learned[given], given if seed % 4 > 1 else None, 5)
     with ThreadPoolExecutor(2) as pool:
-        scoring = Scoring(unscored, groups, 40)
-        found = blind_grid.blind_counts(learned, warm, scoring, batch, delays, pool)
+        scoring = ScoredRows(unscored, groups, 40)
+        found = blind_grid.blind_counts(learned, warm, released, scoring, batch, delays, pool)
     for counts, delay in zip(found.tolist(), delays, strict=True):
         scored = np.flatnonzero(plain_scored(rows, groups, unscored, batch, delay))
-        known = [learned[: warm + horizon(i, batch, delay)].tolist() for i in scored]
+        known = [learned[given[given < warm + horizon(i, batch, delay)]].tolist() for i in scored]
         guesses = [[plain_mode(past[-w:]) for past in known] for w in blind_grid.WINDOWS]
         assert counts == [*(np.sum(g == learned[warm + scored]) for g in guesses), len(scored)]
 
@@ -168,7 +170,7 @@ def test_duplicates_are_reported_and_counted_once(replay_stream, tmp_path, monke
     assert "3 of 23 test rows" in replay_stream("s").stdout
     assert "1 of 23 test rows" in replay_stream("s", "--rows=98").stdout
     assert "Duplicates" not in replay_stream("s", "--rows=97").stdout
-    monkeypatch.setattr("evaluators.audit.auditing.count_duplicates", None)
+    monkeypatch.setattr("evaluators.audit.run_audit.count_duplicates", None)
     assert "3 of 23 test rows" in replay_stream("s").stdout
 
 
@@ -176,7 +178,7 @@ def test_duplicates_are_reported_and_counted_once(replay_stream, tmp_path, monke
     ("batch", "delay", "unscored"), [(1, 0, 0), (1, 3, 20), (8, 0, 5), (5, 7, 0)]
 )
 def test_scoring_by_group_changes_the_counts_and_no_prediction(batch, delay, unscored, monkeypatch):
-    monkeypatch.setattr(trial, "_ROWS_AT_ONCE", 37)
+    monkeypatch.setattr(metrics, "_ROWS_AT_ONCE", 37)
     (x, y), groups = (
         labelled(0, 300),
         np.char.add("user ", labelled(1, 300, classes=30)[1].astype(str)),
@@ -199,7 +201,7 @@ def test_scoring_by_group_changes_the_counts_and_no_prediction(batch, delay, uns
         each = [hits[scored & (y == label)].mean() for label in range(5)]
         assert result.balanced["online"] == pytest.approx(np.mean(each))
     rows = RNG.integers(300, size=500)
-    scoring = Scoring(unscored, np.unique(groups, return_inverse=True)[1].astype(np.int32), 30)
+    scoring = ScoredRows(unscored, np.unique(groups, return_inverse=True)[1].astype(np.int32), 30)
     assert np.array_equal(scoring.of_rows(rows, batch, delay), scored[rows])
 
 

@@ -8,13 +8,14 @@ import pytest
 
 from evaluators import replay
 from stream import InputError, from_arrays
-from stream.neighbours.searching import ExactJoin
+from stream.neighbours.exact.join import ExactJoin
 from stream.runtime.cluster import Cluster
 from tests.cluster import cluster  # noqa: F401
 from tests.evaluators.test_search import assert_same_predictions
 from tests.stream.neighbours.joining import manifold
 from tests.streams import labelled, stored
 
+pytestmark = pytest.mark.slow
 OWN = """
 import os, pathlib
 import numpy as np
@@ -110,3 +111,30 @@ def test_a_worker_that_cannot_see_the_store_is_named(cluster, tmp_path, monkeypa
         replay("/proc/self/cwd/s", scheduler=cluster.address)
     with pytest.raises(InputError, match="Save the arrays as a store"):
         replay(from_arrays(*labelled(0, 100)), scheduler=cluster.address)
+
+
+def test_workers_import_a_heads_modules_as_they_are_now(cluster, tmp_path):  # noqa: F811
+    store = stored(tmp_path / "s", train=labelled(0, 100))
+    head = (
+        "import numpy as np\nimport helper\n"
+        "class Fixed:\n    def learn(self, x, y): pass\n"
+        "    def predict(self, x): return np.full(len(x), helper.answer())\n"
+    )
+    for folder, answer in ("a", 0), ("a", 1), ("b", 2):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "helper.py").write_text(f"def answer(): return {answer}\n")
+        (tmp_path / folder / "own.py").write_text(head)
+        spec = f"{tmp_path / folder}/own.py:Fixed"
+        run = replay(store, spec, delays=[0, 1], scheduler=cluster.address)
+        expected = list(dict.fromkeys(labelled(0, 100)[1]))[answer]
+        assert [run.classes[result.online[-1]] for result in run.results] == [expected] * 2
+
+
+def test_workers_follow_orders_capacities_and_test_points(cluster, tmp_path):  # noqa: F811
+    store = stored(tmp_path / "s", train=labelled(0, 400), test=labelled(1, 50))
+    options = {"order": "classes:tasks=2", "orders": 2, "test_every": 150, "capacity": [30, "all"]}
+    heads = ["acm", "ncm", "er"]
+    run = replay(store, heads, scheduler=cluster.address, **options)
+    local = replay(store, heads, cache=False, **options)
+    assert_same_predictions(run, local)
+    assert [r.retention for r in run.results] == [r.retention for r in local.results]

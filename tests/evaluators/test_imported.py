@@ -89,3 +89,50 @@ def test_files_that_do_not_fit_are_refused(replay_stream, tmp_path):
     np.save(ACM.format("online", "labels"), CODES)
     assert "differ in length" in refusal(acm, "--unscored=256")
     assert not Path("run").exists()
+
+
+def as_acm_saves(delay, first_class=0):
+    """Its online files at that delay. `first_class` is the one that it numbers 0."""
+    for kind, values in ("preds", GUESSES), ("labels", CODES):
+        values = (values - first_class) % 5
+        np.save(ACM.format("test", kind), values[400:].astype("u2"))
+        values[256 : 256 + 2 * delay] = 0
+        np.save(ACM.format("online", kind), values[256:400].astype("u2"))
+
+
+@pytest.mark.parametrize("first_class", range(5))
+@pytest.mark.parametrize("delay", [0, 1, 6])
+def test_acms_filler_is_not_scored(delay, first_class, caplog):
+    as_acm_saves(delay, first_class)
+    given = {"predictions": ACM.format("online", "preds"), "protocol": "cglm"}
+    (result,) = replay("s", [], delays=delay, **given).results
+    hits = (GUESSES == CODES)[256 + 2 * delay : 400]
+    assert (result.correct, result.scored, result.delay) == (hits.sum(), len(hits), delay)
+    assert "made at delay" not in caplog.text
+
+
+def test_acms_files_at_another_delay_say_so(caplog):
+    as_acm_saves(1, first_class=CODES[257] + 1)
+    ours, theirs = replay(
+        "s", "knn", predictions=ACM.format("online", "preds"), unscored=256
+    ).results
+    assert (ours.delay, ours.scored, theirs.delay, theirs.scored) == (0, 144, 1, 142)
+    assert "was made at delay 1, and this run's is 0" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "delay", "right"), [("default", 1, 1219), ("d0", 0, 1677)])
+def test_what_acms_own_code_wrote(name, delay, right, shared_cases):
+    (file,) = (shared_cases / "acm/logs").glob(f"*online_preds_{name}.npy")
+    options = {"delays": delay, "unscored": 256 + 2 * delay, "cache": False}
+    run = replay(
+        shared_cases / "acm/features", "knn:k=2,ties=smallest", predictions=file, **options
+    )
+    ours, theirs = run.results
+    assert (
+        (theirs.correct, theirs.scored) == (ours.correct, ours.scored) == (right, 2744 - 2 * delay)
+    )
+    np.testing.assert_array_equal(ours.online[256 + 2 * delay :], theirs.online[256 + 2 * delay :])
+    (usual,) = replay(
+        shared_cases / "acm/features", [], predictions=file, protocol="cglm", cache=False
+    ).results
+    assert (usual.correct, usual.scored, usual.delay) == (right, theirs.scored, delay)

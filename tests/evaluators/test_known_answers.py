@@ -5,7 +5,7 @@ import pytest
 
 from evaluators import replay
 from stream import from_arrays, import_split, open_store
-from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels
+from stream.kernels.cpu import KERNEL_VARIABLE, kernel_names
 
 FILES = {
     "outdoor": ("outdoor/outdoorStream.data", "outdoor/outdoorStream.labels"),
@@ -21,7 +21,7 @@ def stores(real_data, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("kernel", available_kernels())
+@pytest.mark.parametrize("kernel", kernel_names())
 @pytest.mark.parametrize(
     ("name", "head", "delay", "batch", "correct"),
     [

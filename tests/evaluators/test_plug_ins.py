@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from evaluators import Head, replay
-from evaluators.driver import learners, neighbourhood
+from evaluators.driver import turns, voter
 from stream import from_arrays
-from stream import rows as view
+from stream.rows import Segment
 from tests import reference
 from tests.evaluators.heads import examples as e
 from tests.evaluators.heads.plain import batches
@@ -100,11 +100,9 @@ def test_candidates_are_chosen_from_released_labels():
 
 def test_the_stream_and_the_graph_are_read_once_for_all(monkeypatch):
     reads, gathers = [], []
-    read, gather = view.Segment.read, neighbourhood._gathered
-    monkeypatch.setattr(view.Segment, "read", lambda s, a, b: reads.append(b - a) or read(s, a, b))
-    monkeypatch.setattr(
-        neighbourhood, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r)
-    )
+    read, gather = Segment.read, voter._gathered
+    monkeypatch.setattr(Segment, "read", lambda s, a, b: reads.append(b - a) or read(s, a, b))
+    monkeypatch.setattr(voter, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r))
     store = from_arrays(*labelled(0, 20_000), test=(X, Y))
     replay(store, ["ncm", "ridge", "sgd", "er", e.Sums], batch=100, delays=[0, 5000])
     assert sum(reads) == 20_300
@@ -128,8 +126,8 @@ def test_an_unlearned_class_counts_as_no_prediction(caplog):
 
 
 def test_a_slow_head_is_announced_early(monkeypatch, caplog):
-    monkeypatch.setattr(learners, "SECONDS_TO_JUDGE", 0.01)
-    monkeypatch.setattr(learners, "LONG_SECONDS", 0.1)
+    monkeypatch.setattr(turns, "SECONDS_TO_JUDGE", 0.01)
+    monkeypatch.setattr(turns, "LONG_SECONDS", 0.1)
     unwarned = []
 
     class Slow(e.Sums):

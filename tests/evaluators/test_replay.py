@@ -3,7 +3,7 @@ import pytest
 
 from evaluators import replay
 from stream import InputError, from_arrays
-from stream.neighbours.kernels import KERNEL_VARIABLE, available_kernels
+from stream.kernels.cpu import KERNEL_VARIABLE, kernel_names
 from tests import reference
 from tests.streams import labelled, named, stored
 
@@ -56,7 +56,7 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_heads_equal_a_plain_loop(seed, tmp_path, monkeypatch):
     pick, heads, settings = random_case(seed)
-    monkeypatch.setenv(KERNEL_VARIABLE, pick(*available_kernels()))
+    monkeypatch.setenv(KERNEL_VARIABLE, pick(*kernel_names()))
     x, y = labelled(seed, pick(60, 250, 351), dim=pick(2, 5, 33, 260))
     x = pick(x, x.astype("f2"), x.round() if settings["scale"] == "none" else x)
     y = pick(y, np.array(["b", "a", "B", "é", "10"])[y], y * 50_000 - 1)

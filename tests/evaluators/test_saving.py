@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from evaluators import Head, TorchHead, replay
-from evaluators.driver import learner_pass, learners, saving
+from evaluators.driver import kept, learner_pass, turns
 from stream import from_arrays
 from tests.evaluators.heads import examples as e
 from tests.streams import labelled
@@ -55,7 +55,7 @@ def test_new_code_a_damaged_file_and_a_users_head_all_run_afresh(tmp_path, monke
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     assert (reused(), reused()) == ([False, False], [True, False])
-    monkeypatch.setattr(saving, "_code_version", lambda: "next")
+    monkeypatch.setattr(kept, "_code_version", lambda: "next")
     assert reused() == [False, False]
 
 
@@ -63,7 +63,7 @@ def test_new_code_a_damaged_file_and_a_users_head_all_run_afresh(tmp_path, monke
 def interrupted(monkeypatch, tmp_path):
     """Runs up to row 400, then to the end. Returns the results and where each learner resumed."""
     monkeypatch.setattr(learner_pass, "STEP_ROWS", 100)
-    advance = learners.Learning.advance
+    advance = turns.Turns.advance
 
     def run(heads, second=None, **settings):
         settings |= {"checkpoint": tmp_path, "checkpoint_every": 0}
@@ -78,10 +78,10 @@ def interrupted(monkeypatch, tmp_path):
             starts.setdefault(self, self.position)
             advance(self, position)
 
-        monkeypatch.setattr(learners.Learning, "advance", stopping)
+        monkeypatch.setattr(turns.Turns, "advance", stopping)
         with pytest.raises(KeyboardInterrupt):
             replay(STORE, heads, **settings)
-        monkeypatch.setattr(learners.Learning, "advance", watching)
+        monkeypatch.setattr(turns.Turns, "advance", watching)
         return replay(STORE, second or heads, **settings).results, list(starts.values())
 
     return run

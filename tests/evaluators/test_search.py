@@ -133,10 +133,10 @@ def test_a_cached_run_searches_nothing_and_other_settings_do(store, searched, mo
 def test_a_stopped_damaged_or_extended_join_goes_on_from_its_blocks(store, searched, monkeypatch):
     fresh, save = replay(store, cache=False, **ROUGH), cache.GraphCache.save
 
-    def stopping(self, name, key, block):
+    def stopping(self, name, key, block, *more):
         if len(block.rows) == 500:
             raise KeyboardInterrupt
-        save(self, name, key, block)
+        save(self, name, key, block, *more)
 
     with monkeypatch.context() as patch:
         patch.setattr(cache.GraphCache, "save", stopping)
@@ -237,7 +237,7 @@ def test_with_little_memory_rows_go_to_scratch_and_results_stay(tmp_path, monkey
     usual, folders, file = replay(store, heads, **options), set(), Scratch.file
     monkeypatch.setattr(Scratch, "file", lambda s, size: folders.add(s.folder) or file(s, size))
     monkeypatch.setattr("evaluators.driver.resources.LEAST_MEMORY", 0)
-    monkeypatch.setattr("evaluators.driver.rules.LABELS_AT_ONCE", 111)
+    monkeypatch.setattr("evaluators.driver.label_pass.LABELS_AT_ONCE", 111)
     monkeypatch.setattr(Budget, "block_bytes", 800_000)  # Two delays a pass.
     monkeypatch.setattr(Budget, "batch_bytes", 800_000)
     monkeypatch.setattr(Budget, "task_bytes", 200_000)

@@ -92,6 +92,18 @@ def _list(
 
 
 @compiled
+def _still_held(
+    queries: QueryChunk, memory: Memory, pending: Pending, first: int, last: int
+) -> int:
+    """Drop the pairs `first`..`last` whose row has left by their query's horizon."""
+    pairs, kept = pending.pairs, first
+    for i in range(first, last):
+        pairs[kept] = pair = pairs[i]
+        kept += int(queries.horizons[pair >> _SHIFT] < memory.ends[pair & _ROW])
+    return kept
+
+
+@compiled
 def _bound(queries: QueryChunk, memory: Memory, pending: Pending, first: int, last: int) -> int:
     """Bound pairs `first`..`last`, keep those within the limit, and return where they end."""
     (_, _, q_codes, q_terms), (_, _, m_codes, m_terms) = queries.rows, memory.rows
@@ -164,6 +176,8 @@ def confirm(
     bits: (n or more, words). The span that starts at row 0 is the last, and leaves none pending.
     """
     listed = count + _list(queries, memory, bits, span, pending.pairs[count:])
+    if len(memory.ends):
+        listed = _still_held(queries, memory, pending, count, listed)
     kept = _bound(queries, memory, pending, count, listed)
     _tighten(queries, frame, pending, count, kept)
     if span[0] > 0 and 2 * kept <= len(pending.pairs):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.filters import choose_kernel
-from stream.neighbours.exact.search import ExactSearch, Known, Tiling
+from stream.neighbours.exact.search import ExactSearch, Known, Scan, Tiling
 from stream.neighbours.interface import Advance, Exact, Queries, joined_blocks
 from stream.rows import View
 
@@ -68,7 +68,7 @@ class ExactJoin:
 
     def __init__(self, cpu: CpuExact, k: int, engine: Exact | None = None) -> None:
         self.memory, self.cosine, self.place, self.k = cpu.memory, cpu.cosine, cpu.place, k
-        self._cpu, self.engine = cpu, engine or cpu
+        self.cpu, self.engine = cpu, engine or cpu
         self.kernel_name, self.dim = self.engine.kernel_name, cpu.dim
 
     def _bytes_per_query(self, graphs: int) -> int:
@@ -80,7 +80,7 @@ class ExactJoin:
 
     def bytes_held(self, learned: int, graphs: int) -> int:
         queries = min(learned, self.batch_rows(learned, graphs)) * self._bytes_per_query(graphs)
-        tiling = self._cpu.tiling(_LONGEST_PASS)
+        tiling = self.cpu.tiling(_LONGEST_PASS)
         return queries + min(learned, tiling.tile_rows * tiling.tiles_at_once) * 12 * self.dim
 
     def completed(
@@ -92,12 +92,12 @@ class ExactJoin:
         multiple of it.
         """
         if tile:
-            search = self._cpu.search(values, self.k)
+            search = self.cpu.search(values, self.k)
             return _searched_bands(search, values, horizons, known, tile, self.place)
         found, step = [], self.batch_rows(0, 1)
         for first in range(0, len(values), step):
             part = slice(first, first + step)
-            search, own = self._cpu.search(values[part], self.k), known.at(part)
+            search, own = self.cpu.search(values[part], self.k), known.at(part)
             found.append(Block(*search(values[part], horizons[part], lambda _: None, own)))
         return joined_blocks(found)
 
@@ -105,8 +105,7 @@ class ExactJoin:
         self, queries: Queries, start: int, stop: int, advance: Advance
     ) -> Iterator[list[Block]]:
         step = self.batch_rows(stop, len(queries.horizons))
-        for first in range(start, stop, step):
-            last = min(first + step, stop)
+        for first, last in spans(start, stop, step):
             values = queries.view.read(queries.first + first, queries.first + last)
             before = queries.horizons[0](first, last)
             blocks = [self.engine(values, before, self.k, advance)]
@@ -114,7 +113,7 @@ class ExactJoin:
                 horizons = limits(first, last)
                 band = horizons - before
                 narrow, known = band.max() <= _BAND_ON_CPU, Known(before, blocks[-1])
-                if narrow or self.engine is self._cpu:
+                if narrow or self.engine is self.cpu:
                     tile = _BAND_TILE if narrow else 0
                     blocks.append(self.completed(values, horizons, known, tile))
                 else:
@@ -124,8 +123,43 @@ class ExactJoin:
             yield blocks
 
 
+class GrowingJoin(ExactJoin):
+    """The same held-out rows at one horizon after another, each search going on from the last.
+
+    It keeps the encoded queries between searches, as far as memory allows.
+    """
+
+    def __init__(self, cpu: CpuExact, k: int, last_horizon: int) -> None:
+        super().__init__(cpu, k)
+        self._last_horizon = last_horizon
+        self._scans: dict[int, Scan] = {}  # By their first query.
+
+    def pieces(
+        self, queries: Queries, start: int, stop: int, advance: Advance
+    ) -> Iterator[list[Block]]:
+        step, horizon = self.batch_rows(stop, 1), int(queries.horizons[0](0, 1)[0])
+        for first, last in spans(start, stop, step):
+            scan = self._scans.pop(first, None)
+            if scan is None or scan.covered > horizon or len(scan) != last - first:
+                values = queries.view.read(first, last)
+                horizons = np.full(len(values), self._last_horizon)
+                scan = Scan(self.cpu.search(values, self.k), values, horizons)
+            advance(float(scan.covered) * len(scan))
+            scan.cover(horizon, advance)
+            if last * self._bytes_per_query(1) <= self.place.batch_bytes:
+                self._scans[first] = scan
+            found = Block(*scan.found())
+            early = found.rows >= horizon  # A zero query is given the first k rows at once.
+            found.rows[early], found.distances[early] = -1, np.inf
+            yield [found]
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """A view's rows from `first` on, read in one go: a tile is too short to pay for a read."""
 
     first: int
@@ -139,7 +173,7 @@ class _Stretch:
 
 
 def _held(view: View, start: int, stop: int, room: int) -> View:
-    return _Stretch(start, view.read(start, stop)) if 0 < stop - start <= room else view
+    return Stretch(start, view.read(start, stop)) if 0 < stop - start <= room else view
 
 
 def _searched_bands(
@@ -155,8 +189,8 @@ def _searched_bands(
     count, each = len(values), 12 * values.shape[1] + 48 * search.k
     size = min(_QUERIES_PER_TASK, place.task_bytes // each, -(-count // place.threads))
     size = -(-max(size, 1) // tile) * tile
-    spans = [slice(at, at + _QUERIES_PER_FIT) for at in range(0, count, _QUERIES_PER_FIT)]
-    fits = list(place.pool.map(lambda s: alone.fit(values[s], horizons[s], known.at(s)), spans))
+    fitted = [slice(at, at + _QUERIES_PER_FIT) for at in range(0, count, _QUERIES_PER_FIT)]
+    fits = list(place.pool.map(lambda s: alone.fit(values[s], horizons[s], known.at(s)), fitted))
     found = Block(np.empty((count, search.k), np.int32), np.empty((count, search.k), np.float32))
 
     def fill(first: int) -> None:

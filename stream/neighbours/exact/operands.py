@@ -46,6 +46,7 @@ class Memory(NamedTuple):
     rows: Rows
     eligible: NDArray[np.uint64]  # A bit a row.
     first: int
+    ends: NDArray[np.int64]  # The horizon at which each row leaves; empty if none does.
 
 
 def weights_of(values: NDArray[np.float32], cosine: bool) -> NDArray[np.float64]:
@@ -103,8 +104,11 @@ def limit_to(queries: QueryChunk, distances: NDArray[np.float32], frame: Frame) 
         queries.limits[:] = queries.bounds[:, 0] * (1 + frame.slack)
 
 
-def as_memory(rows: Rows, first: int, k: int) -> Memory:
-    """Of identical rows only the k earliest are eligible: no filter could tell the rest apart."""
+def as_memory(rows: Rows, first: int, k: int, ends: NDArray[np.int64], last: int) -> Memory:
+    """Of identical rows only the k earliest are eligible: no filter could tell the rest apart.
+
+    A copy that leaves by horizon `last` is not counted among those k.
+    """
     eligible = np.zeros(round_up(len(rows.values), WORD), bool)
     eligible[: len(rows.values)] = True
     lengths = inverse_lengths(rows.values)
@@ -113,6 +117,6 @@ def as_memory(rows: Rows, first: int, k: int) -> Memory:
     copies: dict[bytes, int] = {}
     for row in np.flatnonzero(np.isin(lengths, crowded)):
         content = rows.values[row].tobytes()
-        copies[content] = copies.get(content, 0) + 1
-        eligible[row] = copies[content] <= k
-    return Memory(rows, np.packbits(eligible, bitorder="little").view(np.uint64), first)
+        eligible[row] = copies.setdefault(content, 0) < k
+        copies[content] += not len(ends) or bool(ends[row] > last)
+    return Memory(rows, np.packbits(eligible, bitorder="little").view(np.uint64), first, ends)

@@ -8,6 +8,7 @@ stream. Each thread takes a chunk of queries, so no two threads write to the sam
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -78,6 +79,7 @@ class ExactSearch:
     kernel: Filter
     tiling: Tiling
     pool: Executor | None  # Without one, the calling thread does all the work.
+    ends: NDArray[np.int64] | None = None  # The horizon at which each row leaves, if any does.
 
     def _memory_sample(self, first: int, stop: int) -> NDArray[np.float32]:
         """Short runs from all over these rows, where the scaler can start cheaply."""
@@ -108,13 +110,6 @@ class ExactSearch:
         cost = self.kernel.survivor_cost * values.shape[1]
         return frame, cheapest_basis(queries, memory, share, limits, cost)
 
-    def _chunks(self, starts: NDArray[np.int64]) -> list[slice]:
-        """A chunk's queries all start in the same tile."""
-        edges = np.flatnonzero(np.diff(starts // self.tiling.tile_rows)) + 1
-        size = self.tiling.chunk_queries
-        runs = pairwise([0, *edges.tolist(), len(starts)])
-        return [slice(at, min(at + size, end)) for run, end in runs for at in range(run, end, size)]
-
     def __call__(
         self,
         values: NDArray[np.float32],
@@ -128,45 +123,85 @@ class ExactSearch:
         `advance` is told how many pairs have been searched since it was last called. Tiles that
         end before a query's start are not searched, and `known` stands in for them.
         """
-        kernel, tiling = self.kernel, self.tiling
-        each: Callable[..., Iterator[Any]] = self.pool.map if self.pool else map
-        frame, basis = fit or self.fit(values, horizons, known)
-        starts = known.starts if known else np.zeros(len(values), np.int64)
-        starts, stop = starts // tiling.tile_rows * tiling.tile_rows, int(horizons.max())
-        parts = self._chunks(starts)
+        scan = Scan(self, values, horizons, known, fit)
+        scan.cover(int(horizons.max()), advance)
+        return scan.found()
 
-        def chunk_of(part: slice) -> tuple[QueryChunk, Any]:
-            rows, in_frame, halves = prepared(values[part], frame)
-            queries = as_queries(rows, horizons[part], self.k)
-            if known:
-                limit_to(queries, known.block.distances[part, -1], frame)
-            return queries, kernel.encode_queries(narrowed(in_frame, basis, frame), halves)
 
-        def tile_from(first: int) -> tuple[Memory, Any]:
-            tile = self.memory.read(first, min(first + tiling.tile_rows, stop))
-            rows, in_frame, halves = prepared(tile, frame)
-            codes = kernel.encode_memory(narrowed(in_frame, basis, frame), halves)
-            return as_memory(rows, first, self.k), codes
+class Scan:
+    """One search under way: its queries, encoded once, and their best among the rows covered."""
 
-        def scan(index: int, tiles: list[tuple[Memory, Any]]) -> None:
-            start, end = starts[parts[index].start], chunks[index][0].horizons.max()
-            for tile in tiles:
-                if start <= tile[0].first < end:
-                    kernel.scan(*chunks[index], *tile, frame)
+    def __init__(
+        self,
+        search: ExactSearch,
+        values: NDArray[np.float32],
+        horizons: NDArray[np.int64],
+        known: Known | None = None,
+        fit: Fit | None = None,
+    ) -> None:
+        self._search, self._horizons, self._known = search, horizons, known
+        self._each: Callable[..., Iterator[Any]] = search.pool.map if search.pool else map
+        self._frame, self._basis = fit or search.fit(values, horizons, known)
+        starts, tile = known.starts if known else np.zeros_like(horizons), search.tiling.tile_rows
+        self._starts = starts // tile * tile
+        self._parts = self._cut_into_chunks()
+        self._chunks = list(self._each(partial(self._chunk, values), self._parts))
+        self.covered = int(self._starts[0])  # The rows before it are done.
 
-        def result(part: slice, chunk: tuple[QueryChunk, Any]) -> tuple[Any, Any]:
-            best = chunk[0].best
-            return merged(best, *known.block.at(part)) if known else ranked(best)
+    def __len__(self) -> int:
+        return len(self._horizons)
 
-        chunks: list[tuple[QueryChunk, Any]] = list(each(chunk_of, parts))
-        firsts = range(int(starts[0]), stop, tiling.tile_rows)[::-1]
-        searched = 0
+    def _cut_into_chunks(self) -> list[slice]:
+        """A chunk's queries all start in the same tile."""
+        edges = np.flatnonzero(np.diff(self._starts)) + 1
+        size = self._search.tiling.chunk_queries
+        runs = pairwise([0, *edges.tolist(), len(self._starts)])
+        return [slice(at, min(at + size, end)) for run, end in runs for at in range(run, end, size)]
+
+    def _chunk(self, values: NDArray[np.float32], part: slice) -> tuple[QueryChunk, Any]:
+        search, frame = self._search, self._frame
+        rows, in_frame, halves = prepared(values[part], frame)
+        queries = as_queries(rows, self._horizons[part], search.k)
+        if self._known:
+            limit_to(queries, self._known.block.distances[part, -1], frame)
+        return queries, search.kernel.encode_queries(narrowed(in_frame, self._basis, frame), halves)
+
+    def _tile(self, stop: int, first: int) -> tuple[Memory, Any]:
+        search, frame = self._search, self._frame
+        last = min(first + search.tiling.tile_rows, stop)
+        rows, in_frame, halves = prepared(search.memory.read(first, last), frame)
+        codes = search.kernel.encode_memory(narrowed(in_frame, self._basis, frame), halves)
+        ends = np.zeros(0, np.int64) if search.ends is None else search.ends[first:last]
+        return as_memory(rows, first, search.k, ends, stop), codes
+
+    def _scan(self, tiles: list[tuple[Memory, Any]], index: int) -> None:
+        first_query, (queries, query_codes) = self._parts[index].start, self._chunks[index]
+        start, end = self._starts[first_query], queries.horizons.max()
+        for memory, codes in tiles:
+            all_left = len(memory.ends) and memory.ends.max() <= self._horizons[first_query]
+            if start <= memory.first < end and not all_left:
+                self._search.kernel.scan(queries, query_codes, memory, codes, self._frame)
+
+    def cover(self, stop: int, advance: Callable[[int], None]) -> None:
+        """Search the further rows before `stop`, newest first."""
+        tiling, searched = self._search.tiling, 0
+        firsts = range(self.covered, stop, tiling.tile_rows)[::-1]
         for wave in range(0, len(firsts), tiling.tiles_at_once):
-            tiles = list(each(tile_from, firsts[wave : wave + tiling.tiles_at_once]))
+            wave_firsts = firsts[wave : wave + tiling.tiles_at_once]
+            tiles = list(self._each(partial(self._tile, stop), wave_firsts))
             # Late chunks see the most rows: starting with them evens out the threads.
-            list(each(scan, range(len(chunks))[::-1], [tiles] * len(chunks)))
-            pairs = int(np.maximum(horizons - tiles[-1][0].first, 0).sum())
+            list(self._each(partial(self._scan, tiles), range(len(self._chunks))[::-1]))
+            pairs = int((self._horizons.clip(wave_firsts[-1], stop) - wave_firsts[-1]).sum())
             advance(pairs - searched)
             searched = pairs
-        rows, distances = zip(*each(result, parts, chunks), strict=True)
+        self.covered = stop
+
+    def found(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """The neighbours (n, k) so far, and their distances."""
+
+        def of_chunk(part: slice, chunk: tuple[QueryChunk, Any]) -> tuple[Any, Any]:
+            best = chunk[0].best
+            return merged(best, *self._known.block.at(part)) if self._known else ranked(best)
+
+        rows, distances = zip(*self._each(of_chunk, self._parts, self._chunks), strict=True)
         return np.concatenate(rows), np.concatenate(distances)

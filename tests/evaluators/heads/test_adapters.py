@@ -87,3 +87,24 @@ def test_too_few_classes_and_a_missing_adapter_are_explained():
     ):
         with pytest.raises(InputError, match=f"{adapter}Head"):
             replay(STORE, bare)
+
+
+@pytest.mark.parametrize("lazily", [True, False])
+def test_the_seed_of_a_factory_reaches_its_torch_head(lazily):
+    def make(seed):
+        return TorchHead(network if lazily else network(6))
+
+    runs = [replay(STORE, make, batch=4, seeds=3) for _ in range(2)]
+    first, again = ([result.online.tolist() for result in run.results] for run in runs)
+    assert first == again
+    assert len(set(map(tuple, first))) == 3
+    assert not runs[0].warnings
+
+
+def test_cuda_is_seeded_for_a_module_that_is_the_first_to_touch_it(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    for seed in (1, 2, 1):
+        TorchHead(network, seed=seed).learn(X[:4], Y[:4])
+    assert seeds[0] == seeds[2] != seeds[1]

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from evaluators.audit.verdict import why_no_delay
-from evaluators.report import curves, rankings
+from evaluators.captions import settings_line
+from evaluators.report import curves, leaderboards, retention
 from evaluators.report.alerts import alerts, incomparable
 from evaluators.report.boards import Board, boards_of
 from evaluators.report.curves import Looks
@@ -14,31 +15,29 @@ from evaluators.report.page import Alert, Code, Folded, Part, Section, report_fi
 from evaluators.report.saved import SavedRun, blaming_edits, read_runs
 from evaluators.report.searches import search_parts
 from evaluators.report.tables import Cell, Table
-from evaluators.table import settings_line
 from stream.errors import InputError
 from stream.runtime.atomic import claimed
 
+_FIGURES = "a_t|windowed|ir_h|delay|blind|cost|recall|seen|all|tasks|storage|storage_ir"
+_TABLES = "leaderboard|differences|paper|classes|worst_classes|blind|search|retention|tasks|storage"
 _NUMBERED = r"(-data\d+)?(-run\d+|-delay\d+)?"
 _FILES = re.compile(
-    rf"figures/(a_t|windowed|ir_h|delay|blind|cost|recall){_NUMBERED}\.(pdf|png)"
-    rf"|tables/(leaderboard|differences|paper|classes|worst_classes|blind|search){_NUMBERED}"
-    r"\.(csv|md|tex)"
+    rf"figures/({_FIGURES}){_NUMBERED}\.(pdf|png)|tables/({_TABLES}){_NUMBERED}\.(csv|md|tex)"
 )
 _DELAYS_DRAWN = 3
-_CACHED = "That graph was read from the cache: computing it takes far longer."
 _INTERVALS = (
     "Brackets are 95% intervals from a block bootstrap over the rows. ± is the deviation over "
-    "seeds. Differences are paired: where one's interval holds 0, this stream does not tell the "
-    "two heads apart."
+    "orders and seeds. Differences are paired: where one's interval holds 0, this stream does not "
+    "tell the two heads apart."
 )
 
 
 def _leaderboard(board: Board) -> list[Part]:
     spans = {key: span for run in board.runs for key, span in run.summary["IR_spans"].items()}
     sizes = "; ".join(f"IR_{key}: {span['test_rows']:,}" for key, span in spans.items())
-    note = _INTERVALS + (sizes and f" Test rows in {sizes}.")
-    parts: list[Part] = [rankings.leaderboard(board), note]
-    if (pairs := rankings.differences(board)).rows:
+    note = f"{_INTERVALS} Test rows in {sizes}." if sizes else _INTERVALS
+    parts: list[Part] = [leaderboards.leaderboard(board), note]
+    if (pairs := leaderboards.differences(board)).rows:
         parts.append(Folded("Every pair of heads", pairs))
     return parts
 
@@ -46,7 +45,7 @@ def _leaderboard(board: Board) -> list[Part]:
 def _bursts(board: Board, looks: Looks) -> list[Part]:
     if not board.audits:
         off = "The audit was switched off, so nothing has looked for bursts or duplicate test rows."
-        return [off, *[curves.over_delay(board, looks)] * (len(board.delays) > 1)]
+        return [off, curves.over_delay(board, looks)] if len(board.delays) > 1 else [off]
     audit = board.audits[0]
     verdict = f"It is at chance at delay {audit['delay']}."
     if audit["delay"] is None:
@@ -73,34 +72,43 @@ def _drawn_delays(board: Board) -> list[int]:
 def _over_time(board: Board, looks: Looks) -> list[Part]:
     drawn = _drawn_delays(board)
     plots = [draw(board, d, looks) for d in drawn for draw in (curves.online, curves.windowed)]
-    return [*plots, *["Curves at the other delays are in a_t.csv."] * (drawn != board.delays)]
+    if drawn != board.delays:
+        return [*plots, "Curves at the other delays are in a_t.csv."]
+    return [*plots]
 
 
 def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
     parts += [plot for d in _drawn_delays(board) for plot in curves.against_cost(board, d, looks)]
-    searches = [e.run.summary["search"] for e in board.entries if e["kind"] == "neighbours"]
-    if not searches:
-        return parts
-    note = "The time of a neighbour head includes the whole of its run's search"
-    if any(search["cached"] for search in searches):
-        return [*parts, f"{note}. {_CACHED}"]
-    return [*parts, f"{note}, and the search's compiling if that run was the first."]
+    searching = [entry for entry in board.entries if entry["kind"] == "neighbours"]
+    if searching:
+        parts.append(
+            "A neighbour head's time includes the search for its graphs, as it was timed when "
+            "they were made. No time includes compiling."
+        )
+    if untimed := dict.fromkeys(entry.name for entry in searching if entry.seconds is None):
+        parts.append(
+            f"The cached graphs of {', '.join(untimed)} have no time on record, so the plot leaves "
+            "them out. Clear the cache to time them."
+        )
+    return parts
 
 
 def _sections(board: Board, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
     if not board.entries:
         return
     yield "Leaderboard", _leaderboard(board)
+    yield "Retention over time", retention.over_time(board, looks)
+    yield "Storage", retention.storage(board, looks)
     yield "Bursts and delay", _bursts(board, looks)
     yield "Over time", _over_time(board, looks)
     yield "Retention and cost" if board.scores[1:] else "Cost", _retention_and_cost(board, looks)
     note = "Balanced accuracy is the mean over classes, so a rare class counts as much as any."
-    worst = Folded("The ten worst classes of each head", rankings.worst_classes(board))
-    yield "Classes", [rankings.classes(board), note, worst]
+    worst = Folded("The ten worst classes of each head", leaderboards.worst_classes(board))
+    yield "Classes", [leaderboards.classes(board), note, worst]
     searches: list[Part] = []
     for number, run in enumerate(board.runs, 1):
-        suffix = board.suffix + f"-run{number}" * (len(board.runs) > 1)
+        suffix = f"{board.suffix}-run{number}" if len(board.runs) > 1 else board.suffix
         searches += search_parts(run.summary["search"], run.name, suffix)
     yield "Search", searches
 
@@ -120,16 +128,21 @@ def _reproduction(run: SavedRun) -> list[Part]:
 def _write_report(runs: list[SavedRun], out: Path) -> list[Board]:
     boards = boards_of(runs)
     looks, several = curves.looks_of(boards), len(boards) > 1
-    paper = rankings.paper_table(boards)
-    side_by_side = Section("For a paper", [paper, "Means, with their deviation over seeds."])
-    sections = [Section("", [*map(Alert, incomparable(boards))]), *[side_by_side] * several]
+    paper = leaderboards.paper_table(boards)
+    side_by_side = Section(
+        "For a paper", [paper, "Means, with their deviation over orders and seeds."]
+    )
+    sections = [Section("", [*map(Alert, incomparable(boards))])]
+    if several:
+        sections.append(side_by_side)
     for board in boards:
         summary = board.runs[0].summary
         opening: list[Part] = [settings_line(summary["data"], summary["protocol"]), *alerts(board)]
         sections.append(Section(board.name if several else "", opening))
         for title, parts in _sections(board, looks):
             sections.append(Section(f"{board.name}: {title.lower()}" if several else title, parts))
-    sections += [side_by_side] * (not several and bool(paper.rows))
+    if paper.rows and not several:
+        sections.append(side_by_side)
     sections.append(Section("To reproduce", [p for run in runs for p in _reproduction(run)]))
     title = f"Replay of {boards[0].name}" if len(runs) == 1 else f"{len(runs)} replays compared"
     write_files(out, report_files(title, sections))

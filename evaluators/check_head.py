@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import Replaying
-from evaluators.protocol import resolve_protocol
+from evaluators.heads.interface import Neighbours, Replaying
+from evaluators.heads.spec import ResolvedHead, resolve
+from evaluators.options import ProtocolOptions
+from evaluators.protocol import Protocol, resolve_protocol
 from stream import InputError, from_arrays
 from stream.errors import whole_number
+from stream.horizon import horizon
+from stream.neighbours.settings import Search
 from stream.runtime.progress import log
+from stream.store.orders import Order, OrderSpec
 
-if TYPE_CHECKING:
-    from evaluators.driver.trial import Trial
-    from evaluators.heads.plans import Plan
+if TYPE_CHECKING:  # The driver imports numba, which `--help` must not wait for.
+    from evaluators.driver.trial import Predictions
 
 _ROWS, _BATCH, _DELAY = 240, 8, 3
 Call = Callable[..., Any]
@@ -77,81 +81,88 @@ class _Wrapped:
     def __init__(self, head: Any, wrap: Callable[[Call], Call]) -> None:
         self._head, self.learn, self.predict = head, head.learn, wrap(head.predict)
 
-    def use_past(self, past: Any) -> None:
+    def use_past(self, past: Any, capacity: int | None) -> None:
         if isinstance(self._head, Replaying):
-            self._head.use_past(past)
+            self._head.use_past(past, capacity)
 
 
-def _wrapped(plan: "Plan", wrap: Callable[[Call], Call]) -> "Plan":
-    from evaluators.heads.interface import Neighbours
+def _wrapped(resolved: ResolvedHead, wrap: Callable[[Call], Call]) -> ResolvedHead:
+    """The same head, but with every prediction made through `wrap`."""
     from stream.rows import read_only
 
     def build(seed: int) -> Any:
-        head = plan.build(seed)
-        if plan.kind == "vote":
+        head = resolved.build(seed)
+        if resolved.kind == "vote":
             vote = wrap(lambda *arrays: head.vote(Neighbours(*map(read_only, arrays))))
             return SimpleNamespace(vote=lambda neighbours: vote(*neighbours))
-        if plan.kind == "learner":
+        if resolved.kind == "learner":
             return _Wrapped(head, wrap)
-        return wrap(head) if plan.kind == "rule" else head
+        return wrap(head) if resolved.kind == "rule" else head
 
-    return replace(plan, build=build, gradient=False)
+    return replace(resolved, build=build, gradient=False)
 
 
 @dataclass(frozen=True)
 class _Bench:
-    plan: "Plan"
+    """A head on one small stream, at one batch and delay."""
+
+    head: ResolvedHead
     x: NDArray[np.float32]
     y: NDArray[np.int64]
-    metric: str
+    protocol: Protocol
+    delay: int
 
-    def trial(self, batch: int, delay: int, **changes: Any) -> tuple["Trial", list[Any]]:
-        """The trial, and its predictions as labels."""
-        from evaluators.driver.labels import Labels
+    def run(self) -> tuple["Predictions", list[Any]]:
+        """What the driver returns, and the online predictions as labels."""
+        from evaluators.driver.ordered_stream import OrderedStream
+        from evaluators.driver.passes import driving
         from evaluators.driver.resources import Resources
-        from evaluators.driver.running import Job
         from evaluators.driver.trial import Trial
 
-        bench = replace(self, **changes)
-        store, plan = from_arrays(bench.x, bench.y), replace(bench.plan, batch=batch)
-        protocol = resolve_protocol(store, None, metric=self.metric)
-        labels = Labels.read(store, protocol)
-        trial = Trial(plan, delay, plan.seed or 0, protocol, labels)
-        Job(store, protocol, labels, max(plan.k, 1), Resources()).run([trial])
-        if trial.error:
-            raise InputError(trial.error)
-        return trial, [None if index < 0 else labels.classes[index] for index in trial.online]
+        store, resources = from_arrays(self.x, self.y), Resources()
+        protocol = replace(self.protocol, rows=len(self.x))
+        stream = OrderedStream.read(store, protocol, Order(), resources.scratch)
+        trial = Trial(self.head, self.delay, self.head.seed or 0)
+        with driving(store, resources, Search(), max(self.head.k, 1)) as driver:
+            made = driver.run(stream, [trial]).predictions[trial]
+        if made.error:
+            raise InputError(made.error)
+        return made, [None if index < 0 else stream.labels.classes[index] for index in made.online]
+
+    def predictions(self, **changes: Any) -> list[Any]:
+        return replace(self, **changes).run()[1]
 
 
-def _leaks(bench: _Bench, batch: int, delay: int, usual: list[Any], classes: int) -> bool:
+def _leaks(bench: _Bench, usual: list[Any], classes: int) -> bool:
     other_x, other_y = _stream(1, bench.x.shape[1], classes)
     for row in range(2 * _BATCH + 1, _ROWS, 37):
-        trial, cut = bench.trial(batch, delay, x=bench.x[: row + 1], y=bench.y[: row + 1])
-        horizon = int(trial.horizons(row, 1)[0])
+        cut = bench.predictions(x=bench.x[: row + 1], y=bench.y[: row + 1])
+        learned = horizon(row, bench.head.batch, bench.delay)
         x = np.concatenate([bench.x[: row + 1], other_x[row + 1 :]])
-        y = np.concatenate([bench.y[:horizon], classes - 1 - other_y[horizon:]])
-        if not cut == bench.trial(batch, delay, x=x, y=y)[1][: row + 1] == usual[: row + 1]:
+        y = np.concatenate([bench.y[:learned], classes - 1 - other_y[learned:]])
+        if not cut == bench.predictions(x=x, y=y)[: row + 1] == usual[: row + 1]:
             return True
     return False
 
 
-def _faults(bench: _Bench, classes: int) -> Iterator[str]:
+def _faults(given: _Bench, classes: int) -> Iterator[str]:
     for batch, delay in ((1, 0), (_BATCH, _DELAY)):
-        trial, usual = bench.trial(batch, delay)
-        if trial.unlearned:
+        bench = replace(given, head=replace(given.head, batch=batch), delay=delay)
+        made, usual = bench.run()
+        if made.unlearned:
             yield "no unseen class: it predicts classes that it has not learned"
-        if bench.trial(batch, delay)[1] != usual:
+        if bench.predictions() != usual:
             yield "same result for a seed: two runs differ. Draw random numbers from its `seed`"
             return  # No other comparison would mean anything.
         plain, after, among = (
-            bench.trial(batch, delay, plan=_wrapped(bench.plan, wrap))[1]
+            bench.predictions(head=_wrapped(bench.head, wrap))
             for wrap in (lambda predict: predict, _after_decoys, _among_decoys)
         )
         if after != plain:
             yield "predicting changes no state: predicting other rows first changes its answers"
         elif among != plain:
             yield "rows independent: a row's prediction depends on the other rows of its block"
-        if _leaks(bench, batch, delay, usual, classes):
+        if _leaks(bench, usual, classes):
             yield "no leak: a prediction changes with later rows, or with labels not yet released"
 
 
@@ -172,13 +183,11 @@ def check_head(head: object, *, dim: int = 16, classes: int = 6, metric: str = "
 
     >>> check_head("ncm")
     """
-    from evaluators.heads.loading import HeadFiles
-    from evaluators.heads.plans import USUAL_K, plans_for
-
     x, y = _stream(0, whole_number("dim", dim, 1), whole_number("classes", classes, 2))
-    protocol = resolve_protocol(from_arrays(x, y), None, metric=metric)
-    for plan in plans_for(head, protocol, USUAL_K, HeadFiles()):
+    protocol = resolve_protocol(from_arrays(x, y), ProtocolOptions(metric=metric), OrderSpec())
+    for resolved in resolve(head, protocol):
         with _quiet():
-            faults = dict.fromkeys(_faults(_Bench(plan, x, y, metric), classes))
+            faults = dict.fromkeys(_faults(_Bench(resolved, x, y, protocol, 0), classes))
         if faults:
-            raise InputError(f"'{plan.name}' fails:" + "".join(f"\n- {fault}." for fault in faults))
+            listed = "".join(f"\n- {fault}." for fault in faults)
+            raise InputError(f"'{resolved.name}' fails:{listed}")

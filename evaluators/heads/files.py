@@ -26,8 +26,8 @@ class HeadFiles:
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
 
-    def load(self, address: str) -> tuple[Path, object]:
-        """The file and the object that FILE.py:NAME names."""
+    def load(self, address: str) -> tuple[ModuleType, object]:
+        """The module and the object that FILE.py:NAME names."""
         path, name = file_and_name(address)
         if path not in self._modules:
             try:
@@ -35,4 +35,4 @@ class HeadFiles:
             except (Exception, SystemExit) as error:
                 cause = own_traceback(error)
                 raise InputError(f"{path} failed while it was loaded:\n{cause}") from None
-        return path, defined_in(self._modules[path], name)
+        return self._modules[path], defined_in(self._modules[path], name)

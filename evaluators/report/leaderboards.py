@@ -1,15 +1,18 @@
-"""The tables of a report."""
+"""The tables that rank and compare heads."""
 
 from itertools import combinations
 
 import numpy as np
 
+from evaluators.captions import seeds_and_orders
 from evaluators.counts import balanced
 from evaluators.intervals import difference
 from evaluators.report.boards import Board, Entry
 from evaluators.report.tables import Cell, Estimate, Table
+from evaluators.results import MEASURES
 
 _WORST = 10
+_ON_PAPER = ("A_avg", "A_auc", "forgetting")
 
 
 def without_empty_columns(name: str, header: list[str], rows: list[list[Cell]]) -> Table:
@@ -24,43 +27,54 @@ def _minus(ours: Entry, theirs: Entry, score: str) -> Estimate | None:
 
 
 def _notes(entry: Entry) -> str:
-    search = entry.run.summary["search"]
-    notes = [
-        entry["kind"] == "blind" and "sees no feature",
-        entry["kind"] == "imported" and "imported; not checked for leaks",
-        entry["kind"] == "neighbours" and search["mode"] != "exact" and "approximate search",
-        len(entry.seeds) > 1 and f"{len(entry.seeds)} seeds",
-        entry["tuned"] and "tuned on pretrain",
-    ]
-    return "; ".join(note for note in notes if note)
+    rules, kind = entry.run.summary["protocol"], entry["kind"]
+    unbounded = not entry.capacity and "labelled" not in rules
+    notes = seeds_and_orders([result.repeat for result in entry.results])
+    if kind == "blind":
+        notes.insert(0, "sees no feature")
+    elif kind == "imported":
+        notes.insert(0, "imported; not checked for leaks")
+    elif kind == "neighbours" and unbounded and entry.run.summary["search"]["mode"] != "exact":
+        notes.insert(0, "approximate search")
+    if entry["tuned"]:
+        notes.append(f"{'tied' if entry['tuned'].get('tied', 1) > 1 else 'tuned'} on pretrain")
+    return "; ".join(notes)
 
 
 def leaderboard(board: Board) -> Table:
+    """The score that ranks the heads comes first."""
     batched = any(entry["batch"] > 1 for entry in board.entries)
     by_group = board.runs[0].summary["protocol"]["score"] != "all"
-    rows: list[list[Cell]] = [
-        [
-            *(entry.head, delay, entry.estimate("a_T")),
-            _minus(entry, board.ranked(delay)[0], "a_T"),
-            *map(entry.estimate, board.scores[1:]),
-            entry["batch"] if batched else None,
-            entry["scored"] if by_group else None,
-            _notes(entry),
+    first = board.ranked_by
+    others = [score for score in board.scores if score != first]
+    rows: list[list[Cell]] = []
+    for delay in board.delays:
+        ranked = board.ranked(delay)
+        rows += [
+            [
+                *(entry.name, delay, entry.estimate(first), _minus(entry, ranked[0], first)),
+                *map(entry.estimate, others),
+                entry["batch"] if batched else None,
+                entry["scored"] if by_group else None,
+                _notes(entry),
+            ]
+            for entry in ranked
         ]
-        for delay in board.delays
-        for entry in board.ranked(delay)
-    ]
-    header = ["head", "delay", "a_T", "minus the best", *board.scores[1:], "batch", "scored"]
-    return without_empty_columns(f"leaderboard{board.suffix}", [*header, "notes"], rows)
+    header = ["head", "delay", first, "minus the best", *others, "batch", "scored", "notes"]
+    return without_empty_columns(f"leaderboard{board.suffix}", header, rows)
 
 
 def differences(board: Board) -> Table:
     rows: list[list[Cell]] = [
-        [ours.head, theirs.head, delay, *(_minus(ours, theirs, score) for score in board.scores)]
+        [ours.name, theirs.name, delay, *(_minus(ours, theirs, score) for score in board.scores)]
         for delay in board.delays
         for ours, theirs in combinations(board.ranked(delay), 2)
     ]
     return Table(f"differences{board.suffix}", ["head", "minus", "delay", *board.scores], rows)
+
+
+def _paper_cell(entry: Entry, score: str) -> Estimate | None:
+    return entry.measure(score) if score in MEASURES else entry.estimate(score, bounded=False)
 
 
 def paper_table(boards: list[Board]) -> Table:
@@ -69,16 +83,18 @@ def paper_table(boards: list[Board]) -> Table:
     cells: dict[str, dict[int, Cell]] = {}
     blind: dict[int, Cell] = {}
     for board in boards:
+        measures = [m for m in _ON_PAPER if any(entry.measure(m) for entry in board.entries)]
         for delay in board.delays:
-            group = board.name + f", delay {delay}" * (board.delays != [0])
-            best = next((e for e in board.ranked(delay) if e["kind"] == "blind"), None)
-            for score in board.scores:
-                for entry in filter(lambda e: not e.seeds[0].baseline, board.at(delay)):
-                    own = cells.setdefault(entry.head, {})
-                    own[len(header)] = entry.estimate(score, bounded=False)
-                blind[len(header)] = best.estimate(score, bounded=False) if best else None
+            group = board.name if board.delays == [0] else f"{board.name}, delay {delay}"
+            asked = [entry for entry in board.at(delay) if not entry.results[0].baseline]
+            blinds = [entry for entry in board.at(delay) if entry["kind"] == "blind"]
+            best = max(blinds, key=lambda entry: entry.a_T, default=None)
+            for score in board.scores + measures:
+                for entry in asked:
+                    cells.setdefault(entry.name, {})[len(header)] = _paper_cell(entry, score)
+                blind[len(header)] = _paper_cell(best, score) if best else None
                 header.append((group, score))
-    if any(entry.seeds[0].baseline for board in boards for entry in board.entries):
+    if any(entry.results[0].baseline for board in boards for entry in board.entries):
         cells["blind (best window)"] = blind
     rows = [[head, *map(own.get, range(1, len(header)))] for head, own in cells.items()]
     return Table("paper", header, rows)
@@ -96,7 +112,7 @@ def _worst(entry: Entry, count: int) -> list[tuple[str, float, int]]:
 def classes(board: Board) -> Table:
     rows: list[list[Cell]] = [
         [
-            *(entry.head, delay, entry.a_T, balanced(entry.counts.classes)),
+            *(entry.name, delay, entry.a_T, balanced(entry.counts.classes)),
             None if entry.counts.test_classes is None else balanced(entry.counts.test_classes),
             ", ".join(f"{name} ({score:.2f})" for name, score, _ in _worst(entry, 3)),
         ]
@@ -109,7 +125,7 @@ def classes(board: Board) -> Table:
 
 def worst_classes(board: Board) -> Table:
     rows: list[list[Cell]] = [
-        [entry.head, delay, *worst]
+        [entry.name, delay, *worst]
         for delay in board.delays
         for entry in board.ranked(delay)
         for worst in _worst(entry, _WORST)

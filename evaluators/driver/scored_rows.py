@@ -11,6 +11,7 @@ from stream.horizon import horizon
 from stream.runtime.compiler import compiled
 from stream.runtime.scratch import Scratch
 from stream.store.model import coded_into, where
+from stream.store.orders import Order
 
 
 @compiled
@@ -32,8 +33,19 @@ def _of_another_group(
     return other
 
 
+def coded_groups(store: Store, scratch: Scratch) -> tuple[NDArray[np.int32], int]:
+    """The group of each stored row of the stream as a number, and how many groups there are."""
+    if "groups" not in (split := store["train"]).columns:
+        raise InputError(
+            f"--score other-group needs each row's user or album, and {where(split)} has no "
+            "groups. Import it again with --groups."
+        )
+    groups = scratch.empty((len(split),), np.int32)
+    return groups, len(coded_into(groups, [split], "groups"))
+
+
 @dataclass(frozen=True)
-class Scoring:
+class ScoredRows:
     """With `groups`, a row counts only if none of the last batch learned is of its group."""
 
     unscored: int
@@ -41,22 +53,17 @@ class Scoring:
     group_count: int = 0
 
     @classmethod
-    def read(cls, store: Store, protocol: Protocol, scratch: Scratch) -> "Scoring":
+    def read(cls, store: Store, protocol: Protocol, order: Order, scratch: Scratch) -> "ScoredRows":
         if protocol.score == "all":
             return cls(protocol.unscored)
-        if "groups" not in (split := store["train"]).columns:
+        stored, count = coded_groups(store, scratch)
+        groups = order.arranged(stored, protocol.rows)
+        if groups.min() == groups.max():
             raise InputError(
-                f"--score other-group needs each row's user or album, and {where(split)} has no "
-                "groups. Import it again with --groups."
+                f"--score other-group has nothing to score: the rows of {where(store['train'])} "
+                "are all of one group. Check the column given to --groups."
             )
-        groups = scratch.empty((len(split),), np.int32)
-        count = len(coded_into(groups, [split], "groups"))
-        if (used := groups[: protocol.rows]).min() == used.max():
-            raise InputError(
-                f"--score other-group has nothing to score: the rows of {where(split)} are all of "
-                "one group. Check the column given to --groups."
-            )
-        return cls(protocol.unscored, used, count)
+        return cls(protocol.unscored, groups, count)
 
     def of_rows(self, rows: NDArray[np.int64], batch: int, delay: int) -> NDArray[np.bool_]:
         scored = rows >= self.unscored

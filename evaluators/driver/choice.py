@@ -1,0 +1,60 @@
+"""Choosing online among a rule's candidates, from released labels alone."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluators.heads.interface import Choice
+from stream.runtime.compiler import compiled
+
+Int32s = NDArray[np.int32]
+
+
+@compiled
+def _extended(hits: Int32s, candidates: Int32s, labels: Int32s) -> Int32s:
+    """Running counts (m, c) of each candidate's right answers, with those of n more rows."""
+    longer = np.empty((len(hits) + len(labels), hits.shape[1]), np.int32)
+    for c in range(hits.shape[1]):
+        for i in range(len(hits)):
+            longer[i, c] = hits[i, c]
+        count, added = hits[-1, c], longer[len(hits) :]
+        for i in range(len(labels)):
+            count += candidates[i, c] == labels[i]
+            added[i, c] = count
+    return longer
+
+
+@compiled
+def _picked(candidates: Int32s, learned: NDArray[np.int64], winners: Int32s, period: int) -> Int32s:
+    picked, best, due = np.empty(len(candidates), np.int32), winners[0], period
+    for r in range(len(candidates)):
+        if learned[r] >= due:  # Dividing for every row would double the time.
+            best, due = winners[learned[r] // period], (learned[r] // period + 1) * period
+        picked[r] = candidates[r, best]
+    return picked
+
+
+class Chooser:
+    """Every `period` learned rows, takes the candidate that was right most often on the last
+    `window` of them; of equals, the first. Until then it takes candidate `first`.
+    """
+
+    def __init__(self, choice: Choice, candidates: int, rows: int) -> None:
+        self._choice, self._recorded = choice, 0
+        self._hits = np.zeros((1, candidates), np.int32)  # Running counts, for the last `window`.
+        self._winners = np.zeros(rows // choice.period + 1, np.int32)  # One for each period.
+        self._winners[0] = choice.first
+
+    def record(self, candidates: Int32s, labels: Int32s) -> None:
+        """Add the next labelled rows' candidates (n, c) and labels (n,)."""
+        period, window = self._choice.period, self._choice.window
+        hits, before = _extended(self._hits, candidates, labels), self._recorded
+        self._recorded += len(labels)
+        base = self._recorded + 1 - len(hits)  # hits[i] counts the rows before base + i.
+        periods = np.arange(before // period + 1, self._recorded // period + 1)
+        ends, starts = periods * period, (periods * period - window).clip(0)
+        self._winners[periods] = (hits[ends - base] - hits[starts - base]).argmax(axis=1)
+        self._hits = hits[-window:]
+
+    def pick(self, candidates: Int32s, learned: NDArray[np.int64]) -> Int32s:
+        """(n, c) -> (n,), for queries that come after these ascending counts of recorded rows."""
+        return _picked(candidates, learned, self._winners, self._choice.period)

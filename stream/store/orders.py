@@ -1,0 +1,216 @@
+"""Orders in which `train` can be replayed, and the tasks into which they cut it."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream.errors import InputError, one_of, real_number, suggest, whole_number
+from stream.importers.formats import open_input
+from stream.importers.interface import whole_column
+from stream.runtime.specs import split_spec, value_of, written_options
+from stream.store.codes import NONE
+from stream.store.model import Store, coded_into, where
+
+USUAL_SEED = 1993  # The field's.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "stored": {},
+    "shuffle": {"seed": USUAL_SEED},
+    "classes": {"tasks": 10, "first": None, "seed": USUAL_SEED},
+    "blurry": {"tasks": 5, "disjoint": 0.5, "blur": 0.1, "uneven": False, "seed": USUAL_SEED},
+    "groups": {"seed": USUAL_SEED},
+}
+Numbers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class OrderSpec:
+    """An --order as it was written: a kind with its options, or the rows that a file lists."""
+
+    kind: str = "stored"
+    options: dict[str, Any] = field(default_factory=dict)  # All but the seed.
+    seed: int | None = None
+    listed: Numbers | None = None
+
+    @property
+    def name(self) -> str:
+        """The same for orders whose results may be averaged: one spec, or one set of rows."""
+        if self.listed is not None:
+            return f"file:rows={hashlib.sha256(np.sort(self.listed).data).hexdigest()[:8]}"
+        given = [f"{key}={value}" for key, value in self.options.items() if value is not None]
+        return f"{self.kind}:{','.join(given)}" if given else self.kind
+
+    def seeds(self, count: int) -> list[int | None]:
+        """Those of `--orders count`."""
+        if self.seed is None:
+            if count > 1:
+                raise InputError(
+                    f"--orders {count} needs an order with a seed. Add one, such as "
+                    "--order shuffle or --order classes:tasks=10."
+                )
+            return [None]
+        if self.seed + count > 2**32:
+            raise InputError(f"The order's seed is {self.seed}. Keep its seeds below 2^32.")
+        return list(range(self.seed, self.seed + count))
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """One arrangement of `train`."""
+
+    seed: int | None = None
+    rows: Numbers | None = None  # The stored row at each place; None for the stored order.
+    task_ends: Numbers | None = None  # In places, where the order has tasks of its own.
+    test_tasks: Numbers | None = None  # Each test row's task or NONE, where that can be told.
+
+    def arranged(self, column: NDArray[Any], count: int) -> NDArray[Any]:
+        """The values of a column of `train` at the first `count` places."""
+        return column[:count] if self.rows is None else column[self.rows[:count]]
+
+
+def _checked_option(kind: str, key: str, value: Any) -> Any:
+    name = f"The {key} of --order {kind}"
+    if key == "uneven":
+        if not isinstance(value, bool):
+            raise InputError(f"{name} must be true or false, not {value!r}.")
+        return value
+    if key in ("disjoint", "blur"):
+        if real_number(name, value, 0) > 1:
+            raise InputError(f"{name} is {value}. Give a share from 0 to 1.")
+        return float(value)
+    return whole_number(name, value, 0 if key == "seed" else 1)
+
+
+def _listed_rows(path: Path, total: int) -> Numbers:
+    rows = whole_column([open_input(path, one_column=True).column("labels", None)])
+    if rows.dtype.kind != "i":
+        at = next(i for i, text in enumerate(rows) if not str(text).isdecimal())
+        raise InputError(f"{path}: entry {at + 1:,} is '{rows[at]}'. List row numbers, from 0.")
+    if len(outside := np.flatnonzero((rows < 0) | (rows >= total))):
+        raise InputError(
+            f"{path}: entry {outside[0] + 1:,} is row {rows[outside[0]]}, but the stream's rows "
+            f"run from 0 to {total - 1:,}. Count from 0."
+        )
+    repeats = np.ones(len(rows), bool)
+    repeats[np.unique(rows, return_index=True)[1]] = False
+    if repeats.any():
+        row = rows[repeats.argmax()]
+        first, second = np.flatnonzero(rows == row)[:2] + 1
+        raise InputError(
+            f"{path} lists row {row} twice, as entries {first:,} and {second:,}. A head would be "
+            "scored on a row that it has learned: list each row once."
+        )
+    return rows.astype(np.int64)
+
+
+def order_spec(given: str | os.PathLike[str], store: Store) -> OrderSpec:
+    """Read and check an --order. A kind's name wins over a file of that name."""
+    text = os.fspath(given)
+    kind = split_spec(text)[0]
+    if not isinstance(given, str) or kind not in _DEFAULTS:
+        if not Path(text).is_file():
+            raise InputError(f"--order {text} is no order and no file. {suggest(kind, _DEFAULTS)}")
+        return OrderSpec("file", listed=_listed_rows(Path(text), len(store["train"])))
+    options = dict(_DEFAULTS[kind])
+    for key, written in written_options(text, "order", "classes:tasks=10,seed=1").items():
+        if not options:
+            raise InputError(f"--order {kind} takes no options. Leave out '{key}'.")
+        one_of(f"option of --order {kind}:", key, options)
+        options[key] = _checked_option(kind, key, value_of(written))
+    if kind == "groups" and "groups" not in store["train"].columns:
+        raise InputError(
+            f"--order groups needs each row's domain, and {where(store['train'])} has no groups. "
+            "Import it again with --groups."
+        )
+    seed = options.pop("seed", None)
+    return OrderSpec(kind, options, seed)
+
+
+def _task_sizes(options: dict[str, Any], classes: int, rng: np.random.Generator) -> Numbers:
+    """How many classes each task has."""
+    tasks, first = options["tasks"], options.get("first")
+    if tasks > classes:
+        raise InputError(f"--order asks for {tasks:,} tasks of {classes:,} classes. Ask for fewer.")
+    if options.get("uneven"):
+        cuts = np.sort(rng.choice(classes - 1, tasks - 1, replace=False)) + 1
+        return np.diff([0, *cuts, classes])
+    if first is None:
+        return np.bincount(np.arange(classes) % tasks)
+    if tasks < 2 or classes - first < tasks - 1:
+        raise InputError(
+            f"--order gives {first:,} of {classes:,} classes to the first task, which does not "
+            f"suit {tasks:,} tasks in all. Change first or tasks."
+        )
+    return np.append(first, np.bincount(np.arange(classes - first) % (tasks - 1)))
+
+
+def _blur(
+    task_of_row: Numbers,
+    labels: NDArray[np.int32],
+    permuted: Numbers,
+    options: dict[str, Any],
+    rng: np.random.Generator,
+) -> None:
+    """Move a share of the rows of each class that is not disjoint to random tasks."""
+    # The disjoint classes are spread evenly along the permuted ones, and so over the tasks.
+    disjoint_so_far = np.floor(np.arange(len(permuted) + 1) * options["disjoint"] + 0.5)
+    blurry = permuted[np.diff(disjoint_so_far) == 0]
+    sizes = np.bincount(labels, minlength=len(permuted))
+    by_class = np.split(labels.argsort(kind="stable"), sizes.cumsum()[:-1])
+    for label in blurry:
+        moved = rng.choice(by_class[label], round(options["blur"] * sizes[label]), replace=False)
+        task_of_row[moved] = rng.integers(options["tasks"], size=len(moved))
+
+
+def _group_tasks(store: Store, seed: int) -> tuple[Numbers, Numbers | None]:
+    """The task of each row of `train`, and of each test row if those have groups."""
+    names = [name for name in ("train", "test") if name in store]
+    splits = [store[name] for name in names if "groups" in store[name].columns]
+    codes = np.empty(sum(map(len, splits)), np.int32)
+    task_of_group = np.full(len(coded_into(codes, splits, "groups")), NONE)
+    train, test = np.split(codes, [len(store["train"])])
+    permuted = np.random.RandomState(seed).permutation(np.unique(train))
+    task_of_group[permuted] = np.arange(len(permuted))
+    return task_of_group[train], task_of_group[test] if len(test) else None
+
+
+def arrange(
+    spec: OrderSpec,
+    seed: int | None,
+    store: Store,
+    labels: NDArray[np.int32],
+    test_labels: NDArray[np.int32] | None,
+    classes: int,
+) -> Order:
+    """The order of one seed. Labels index the sorted classes, and `labels` are as stored."""
+    if seed is None:
+        return Order(rows=spec.listed)
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(labels))
+    if spec.kind == "shuffle":
+        return Order(seed, shuffled)
+    if spec.kind == "groups":
+        task_of_row, test_tasks = _group_tasks(store, seed)
+        sizes = np.bincount(task_of_row)
+    else:
+        permuted = np.random.RandomState(seed).permutation(classes)
+        tasks = spec.options["tasks"]
+        task_of_class = np.empty(classes, np.int64)
+        classes_in_task = _task_sizes(spec.options, classes, rng)
+        task_of_class[permuted] = np.arange(tasks).repeat(classes_in_task)
+        task_of_row = task_of_class[labels]
+        test_tasks = None if test_labels is None else task_of_class[test_labels]
+        if spec.kind == "blurry":
+            _blur(task_of_row, labels, permuted, spec.options, rng)
+        sizes = np.bincount(task_of_row, minlength=tasks)
+    if not sizes.all():
+        raise InputError(
+            f"At seed {seed}, task {sizes.argmin() + 1} of --order {spec.name} has no row, since "
+            "its classes are not in 'train'. Ask for fewer tasks, or another seed."
+        )
+    rows = shuffled[task_of_row[shuffled].argsort(kind="stable")]
+    return Order(seed, rows, sizes.cumsum(), test_tasks)
