@@ -25,6 +25,7 @@ from stream.neighbours.exact.lifetimes import LifetimeJoin, check_room
 from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
 from stream.neighbours.interface import Searcher, joined_blocks
 from stream.neighbours.settings import Search
+from stream.neighbours.spot_check import Mismatch
 from stream.rows import StreamRows
 from stream.runtime.compiler import work_clock
 from stream.runtime.progress import Task
@@ -112,7 +113,12 @@ class Join:
     def searching(self) -> Iterator[None]:
         """Times a search, and keeps BLAS to one thread, as each of ours makes its own calls."""
         with self.timed(), self._libraries.limit(limits=1, user_api="blas"):
-            yield
+            try:
+                yield
+            except Mismatch:  # The same card found the blocks that passed their checks.
+                if self.cache:
+                    self.cache.withdraw()
+                raise
 
     def graphs(self, wanted: Wanted) -> Graphs:
         with self.timed():

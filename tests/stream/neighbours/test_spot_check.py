@@ -102,4 +102,4 @@ def test_a_card_that_goes_wrong_late_stops_the_replay(tmp_path, monkeypatch):
     store = from_arrays(*labelled(0, 600))
     with pytest.raises(Mismatch):
         replay(store, "knn", engine="cuda", cache=tmp_path)
-    assert len(list(tmp_path.glob("*.graph"))) <= 4  # None of the two that failed the check.
+    assert not list(tmp_path.glob("*.graph"))  # Not even the four blocks that passed.
