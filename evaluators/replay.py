@@ -81,7 +81,7 @@ def run_replay(store: Store | Location, options: Options) -> Run:
     from evaluators.provenance import Fingerprints, data_summary, versions
     from evaluators.report.sections import build_report
     from evaluators.run_folder import save_run
-    from evaluators.scores import Scores
+    from evaluators.scores import Scoreboard
     from evaluators.study import check_study, smallest_batch
     from evaluators.tuning import tuned
 
@@ -94,7 +94,7 @@ def run_replay(store: Store | Location, options: Options) -> Run:
         chosen = tuned(driver, store, protocol, study.tries())
         lines = [study.at_each_seed(trial) for trial in chosen]
         trials = [trial for line in lines for trial in line]
-        scores = Scores(lines + [[trial] for trial in study.imported])
+        scores = Scoreboard(lines + [[trial] for trial in study.imported])
         fingerprints = Fingerprints(store, protocol, study.stored_labels, driver.digests)
         audit = None
         if options.output.audit:

@@ -127,7 +127,7 @@ def _head_warnings(trial: Trial, made: Predictions) -> Iterator[str]:
             yield f"The {option} of '{head.name}' never took effect on a_t: {why}."
 
 
-class Scores:
+class Scoreboard:
     """Gathers a run's results. A line is one head at one delay and capacity, over its seeds."""
 
     def __init__(self, lines: list[list[Trial]]) -> None:

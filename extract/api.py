@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from extract.settings import Resources, Settings, check_share
+from extract.settings import WorkerOptions, Settings, check_share
 from stream.errors import InputError, checked_part, one_of, whole_number
 from stream.runtime import extras
 from stream.runtime.cluster import require_cluster
@@ -43,7 +43,7 @@ def extract_features(
             raise InputError("--part cannot go with another step. Run them in turn.")
     if replace and (part is not None or step == "finish"):
         raise InputError("--replace cannot go with --part or --finish. Pass it with --prepare.")
-    resources = Resources(
+    resources = WorkerOptions(
         device,
         usable_threads() if threads is None else whole_number("threads", threads, 1),
         None if batch is None else whole_number("batch", batch, 1),

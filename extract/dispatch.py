@@ -16,7 +16,7 @@ import torch
 
 from extract.network.devices import devices_named, memory_reported
 from extract.plan import JobFolder, plan_path
-from extract.settings import Resources, is_own_code
+from extract.settings import WorkerOptions, is_own_code
 from extract.stored import stored_units
 from extract.tally import Report, Tally, report_of
 from extract.worker import ImageWorker, Work, do_units
@@ -34,7 +34,7 @@ class Workers:
     """Where units are done: on the cluster if there is one, or else on this machine's devices."""
 
     devices: Sequence[str]
-    resources: Resources
+    resources: WorkerOptions
     max_failures: float
     cluster: Cluster | None = None
 
@@ -72,7 +72,7 @@ class Workers:
         return do_units(work, replace(self.resources, device=devices[0]))
 
 
-def _child(work: Work, resources: Resources, parent: Connection) -> None:
+def _child(work: Work, resources: WorkerOptions, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops its children.
     with suppress(BrokenPipeError), reporting():  # A child also stops when its parent is killed.
         try:
@@ -83,7 +83,7 @@ def _child(work: Work, resources: Resources, parent: Connection) -> None:
             parent.send(error)
 
 
-def _in_processes(work: Work, resources: Resources, devices: Sequence[str]) -> Generator[Report]:
+def _in_processes(work: Work, resources: WorkerOptions, devices: Sequence[str]) -> Generator[Report]:
     context = multiprocessing.get_context("spawn")
     threads, children = max(1, resources.threads // len(devices)), {}
     try:
@@ -124,7 +124,7 @@ class _Remote:
     """What a cluster's worker runs. It keeps its copy for the run, and loads the backbone once."""
 
     work: Work
-    asked: Resources
+    asked: WorkerOptions
 
     @cached_property
     def _device(self) -> str:
@@ -139,7 +139,7 @@ class _Remote:
     @cached_property
     def _images(self) -> ImageWorker:
         return ImageWorker(
-            self.work.folder, Resources(self._device, unit_threads(), self.asked.batch)
+            self.work.folder, WorkerOptions(self._device, unit_threads(), self.asked.batch)
         )
 
     def __call__(self, unit: Unit) -> tuple[Report, str]:
@@ -148,7 +148,7 @@ class _Remote:
         torch.set_num_threads(unit_threads())  # For checking the network's fast form.
         with memory_reported():
             if stored_units(work.folder, work.units):
-                reports: Iterator[Report] = do_units(work, Resources("cpu", unit_threads(), None))
+                reports: Iterator[Report] = do_units(work, WorkerOptions("cpu", unit_threads(), None))
             else:
                 reports = self._images.do(work)
                 how = f"on {self._device} in {self._images.encoder.precision}"
@@ -172,7 +172,7 @@ def _is_readable(path: Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113  It never raises.
 
 
-def _on_cluster(work: Work, resources: Resources, cluster: Cluster) -> Generator[Report]:
+def _on_cluster(work: Work, resources: WorkerOptions, cluster: Cluster) -> Generator[Report]:
     folder = replace(
         work.folder, store=work.folder.store.absolute(), root=work.folder.root.absolute()
     )

@@ -21,7 +21,7 @@ from extract.network.backbone import fetched
 from extract.network.devices import devices_named, memory_reported
 from extract.network.projector import Output, fit_projector, read_projector, write_projector
 from extract.plan import PROJECTOR, JobFolder, Plan, make_plan, read_plan, write_plan
-from extract.settings import Resources, Settings, changes, flag, recorded
+from extract.settings import WorkerOptions, Settings, changes, flag, recorded
 from extract.sources.recognising import open_source
 from extract.sources.source import ImageSource, digest_of_file, digest_of_texts
 from extract.stored import StoredSplit, stored_units
@@ -55,7 +55,7 @@ class Job:
     images: Path | None
     step: str
     part: tuple[int, int] | None
-    resources: Resources
+    resources: WorkerOptions
     max_failures: float
     replace: bool
     scheduler: str | None

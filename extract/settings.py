@@ -135,7 +135,7 @@ def flag(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Resources:
+class WorkerOptions:
     """What a job runs on. It may differ from run to run, and between the parts of one job."""
 
     device: str  # "auto", "cpu", "cuda" or "cuda:N".

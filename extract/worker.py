@@ -31,7 +31,7 @@ from extract.network.encoder import SAMPLE_IMAGES, Encoder, usual_batch
 from extract.network.jpeg import JpegDecoder
 from extract.network.projector import Output
 from extract.plan import PROJECTOR, JobFolder, weights_path
-from extract.settings import Resources
+from extract.settings import WorkerOptions
 from extract.sources.archives import Unreadable, read_bytes
 from extract.sources.source import Row
 from extract.stored import StoredUnit, stored_units
@@ -116,7 +116,7 @@ class _Image(NamedTuple):
 class ImageWorker:
     """A backbone on one device, and the threads that feed it."""
 
-    def __init__(self, folder: JobFolder, resources: Resources) -> None:
+    def __init__(self, folder: JobFolder, resources: WorkerOptions) -> None:
         device, settings = resources.device, folder.settings
         self._folder, self._preprocessing = folder, folder.preprocessing
         self._card = card_name(device)
@@ -317,7 +317,7 @@ def _written(work: Work, pieces: Iterable[_Piece]) -> Iterator[Report]:
             held, whole = [], Report()
 
 
-def do_units(work: Work, resources: Resources) -> Generator[Report]:
+def do_units(work: Work, resources: WorkerOptions) -> Generator[Report]:
     """Write the units' shards on the one device that `resources` names, reporting as it goes."""
     stored = stored_units(work.folder, work.units)
     pieces = (_projected(u, s, work.output, resources.threads) for u, s in stored.items())

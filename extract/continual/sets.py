@@ -19,7 +19,7 @@ from extract.sources.source import (
     VALIDATION,
     Location,
     Row,
-    Source,
+    ImageSource,
     digest_of_file,
     digest_of_texts,
     is_image_name,
@@ -88,12 +88,12 @@ def _column(texts: list[str]) -> NDArray[Any]:
     return np.array([numbers[text] for text in texts], np.int64)
 
 
-def _unlabelled(path: Path) -> Source:
+def _unlabelled(path: Path) -> ImageSource:
     """Every image below a folder or in a zip, shuffled so that the first N are a fair sample."""
     files = walk(path) if path.is_dir() else zip_files(path, "")
     rows = [Row(readable(n), str(JUNK), place) for n, place in files if is_image_name(n)]
     random.Random(0).shuffle(rows)
-    return Source("distractors", path, digest_of_texts(row.id for row in rows), lambda: iter(rows))
+    return ImageSource("distractors", path, digest_of_texts(row.id for row in rows), lambda: iter(rows))
 
 
 def open_set(

@@ -101,11 +101,11 @@ _LEAST_EPOCHS, _LEAST_UPDATES = 10, 300
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 10_000
 _BUFFER_VALUES, _RUN = 2**26, 32
 
-Rows = NDArray[np.int64]
-Reader = Callable[[Rows], Tensor]  # Ascending rows -> their features, (n, dim) float32.
+RowNumbers = NDArray[np.int64]
+Reader = Callable[[RowNumbers], Tensor]  # Ascending rows -> their features, (n, dim) float32.
 
 
-def _buffers(usable: NDArray[np.bool_], size: int, rng: np.random.Generator) -> Iterator[Rows]:
+def _buffers(usable: NDArray[np.bool_], size: int, rng: np.random.Generator) -> Iterator[RowNumbers]:
     """The usable rows once, as random short runs, so that a split of any size is read in pieces."""
     runs = rng.permutation(math.ceil(len(usable) / _RUN))
     for chosen in np.array_split(runs, math.ceil(len(usable) / size)):
@@ -114,7 +114,7 @@ def _buffers(usable: NDArray[np.bool_], size: int, rng: np.random.Generator) -> 
         yield rows[usable[rows]]
 
 
-def _accuracy(network: nn.Module, read: Reader, rows: Rows, classes: Tensor) -> float:
+def _accuracy(network: nn.Module, read: Reader, rows: RowNumbers, classes: Tensor) -> float:
     network.eval()
     with torch.no_grad():
         batches = np.array_split(rows, math.ceil(len(rows) / _BATCH))

@@ -65,9 +65,6 @@ class ImageSource:
     members: Callable[[], Iterable[tuple[str, Location]]] = tuple  # Of zips, by the path they have.
 
 
-Source = ImageSource  # The name that extract.continual imports.
-
-
 def is_image_name(name: str) -> bool:
     return bool(_IMAGE_NAME.search(name))
 

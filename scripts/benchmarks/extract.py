@@ -26,7 +26,7 @@ from extract import Settings, extract_features
 from extract.network.devices import devices_named, fast_precision
 from extract.network.projector import Output, Projector
 from extract.plan import JobFolder, read_plan
-from extract.settings import PRECISIONS, Resources
+from extract.settings import PRECISIONS, WorkerOptions
 from extract.sources.source import Row
 from extract.tally import Report
 from extract.worker import ImageWorker, Work, in_order
@@ -93,7 +93,7 @@ def _ours(photos: Path, store: Path, settings: Settings, device: str) -> tuple[I
     folder.parts().announce("")  # It makes the folder for the shards.
     projector = Projector(torch.randn(256, plan.backbone_dim), torch.zeros(256), {})
     work = Work(folder, folder.parts(), Output(projector, True, "float16"), units_of(plan.counts))
-    return ImageWorker(folder, Resources(device, usable_threads(), None)), work
+    return ImageWorker(folder, WorkerOptions(device, usable_threads(), None)), work
 
 
 def _whole(worker: ImageWorker, work: Work) -> object:

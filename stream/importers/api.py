@@ -16,7 +16,7 @@ from stream.importers.locate import locate
 from stream.runtime.progress import log, progress
 from stream.store.checks import check_row_counts, check_widths
 from stream.store.manifest import MANIFEST, read_manifest
-from stream.store.shard import Batch
+from stream.store.shard import ShardRows
 from stream.store.writer import editing, usual_shard_rows
 
 Location = str | os.PathLike[str]
@@ -101,7 +101,7 @@ def _feature_shards(sources: list[InputArray], rows: int) -> Iterator[NDArray[An
             yield shard
 
 
-def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Iterator[Batch]:
+def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Iterator[ShardRows]:
     doubts = Doubts(sources["features"], split)
     total = sum(source.shape[0] for source in sources["features"])
     cut = [

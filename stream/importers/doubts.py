@@ -7,7 +7,7 @@ from stream.importers.interface import CHUNK_VALUES, InputArray
 from stream.runtime.progress import log
 from stream.store.checks import warn_of_spellings
 from stream.store.columns import coded, joined
-from stream.store.shard import Batch
+from stream.store.shard import ShardRows
 
 _MOST_SAMPLED, _FEWEST_SAMPLED = 2048, 64  # Rows in which features are compared with the labels.
 _FEWEST_ALIKE = 8  # Rows that must fit a pattern for it to be more than chance.
@@ -42,12 +42,12 @@ class Doubts:
         # Seeded and not evenly spaced, since classes may come in turn.
         draw = np.random.default_rng(0).choice(total, min(sampled, total), replace=False)
         self._sampled = np.sort(draw)
-        self._sample: list[Batch] = []
+        self._sample: list[ShardRows] = []
         self._rows, self._latest, self._warned = 0, -np.inf, False
         self._minus_ones = 0
         self._others: set[int] = set()  # The least and the greatest other label of each shard.
 
-    def see(self, batch: Batch) -> None:
+    def see(self, batch: ShardRows) -> None:
         labels = batch["labels"]
         self._warned = self._warned or self._warn_of_shard(batch)
         start, stop = np.searchsorted(self._sampled, [self._rows, self._rows + len(labels)])
@@ -61,7 +61,7 @@ class Doubts:
         self._rows += len(labels)
         self._latest = batch["times"][-1] if "times" in batch else self._latest
 
-    def _warn_of_shard(self, batch: Batch) -> bool:
+    def _warn_of_shard(self, batch: ShardRows) -> bool:
         """Returns whether it warned."""
         if "times" in batch:
             back = np.flatnonzero(np.diff(batch["times"], prepend=self._latest) < 0)

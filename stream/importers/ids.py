@@ -17,7 +17,7 @@ from stream.importers.interface import InputArray, InputFile, usual_name, whole_
 from stream.runtime.progress import log
 from stream.store.columns import coded, joined
 
-Rows = NDArray[np.intp]
+RowNumbers = NDArray[np.intp]
 _ALWAYS = re.compile(r"((image|img|file)[_ ]?)?(path|file|image)s?|(image|img|file)[_ ]?names?")
 _IF_SHARED = re.compile(r"(.*[_ ]|image|img|sample|uu?)ids?|keys?|name")  # May be features too.
 
@@ -70,7 +70,7 @@ def _stems(ids: NDArray[Any]) -> NDArray[Any]:
     return np.fromiter(map(identity_key, stems), object, len(ids))
 
 
-def _rows(ours: Ids, theirs: Ids) -> Rows | None:
+def _rows(ours: Ids, theirs: Ids) -> RowNumbers | None:
     """For each of our rows, theirs with the same id. None if the ids say nothing of the order."""
     if not (len(ours.values) and len(theirs.values)):
         return None
@@ -99,11 +99,11 @@ def _rows(ours: Ids, theirs: Ids) -> Rows | None:
         )
     rows = np.empty(count, np.intp)
     rows[held] = np.arange(len(held))
-    log.info("Rows of %s are matched to %s by '%s'.", theirs.holder, ours.holder, theirs.name)
+    log.info("RowNumbers of %s are matched to %s by '%s'.", theirs.holder, ours.holder, theirs.name)
     return rows[wanted]
 
 
-def matched_rows(ours: Sequence[Ids], theirs: Sequence[Ids]) -> Rows | None:
+def matched_rows(ours: Sequence[Ids], theirs: Sequence[Ids]) -> RowNumbers | None:
     """For each of our rows, theirs with the same id. None leaves them paired by position."""
     faults = []
     for pair in sorted(product(ours, theirs), key=lambda pair: pair[0].name != pair[1].name):
@@ -140,7 +140,7 @@ def check_same_index(ours: Sequence[InputFile], theirs: Sequence[InputFile]) -> 
 
 
 def in_order(
-    sources: list[InputArray], rows: Rows | None, theirs: Sequence[Ids]
+    sources: list[InputArray], rows: RowNumbers | None, theirs: Sequence[Ids]
 ) -> list[InputArray]:
     """`sources` are of the files that hold `theirs`, and `rows` is from `matched_rows`."""
     if rows is None:

@@ -25,7 +25,7 @@ from stream.neighbours.exact.lifetimes import LifetimeJoin, check_room
 from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
 from stream.neighbours.interface import Searcher, joined_blocks
 from stream.neighbours.settings import Search
-from stream.neighbours.spot_check import Mismatch
+from stream.neighbours.spot_check import WrongNeighbours
 from stream.rows import StreamRows
 from stream.runtime.compiler import work_clock
 from stream.runtime.progress import Task
@@ -115,7 +115,7 @@ class Join:
         with self.timed(), self._libraries.limit(limits=1, user_api="blas"):
             try:
                 yield
-            except Mismatch:  # The same card found the blocks that passed their checks.
+            except WrongNeighbours:  # The same card found the blocks that passed their checks.
                 if self.cache:
                     self.cache.withdraw()
                 raise

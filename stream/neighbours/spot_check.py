@@ -25,7 +25,7 @@ _STRETCH = CHECKPOINT_ROWS  # A scaled stream is read most cheaply from a multip
 _ONE_STRETCH_IN = 256
 
 
-class Mismatch(InputError):
+class WrongNeighbours(InputError):
     """A GPU's output is not the CPU's, so nothing that it has found in this run can be trusted."""
 
     def __init__(self, kernel_name: str, fault: str) -> None:
@@ -41,7 +41,7 @@ class Mismatch(InputError):
 
 @dataclass(frozen=True)
 class SpotChecked:
-    """An `Exact` that gives the answers of `search`, or raises a `Mismatch`."""
+    """An `Exact` that gives the answers of `search`, or raises a `WrongNeighbours`."""
 
     search: Exact
     cpu: CpuExact
@@ -74,13 +74,13 @@ class SpotChecked:
             block = self.search(values, horizons, k, advance)
             by_the_cpu = [search.result() for search in searches]
         if fault := _unsound(block, horizons):
-            raise Mismatch(self.kernel_name, fault)
+            raise WrongNeighbours(self.kernel_name, fault)
         rows, keys = block.rows[chosen], keys_of(*block.at(chosen))
         elsewhere = np.where(np.isin(rows - rows % _STRETCH, firsts), NO_NEIGHBOUR, keys)
         expected = np.sort(np.hstack([elsewhere, *by_the_cpu]), axis=1)[:, :k]
         if wrong := int((expected != keys).any(axis=1).sum()):
             fault = f"differs from the CPU's for {wrong} of {len(chosen)} sampled rows"
-            raise Mismatch(self.kernel_name, fault)
+            raise WrongNeighbours(self.kernel_name, fault)
         return block
 
 

@@ -23,7 +23,7 @@ from stream.store.manifest import (
     write_manifest,
 )
 from stream.store.model import SPLITS
-from stream.store.shard import SHARDS, Batch, mapped_features, write_shard
+from stream.store.shard import SHARDS, ShardRows, mapped_features, write_shard
 
 FORMAT = 1
 UNFINISHED = "unfinished-job"
@@ -79,7 +79,7 @@ class Parts:
     def _record_path(self, unit: Unit) -> Path:
         return self.folder / UNFINISHED / _RECORDS / f"{unit}.json"
 
-    def write(self, unit: Unit, batch: Batch, notes: dict[str, Any]) -> None:
+    def write(self, unit: Unit, batch: ShardRows, notes: dict[str, Any]) -> None:
         shards, shard = self.folder / SHARDS, None
         if not self._record_path(unit).parent.is_dir():  # A worker can outlive its command.
             raise InputError(f"The job in {self.folder} has been finished or removed meanwhile.")

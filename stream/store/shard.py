@@ -21,12 +21,12 @@ from stream.store.features import FileVersion, MappedArray
 from stream.store.manifest import FORMAT, ShardRecord
 
 SHARDS = "shards"
-Batch = Mapping[str, NDArray[Any]]  # "features" and the columns, checked and of equal length.
+ShardRows = Mapping[str, NDArray[Any]]  # "features" and the columns, checked and of equal length.
 _NOT_DAMAGE = errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE
 _RESTORE = "Restore it from a copy, or import the split again with --replace."
 
 
-def write_shard(path: Path, stem: str, batch: Batch) -> ShardRecord:
+def write_shard(path: Path, stem: str, batch: ShardRows) -> ShardRecord:
     """Write and sync `path`. The record gives its final name: `stem` and its checksum's start."""
     # Built in memory: HDF5 does not recover from a failed write, and a plain file does.
     image = io.BytesIO()

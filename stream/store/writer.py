@@ -19,7 +19,7 @@ from stream.store.manifest import (
 )
 from stream.store.model import SPLITS
 from stream.store.parts import discard_unnamed_shards, refuse_unfinished
-from stream.store.shard import SHARDS, Batch, write_shard
+from stream.store.shard import SHARDS, ShardRows, write_shard
 
 MODES = ("create", "replace", "append")
 
@@ -51,7 +51,7 @@ class StoreEdit:
         self._splits.clear()
 
     def write(
-        self, split: str, shards: Iterable[Batch], origin: dict[str, Any], mode: str, name: str
+        self, split: str, shards: Iterable[ShardRows], origin: dict[str, Any], mode: str, name: str
     ) -> None:
         """Write a shard for each batch. `name` says in messages where the rows come from."""
         self.check_free(split, mode)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.lists import TERMS, Coded, Lists, joined, packed, records_of
+from stream.neighbours.approx.lists import TERMS, Residuals, Lists, joined, packed, records_of
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
@@ -47,7 +47,7 @@ class Index(Protocol):
         """
 
 
-def _without_copies(coded: Coded, lists: int, keep: int) -> Coded:
+def _without_copies(coded: Residuals, lists: int, keep: int) -> Residuals:
     """Rows with equal records tie, so only the `keep` earliest can ever reach a shortlist."""
     sizes = np.bincount(coded.lists)
     oversized = np.flatnonzero(sizes > max(keep, _OVERSIZED * len(coded.lists) // lists))
@@ -58,7 +58,7 @@ def _without_copies(coded: Coded, lists: int, keep: int) -> Coded:
         records = records.view(f"V{records.strides[0]}")[:, 0]
         order = records.argsort(kind="stable")
         wanted[members[order[keep:]]] = records[order[keep:]] != records[order[:-keep]]
-    return coded if wanted.all() else Coded._make(column[wanted] for column in coded)
+    return coded if wanted.all() else Residuals._make(column[wanted] for column in coded)
 
 
 def _on_disk(lists: Lists, scratch: Scratch) -> Lists:
@@ -79,14 +79,14 @@ class ListIndex:
         room = place.index_bytes // (2 * bytes_per_row(partition.sketcher.width))
         self._volume_rows = max(1, room)
         self._closed: list[_Volume] = []
-        self._open: list[Coded] = []
+        self._open: list[Residuals] = []
         self._first = self._rows = 0
 
-    def _coded(self, start: int, sketches: Sketches, lists: NDArray[np.int32]) -> Coded:
+    def _coded(self, start: int, sketches: Sketches, lists: NDArray[np.int32]) -> Residuals:
         records = records_of(*sketches, self._partition.means, lists)
-        return Coded(records, lists, np.arange(start, start + len(lists), dtype=np.int32))
+        return Residuals(records, lists, np.arange(start, start + len(lists), dtype=np.int32))
 
-    def _read(self, start: int, stop: int) -> Coded:
+    def _read(self, start: int, stop: int) -> Residuals:
         sketches, places = self._partition.sketched(self._memory.read(start, stop))
         return self._coded(start, sketches, self._partition.centres.assigned(places))
 
@@ -99,7 +99,7 @@ class ListIndex:
             values[part] = sketcher(queries[part]).values
         return values
 
-    def _add(self, parts: list[Coded]) -> None:
+    def _add(self, parts: list[Residuals]) -> None:
         """Rows that follow the last ones. The open volume is packed when a search needs it."""
         for part in parts:
             self._open.append(part)
@@ -146,7 +146,7 @@ class ListIndex:
         kept = np.empty((count, partition.length), np.uint64)
         found = [np.full(kept.shape, -1, np.int32) for _ in cuts]
 
-        def prepare(start: int) -> list[Coded]:
+        def prepare(start: int) -> list[Residuals]:
             part = slice(start, start + _ROWS_PER_TASK)
             sketches, places = partition.sketched(queries[part])
             probes[part], kept[part] = partition.probed(places), EMPTY

@@ -16,7 +16,7 @@ TERMS = 3
 _LISTS_PER_TASK = 256
 
 
-class Coded(NamedTuple):
+class Residuals(NamedTuple):
     """Rows in time order."""
 
     records: NDArray[np.uint32]  # (n, width / 4 + 3): the code, then the bits of its terms
@@ -24,14 +24,14 @@ class Coded(NamedTuple):
     rows: NDArray[np.int32]  # (n,)
 
 
-def joined(parts: list[Coded], pool: Executor) -> Coded:
+def joined(parts: list[Residuals], pool: Executor) -> Residuals:
     """By all threads, since first touching the memory is the slow part."""
     if len(parts) == 1:
         return parts[0]
     edges = np.cumsum([0, *(len(part.rows) for part in parts)])
-    whole = Coded._make(np.empty((edges[-1], *a.shape[1:]), a.dtype) for a in parts[0])
+    whole = Residuals._make(np.empty((edges[-1], *a.shape[1:]), a.dtype) for a in parts[0])
 
-    def copy(part: Coded, start: int, stop: int) -> None:
+    def copy(part: Residuals, start: int, stop: int) -> None:
         for out, column in zip(whole, part, strict=True):
             out[start:stop] = column
 
@@ -96,7 +96,7 @@ def grouped(groups: NDArray[np.int32], count: int) -> tuple[NDArray[np.int64], N
 
 @compiled
 def _fill(
-    out: Lists, coded: Coded, bounds: NDArray[np.int64], members: NDArray[np.int32], first: int
+    out: Lists, coded: Residuals, bounds: NDArray[np.int64], members: NDArray[np.int32], first: int
 ) -> None:
     records, _, rows = coded
     _, firsts, sizes, panels, terms, out_rows = out
@@ -113,7 +113,7 @@ def _fill(
             out_rows[firsts[which] * PANEL + i] = rows[member]
 
 
-def packed(coded: Coded, centres: NDArray[np.float32], pool: Executor | None = None) -> Lists:
+def packed(coded: Residuals, centres: NDArray[np.float32], pool: Executor | None = None) -> Lists:
     bounds, members = grouped(coded.lists[:, None].copy(), len(centres))
     sizes = np.diff(bounds)
     firsts = np.append(0, (-(-sizes // PANEL)).cumsum())

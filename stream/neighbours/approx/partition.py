@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.lists import Coded, packed, records_of
+from stream.neighbours.approx.lists import Residuals, packed, records_of
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketcher, Sketches
@@ -67,7 +67,7 @@ class Centres:
             if finer[2] < spread / 8:
                 groups, middles, _ = finer
         records = records_of(values, np.zeros(count, np.float32), middles, groups)
-        self._lists = packed(Coded(records, groups, np.arange(count, dtype=np.int32)), middles)
+        self._lists = packed(Residuals(records, groups, np.arange(count, dtype=np.int32)), middles)
 
     def __len__(self) -> int:
         return len(self.values)

@@ -35,12 +35,12 @@ class Card(NamedTuple):
         return 0.3 * self.processors
 
 
-class Driver(NamedTuple):
+class CudaDriver(NamedTuple):
     version: int  # Of CUDA, such as 12040 for 12.4.
     cards: list[Card]
 
 
-def driver() -> Driver | None:
+def driver() -> CudaDriver | None:
     """What the NVIDIA driver says, or None if there is none."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
@@ -61,7 +61,7 @@ def driver() -> Driver | None:
         return Card(number, name.value.decode(errors="replace"), (major, minor), processors)
 
     count = 0 if cuda.cuInit(0) else asked("cuDeviceGetCount")  # 0 is success.
-    return Driver(asked("cuDriverGetVersion"), [card(number) for number in range(count)])
+    return CudaDriver(asked("cuDriverGetVersion"), [card(number) for number in range(count)])
 
 
 def team_speedup(cards: list[Card]) -> float:

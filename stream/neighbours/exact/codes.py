@@ -18,7 +18,7 @@ from stream.neighbours.exact.frame import SHORTEST, squared_length
 from stream.runtime.compiler import compiled_loosely
 
 
-class Codes(NamedTuple):
+class Int8Codes(NamedTuple):
     codes: NDArray[np.int8]  # (n, d), both padded
     scales: NDArray[np.float32]  # (n,)
     lows: NDArray[np.float32]  # (n,)
@@ -81,7 +81,7 @@ def _quantise(
     signs: NDArray[np.float32],
     form: Format,
     usual_errors: tuple[float, float],
-    out: Codes,
+    out: Int8Codes,
 ) -> None:
     codes, scales, lows = out
     own, other = usual_errors
@@ -125,11 +125,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 def quantised(
     rows: NDArray[np.float32], halves: NDArray[np.float32], form: Format, partner: Format
-) -> Codes:
+) -> Int8Codes:
     """Placed rows (n, d) and their halves (n,) -> codes to multiply with codes of `partner`."""
     n = round_up(len(rows), form.row_multiple)
     width = round_up(rows.shape[1], form.column_multiple)
-    out = Codes(np.zeros((n, width), np.int8), np.ones(n, np.float32), np.zeros(n, np.float32))
+    out = Int8Codes(np.zeros((n, width), np.int8), np.ones(n, np.float32), np.zeros(n, np.float32))
     out.lows[: len(rows)] = halves
     errors = form.usual_error(width), partner.usual_error(width)
     _quantise(rows, _signs(width), form, errors, out)

@@ -21,7 +21,7 @@ SCALE, LOW, HIGH = range(3)
 _CODE_LENGTH = 32000
 
 
-class Rows(NamedTuple):
+class EncodedRows(NamedTuple):
     """Rows as survivors are confirmed with them: their values, and their int16 codes."""
 
     values: NDArray[np.float32]  # (n, d), read-only
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 class QueryChunk(NamedTuple):
     """The queries that one thread searches together, and what it has found for them so far."""
 
-    rows: Rows
+    rows: EncodedRows
     horizons: NDArray[np.int64]  # (n,): only rows before its horizon can be a query's neighbours
     bounds: NDArray[np.float32]  # (n, k + 1): the k least upper bounds on gaps, descending, then 0
     limits: NDArray[np.float32]  # (n,): no neighbour's gap is larger
@@ -43,7 +43,7 @@ class QueryChunk(NamedTuple):
 class Memory(NamedTuple):
     """Consecutive learned rows, from row `first`."""
 
-    rows: Rows
+    rows: EncodedRows
     eligible: NDArray[np.uint64]  # A bit a row.
     first: int
     ends: NDArray[np.int64]  # The horizon at which each row leaves; empty if none does.
@@ -55,7 +55,7 @@ def weights_of(values: NDArray[np.float32], cosine: bool) -> NDArray[np.float64]
 
 @compiled_loosely
 def _encode(
-    rows: NDArray[np.float32], halves: NDArray[np.float32], slack: float, out: Rows
+    rows: NDArray[np.float32], halves: NDArray[np.float32], slack: float, out: EncodedRows
 ) -> None:
     _, weights, codes, terms = out
     # Rounding moves a row by at most sqrt(d) / 2 steps, and 2 |q| |m| <= 2 (half_q + half_m).
@@ -75,17 +75,17 @@ def _encode(
 
 def prepared(
     values: NDArray[np.float32], frame: Frame
-) -> tuple[Rows, NDArray[np.float32], NDArray[np.float32]]:
+) -> tuple[EncodedRows, NDArray[np.float32], NDArray[np.float32]]:
     """(n, d) -> rows to confirm with; placed rows (n, d) and low halves (n,) to filter with."""
     n, dim = values.shape
     codes = aligned_zeros((n, round_up(dim, INT16_STEP)), np.int16)
-    out = Rows(values, weights_of(values, frame.cosine), codes, np.empty((n, 3), np.float32))
+    out = EncodedRows(values, weights_of(values, frame.cosine), codes, np.empty((n, 3), np.float32))
     rows, halves = placed(values, out.weights, frame)
     _encode(rows, halves, frame.slack, out)
     return out, rows, halves * np.float32(1 - frame.slack)
 
 
-def as_queries(rows: Rows, horizons: NDArray[np.int64], k: int) -> QueryChunk:
+def as_queries(rows: EncodedRows, horizons: NDArray[np.int64], k: int) -> QueryChunk:
     best = np.full((len(horizons), k), NO_NEIGHBOUR)
     bounds = np.full((len(horizons), k + 1), np.inf, np.float32)
     bounds[:, -1] = 0
@@ -104,7 +104,7 @@ def limit_to(queries: QueryChunk, distances: NDArray[np.float32], frame: Frame) 
         queries.limits[:] = queries.bounds[:, 0] * (1 + frame.slack)
 
 
-def as_memory(rows: Rows, first: int, k: int, ends: NDArray[np.int64], last: int) -> Memory:
+def as_memory(rows: EncodedRows, first: int, k: int, ends: NDArray[np.int64], last: int) -> Memory:
     """Of identical rows only the k earliest are eligible: no filter could tell the rest apart.
 
     A copy that leaves by horizon `last` is not counted among those k.

@@ -12,7 +12,7 @@ from stream.neighbours import spot_check
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.join import CpuExact
-from stream.neighbours.spot_check import Mismatch, SpotChecked
+from stream.neighbours.spot_check import WrongNeighbours, SpotChecked
 from stream.store.views import stream_rows
 from tests.streams import KINDS, features, labelled
 
@@ -82,7 +82,7 @@ def one_short(rows, distances):
 )
 def test_a_wrong_answer_is_caught(spoil, message):
     x = features("clusters", np.random.default_rng(0), 2000, 9)
-    with pytest.raises(Mismatch, match=f"spoiled.*{message}.*--engine cpu") as caught:
+    with pytest.raises(WrongNeighbours, match=f"spoiled.*{message}.*--engine cpu") as caught:
         checked(x, np.arange(1500, 2000), spoil)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)  # As from a worker.
 
@@ -100,6 +100,6 @@ def test_a_card_that_goes_wrong_late_stops_the_replay(tmp_path, monkeypatch):
     monkeypatch.setattr(GpuSearch, "__call__", wrong_late)
     monkeypatch.setattr("stream.neighbours.exact.join._LONGEST_PASS", 200)
     store = from_arrays(*labelled(0, 600))
-    with pytest.raises(Mismatch):
+    with pytest.raises(WrongNeighbours):
         replay(store, "knn", engine="cuda", cache=tmp_path)
     assert not list(tmp_path.glob("*.graph"))  # Not even the four blocks that passed.

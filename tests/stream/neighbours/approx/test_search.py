@@ -6,7 +6,7 @@ import pytest
 from stream.kernels.cpu import KERNEL_VARIABLE
 from stream.neighbours.approx import index, scan, search
 from stream.neighbours.approx.gap_tile import Portable
-from stream.neighbours.approx.lists import Coded, packed, records_of
+from stream.neighbours.approx.lists import Residuals, packed, records_of
 from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
 from stream.neighbours.approx.tuner import Tuner
 from stream.neighbours.budget import Budget
@@ -114,7 +114,7 @@ def test_a_scan_keeps_the_nearest_rows_of_its_lists(tile):
     x, queries, centres = (rng.normal(size=(n, 32)).astype("f") for n in (4000, 50, 5))
     lists = rng.integers(5, size=4000, dtype=np.int32)
     records = records_of(x, np.zeros(4000, "f"), centres, lists)
-    coded = packed(Coded(records, lists, np.arange(4000, dtype=np.int32)), centres)
+    coded = packed(Residuals(records, lists, np.arange(4000, dtype=np.int32)), centres)
     begins, cuts = np.sort(rng.integers(4000, size=100)).reshape(2, 50)
     probes = np.array([rng.permutation(5)[:3] for _ in range(50)], np.int32)
     kept = np.full((50, 10), EMPTY)
