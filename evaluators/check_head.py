@@ -18,8 +18,8 @@ from stream import InputError, from_arrays
 from stream.errors import whole_number
 from stream.horizon import horizon
 from stream.neighbours.settings import Search
+from stream.orders import Order, OrderSpec
 from stream.runtime.progress import log
-from stream.store.orders import Order, OrderSpec
 
 if TYPE_CHECKING:  # The driver imports numba, which `--help` must not wait for.
     from evaluators.driver.trial import Predictions

@@ -15,7 +15,7 @@ from evaluators.driver.trial import Predictions, Trial
 from evaluators.intervals import in_blocks
 from stream import InputError, Store
 from stream.horizon import horizon
-from stream.store.orders import Order
+from stream.orders import Order
 
 CURVE_POINTS = 10_000
 _ROWS_AT_ONCE = 2**18

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from evaluators.options import ProtocolOptions
 from stream import InputError, Store
 from stream.errors import one_of, real_number, whole_number
-from stream.store.orders import OrderSpec
+from stream.orders import OrderSpec
 
 METRICS = ("cosine", "euclidean")
 SCALES = ("none", "online")

@@ -19,8 +19,8 @@ from stream.neighbours.digests import Digests
 from stream.runtime.hashing import digest_of
 from stream.runtime.machine import project_version
 from stream.runtime.scratch import Scratch
-from stream.store.summary import is_synthetic
-from stream.store.views import segment_of
+from stream.store.folder import is_synthetic
+from stream.views import segment_of
 
 # Saved runs hold fingerprints, so this never changes. While a graph's blocks are as long, the two
 # share their hashes.

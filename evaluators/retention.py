@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from evaluators.protocol import Protocol
 from stream import InputError, Store
+from stream.orders import Order
 from stream.runtime.limits import check_limit
 from stream.store.codes import NONE
 from stream.store.model import where
-from stream.store.orders import Order
 
 _MOST_POINTS, _MOST_TASKS = 10_000, 1000
 _EVERY = re.compile(r"0*([1-9][0-9]{0,17})|([0-9]{1,3}(?:\.[0-9]{1,9})?)%")

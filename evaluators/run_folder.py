@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.report.folder import (
+from evaluators.out_folder import (
     COUNTS,
     SUMMARY,
     check_folder,

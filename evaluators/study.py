@@ -23,9 +23,9 @@ from stream import Store, open_store
 from stream.errors import InputError, one_of, whole_number
 from stream.neighbours import engines
 from stream.neighbours.settings import Search
+from stream.orders import Order, arrange, order_spec
 from stream.runtime.limits import MAX_K
 from stream.runtime.progress import log
-from stream.store.orders import Order, arrange, order_spec
 
 AUTO, ALL = "auto", "all"
 

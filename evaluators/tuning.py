@@ -8,9 +8,9 @@ from evaluators.driver.trial import Predictions, Trial
 from evaluators.metrics import online_counts
 from evaluators.protocol import Protocol
 from stream import Store
+from stream.orders import Order
 from stream.runtime.progress import log
 from stream.runtime.scratch import Scratch
-from stream.store.orders import Order
 
 
 def _pretrain_stream(store: Store, protocol: Protocol, scratch: Scratch) -> OrderedStream:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from extract.settings import WorkerOptions, Settings, check_share
+from extract.settings import Settings, WorkerOptions, check_share
 from stream.errors import InputError, checked_part, one_of, whole_number
 from stream.runtime import extras
 from stream.runtime.cluster import require_cluster

@@ -83,7 +83,9 @@ def _child(work: Work, resources: WorkerOptions, parent: Connection) -> None:
             parent.send(error)
 
 
-def _in_processes(work: Work, resources: WorkerOptions, devices: Sequence[str]) -> Generator[Report]:
+def _in_processes(
+    work: Work, resources: WorkerOptions, devices: Sequence[str]
+) -> Generator[Report]:
     context = multiprocessing.get_context("spawn")
     threads, children = max(1, resources.threads // len(devices)), {}
     try:
@@ -92,7 +94,12 @@ def _in_processes(work: Work, resources: WorkerOptions, devices: Sequence[str]) 
             ours, theirs = context.Pipe(duplex=False)
             arguments = share, replace(resources, device=device, threads=threads), theirs
             child = context.Process(target=_child, args=arguments, name=device)
-            child.start()
+            # A child inherits the mask, so Ctrl-C cannot reach it while it is still importing.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                child.start()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             children[ours] = child
             theirs.close()
         working = list(children)
@@ -148,7 +155,9 @@ class _Remote:
         torch.set_num_threads(unit_threads())  # For checking the network's fast form.
         with memory_reported():
             if stored_units(work.folder, work.units):
-                reports: Iterator[Report] = do_units(work, WorkerOptions("cpu", unit_threads(), None))
+                reports: Iterator[Report] = do_units(
+                    work, WorkerOptions("cpu", unit_threads(), None)
+                )
             else:
                 reports = self._images.do(work)
                 how = f"on {self._device} in {self._images.encoder.precision}"

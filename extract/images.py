@@ -8,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from extract.sources.archives import Unreadable
-
 MAX_PIXELS = 2**27
 MAX_SCALED_PIXELS = 2**24
 # Decoders that run in this process. Pillow would hand some others to outside programs.
@@ -24,6 +22,10 @@ _TURNS = {  # By EXIF orientation. exif_transpose also rewrites the EXIF, and ca
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width.
+
+
+class Unreadable(Exception):
+    """One image cannot be used. The message is the cause."""
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from extract.network.backbone import fetched
 from extract.network.devices import devices_named, memory_reported
 from extract.network.projector import Output, fit_projector, read_projector, write_projector
 from extract.plan import PROJECTOR, JobFolder, Plan, make_plan, read_plan, write_plan
-from extract.settings import WorkerOptions, Settings, changes, flag, recorded
-from extract.sources.recognising import open_source
+from extract.settings import Settings, WorkerOptions, changes, flag, recorded
+from extract.sources.kinds import open_source
 from extract.sources.source import ImageSource, digest_of_file, digest_of_texts
 from extract.stored import StoredSplit, stored_units
 from extract.tally import Tally, report_of
@@ -37,7 +37,7 @@ from stream.store.columns import as_integer
 from stream.store.folder import open_store
 from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.parts import UNFINISHED, Parts, announced, discard_unfinished, listed, units_of
-from stream.store.shard import SHARDS
+from stream.store.shards import SHARDS
 
 MAKER = "extract-features"
 SKIPPED = "skipped.csv"

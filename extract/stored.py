@@ -15,7 +15,7 @@ from extract.tally import Report, report_of
 from stream.store.columns import Coded, coded, joined
 from stream.store.manifest import ShardRecord, read_manifest
 from stream.store.parts import Unit
-from stream.store.shard import mapped_features, read_column
+from stream.store.shards import mapped_features, read_column
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from extract.images import decoded
+from extract.images import Unreadable, decoded
 from extract.network.agreement import Mismatch, check_features, check_pixels
 from extract.network.backbone import load_backbone
 from extract.network.devices import card_name, memory_reported
@@ -32,7 +32,7 @@ from extract.network.jpeg import JpegDecoder
 from extract.network.projector import Output
 from extract.plan import PROJECTOR, JobFolder, weights_path
 from extract.settings import WorkerOptions
-from extract.sources.archives import Unreadable, read_bytes
+from extract.sources.archives import read_bytes
 from extract.sources.source import Row
 from extract.stored import StoredUnit, stored_units
 from extract.tally import Report, Skipped, decoding_advice, report_of

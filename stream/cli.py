@@ -14,9 +14,8 @@ from stream.runtime.machine import project_version
 from stream.runtime.scratch import gigabytes
 from stream.runtime.terminal import print_table, printable, reporting
 from stream.store.export import export_store
-from stream.store.folder import verify_store
+from stream.store.folder import describe, verify_store
 from stream.store.model import SPLITS
-from stream.store.summary import describe
 
 _store = click.argument("store", type=click.Path(path_type=Path))
 _cache = click.option(
@@ -137,7 +136,7 @@ def verify(store: Path) -> None:
 @click.option("--replace", is_flag=True, help="Replace files of the same names.")
 def export(store: Path, folder: Path, replace: bool) -> None:
     """Write STORE to DIR as SPLIT_features.npy, SPLIT_labels.npy and so on."""
-    for path in export_store(open_store(store), folder, replace):
+    for path in export_store(open_store(store), folder, replace=replace):
         click.echo(printable(str(path)))
 
 

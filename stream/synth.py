@@ -18,7 +18,7 @@ from stream.runtime.limits import MAX_CLASSES, MAX_ROWS, MAX_SYNTHETIC_DIM, chec
 from stream.runtime.machine import usable_memory
 from stream.runtime.progress import progress
 from stream.runtime.scratch import gigabytes, require_disk
-from stream.store.shard import ShardRows
+from stream.store.shards import ShardRows
 from stream.store.writer import editing, usual_shard_rows
 
 _CLASS, _SCENE, _ALBUM, _NOISE = 0.36, 0.7, 0.5, 0.95  # Typical lengths of a row's four parts.
@@ -43,7 +43,9 @@ class _World:
         self.popularity = rng.permutation(1 / np.arange(2, classes + 2))
         self.phases = rng.uniform(0, 2 * np.pi, classes)
 
-    def chunk(self, split: int, first: int, moments: NDArray[np.float64], burst: float) -> ShardRows:
+    def chunk(
+        self, split: int, first: int, moments: NDArray[np.float64], burst: float
+    ) -> ShardRows:
         """Rows at `moments`, which run from 0 to 1 over the stream."""
         rng = np.random.default_rng([self.seed, split, first])
         opens = rng.random(len(moments)) < 1 / burst

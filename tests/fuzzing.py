@@ -18,14 +18,15 @@ import scipy.sparse
 
 from extract.continual.alignment import read_landmarks
 from extract.continual.steps import listed_steps
-from extract.sources.archives import Unreadable, read_bytes
+from extract.images import Unreadable
+from extract.sources.archives import read_bytes
 from extract.sources.catalogue import catalogued
-from extract.sources.recognising import open_source
+from extract.sources.kinds import open_source
 from stream import InputError
 from stream.importers.locate import locate
 from stream.importers.megaface import read_features
 from stream.importers.pairs import read_pairs
-from tests.extract.test_sources import write_tar, write_zip
+from tests.extract.sources.files import write_tar, write_zip
 
 _WORDS = [
     *(b",", b";", b"\t", b" ", b"\n", b"\r", b'"', b"'", b".", b"-", b"/", b"\\", b":", b"(", b"["),

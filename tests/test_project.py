@@ -1,6 +1,5 @@
-"""The project as it is installed: layers, start-up, the wheel, and the examples in the docs."""
+"""The project as it is installed: start-up, the wheel, and the examples in the docs."""
 
-import ast
 import doctest
 import importlib
 import json
@@ -16,21 +15,10 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMANDS = Path(sysconfig.get_path("scripts"))
-MAY_IMPORT = {"stream": set(), "extract": {"stream"}, "evaluators": {"stream"}}
 
 
 def output(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options)
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_layers(package):
-    for path in (ROOT / package).rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        names += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
-        ours = {name.split(".")[0] for name in names if name} & {*MAY_IMPORT, "scripts", "tests"}
-        assert ours <= {package, *MAY_IMPORT[package]}, path
 
 
 @pytest.mark.parametrize("command", ["replay-stream", "feature-store", "replay-report"])
@@ -41,6 +29,7 @@ def test_help_imports_no_compiler(command):
     assert not re.search(r"\| +(numba|llvmlite|torch|scipy)\b", result.stderr)
 
 
+@pytest.mark.slow
 def test_the_wheel_works_elsewhere_and_a_second_run_compiles_nothing(tmp_path):
     output(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream import Store
+from stream.orders import Order
 from stream.runtime.limits import MAX_CLASSES, check_limit
 from stream.runtime.scratch import Scratch
 from stream.store.codes import ArrivalCodes
 from stream.store.model import coded_into
-from stream.store.orders import Order
 
 Count = TypeVar("Count", int, NDArray[np.int64])
 _ROWS_AT_ONCE = 2**16

@@ -12,11 +12,11 @@ from evaluators.driver.storage import Storage
 from evaluators.protocol import Protocol
 from evaluators.retention import RetentionPoints, retention_points
 from stream import Store
+from stream.orders import Order
 from stream.rows import RowOptions, StreamRows
 from stream.runtime.scratch import Scratch
 from stream.store.features import check_unchanged
-from stream.store.orders import Order
-from stream.store.views import StoreAddress, stream_rows
+from stream.views import StoreAddress, stream_rows
 
 _CLASS_ORDERED = 0.6  # Two tasks give 0.75, and a shuffled stream 0.
 _ROWS_TO_JUDGE = 2**16

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from evaluators.protocol import Protocol
 from stream import InputError, Store
 from stream.horizon import horizon
+from stream.orders import Order
 from stream.runtime.compiler import compiled
 from stream.runtime.scratch import Scratch
 from stream.store.model import coded_into, where
-from stream.store.orders import Order
 
 
 @compiled

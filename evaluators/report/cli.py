@@ -25,8 +25,8 @@ def main(runs: tuple[Path, ...], out: Path) -> None:
     Runs on different data, or under different protocols, are ranked apart. To compare
     predictions made by other code, score them first with replay-stream --predictions.
     """
+    from evaluators.out_folder import PAGE
     from evaluators.report.alerts import alerts, incomparable
-    from evaluators.report.folder import PAGE
     from evaluators.report.leaderboards import leaderboard
     from evaluators.report.sections import build_report
 

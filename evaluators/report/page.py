@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from evaluators.out_folder import GENERATOR, PAGE, write_files
 from evaluators.report.figures import Line, Matrices, Plot, draw
-from evaluators.report.folder import GENERATOR, PAGE, write_files
 from evaluators.report.tables import Table, as_html
 from stream.runtime.terminal import printable
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from evaluators.counts import Counts
 from evaluators.intervals import accuracy
-from evaluators.report.folder import COUNTS, SUMMARY
+from evaluators.out_folder import COUNTS, SUMMARY
 from evaluators.run_folder import FORMAT, PREDICTIONS
 from stream.errors import InputError
 from stream.runtime.formats import Arrays, json_digest, read_arrays, read_json, reading

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from evaluators.audit.verdict import why_no_delay
 from evaluators.captions import settings_line
+from evaluators.out_folder import SUMMARY, check_folder, check_page, write_files
 from evaluators.report import curves, leaderboards, retention
 from evaluators.report.alerts import alerts, incomparable
 from evaluators.report.boards import Board, boards_of
 from evaluators.report.curves import Looks
-from evaluators.report.folder import SUMMARY, check_folder, check_page, write_files
 from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
 from evaluators.report.saved import SavedRun, blaming_edits, read_runs
 from evaluators.report.searches import search_parts

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import click
 
 from extract.cli import size_of
+from extract.continual.api import train_continual
 from extract.continual.options import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES, TRAIN, USUAL_SEEDS
-from extract.continual.request import train_continual
 from stream.runtime.machine import project_version
 from stream.runtime.terminal import part_of, printable, reporting
 

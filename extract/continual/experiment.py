@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from extract.continual.fitting import Trainer
 from extract.continual.methods import REFERENCES, methods_named
 from extract.continual.model import TrainableBackbone, backbone_for
 from extract.continual.options import (
@@ -38,6 +37,7 @@ from extract.continual.sets import (
     training_split,
 )
 from extract.continual.steps import Steps, listed_steps, seeded_steps
+from extract.continual.trainer import Trainer
 from extract.network.devices import devices_named, full_float32, memory_reported
 from extract.settings import changes, flag
 from extract.sources.source import digest_of_texts

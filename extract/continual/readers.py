@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from extract.continual.alignment import Landmarks, aligned
 from extract.continual.options import Recipe
-from extract.images import Preprocessing, decoded, opened, upright
-from extract.sources.archives import Unreadable, read_bytes
+from extract.images import Preprocessing, Unreadable, decoded, opened, upright
+from extract.sources.archives import read_bytes
 from extract.sources.source import Location, Row
 from stream.errors import InputError
 from stream.runtime.progress import log

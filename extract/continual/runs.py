@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from extract.continual.fitting import StepRows, Trainer, read_checkpoint
 from extract.continual.methods import Method
 from extract.continual.model import Model, check_weights
 from extract.continual.readers import Numbers, RowReader
 from extract.continual.sets import SetSplit
 from extract.continual.steps import Steps
+from extract.continual.trainer import StepRows, Trainer, read_checkpoint
 from extract.network.agreement import Mismatch
 from extract.network.own_code import blamed
 from stream.errors import InputError
@@ -28,7 +28,7 @@ from stream.runtime.limits import MAX_DIM
 from stream.runtime.progress import log, progress
 from stream.store.checks import checked_features, rows_of
 from stream.store.manifest import MANIFEST
-from stream.store.shard import ShardRows
+from stream.store.shards import ShardRows
 from stream.store.writer import editing, usual_shard_rows
 
 WEIGHTS, CHECKPOINT = "weights.safetensors", "checkpoint.pt"
@@ -103,7 +103,9 @@ class ExperimentRuns:
                     with replacing(folder / name, durable=False) as temporary:
                         _link_or_copy(other / name, temporary)
 
-    def _shards(self, model: Model, width: int, split: SetSplit, place: Path) -> Iterator[ShardRows]:
+    def _shards(
+        self, model: Model, width: int, split: SetSplit, place: Path
+    ) -> Iterator[ShardRows]:
         size = usual_shard_rows(width, itemsize=4)
         with progress(f"Embedding {place.name}", len(split)) as task:
             for first in range(0, len(split), size):

@@ -14,12 +14,12 @@ from extract.continual.alignment import read_landmarks
 from extract.continual.options import UNSEEN, TrainingOptions
 from extract.continual.readers import Decoder, FeatureReader, ImageReader, Numbers, RowReader
 from extract.sources.folders import walk, zip_files
-from extract.sources.recognising import open_source
+from extract.sources.kinds import open_source
 from extract.sources.source import (
     VALIDATION,
+    ImageSource,
     Location,
     Row,
-    ImageSource,
     digest_of_file,
     digest_of_texts,
     is_image_name,
@@ -93,7 +93,9 @@ def _unlabelled(path: Path) -> ImageSource:
     files = walk(path) if path.is_dir() else zip_files(path, "")
     rows = [Row(readable(n), str(JUNK), place) for n, place in files if is_image_name(n)]
     random.Random(0).shuffle(rows)
-    return ImageSource("distractors", path, digest_of_texts(row.id for row in rows), lambda: iter(rows))
+    return ImageSource(
+        "distractors", path, digest_of_texts(row.id for row in rows), lambda: iter(rows)
+    )
 
 
 def open_set(

@@ -17,8 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from extract.images import MAX_SCALED_PIXELS, Preprocessing, opened, orientation
-from extract.sources.archives import Unreadable
+from extract.images import MAX_SCALED_PIXELS, Preprocessing, Unreadable, opened, orientation
 from stream.errors import InputError
 
 # TorchCodec replaces torchvision's decoder, which is deprecated. Both have the same call.

@@ -105,7 +105,9 @@ RowNumbers = NDArray[np.int64]
 Reader = Callable[[RowNumbers], Tensor]  # Ascending rows -> their features, (n, dim) float32.
 
 
-def _buffers(usable: NDArray[np.bool_], size: int, rng: np.random.Generator) -> Iterator[RowNumbers]:
+def _buffers(
+    usable: NDArray[np.bool_], size: int, rng: np.random.Generator
+) -> Iterator[RowNumbers]:
     """The usable rows once, as random short runs, so that a split of any size is read in pieces."""
     runs = rng.permutation(math.ceil(len(usable) / _RUN))
     for chosen in np.array_split(runs, math.ceil(len(usable) / size)):

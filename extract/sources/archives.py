@@ -22,6 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from extract.images import Unreadable
 from extract.sources.source import Location
 from stream.errors import InputError
 from stream.importers.arrays import check_expansion, reading
@@ -33,10 +34,6 @@ _LONGEST_HEADER = 2**16
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Signature, then the lengths of the name and the extras.
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
-
-
-class Unreadable(Exception):
-    """One image cannot be used. The message is the cause."""
 
 
 def zip_members(path: Path, file: str) -> Iterator[tuple[str, Location]]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from extract.images import looks_like_image
-from extract.sources.archives import Unreadable, read_bytes, zip_members
+from extract.images import Unreadable, looks_like_image
+from extract.sources.archives import read_bytes, zip_members
 from extract.sources.source import (
     ImageSource,
     Location,

@@ -9,7 +9,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from extract.sources.archives import RECORD_MARK, Unreadable, record_at, record_checksum
+from extract.images import Unreadable
+from extract.sources.archives import RECORD_MARK, record_at, record_checksum
 from extract.sources.source import (
     ImageSource,
     Location,

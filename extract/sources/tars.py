@@ -9,7 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from extract.sources.archives import Unreadable, read_bytes, tar_members
+from extract.images import Unreadable
+from extract.sources.archives import read_bytes, tar_members
 from extract.sources.columns import ROLE_NAMES, column_for, row_of, with_times
 from extract.sources.folders import Files, class_folders
 from extract.sources.source import (

@@ -39,7 +39,7 @@ from stream.neighbours.spot_check import SpotChecked
 from stream.rows import View, read_only
 from stream.runtime.machine import usable_threads
 from stream.runtime.terminal import reporting
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 
 K = 16
 _SHARE, _GAIN, _MINUTES = 0.5, 3, 20  # The targets.

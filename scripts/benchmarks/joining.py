@@ -12,7 +12,7 @@ from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
 from stream.runtime.machine import usable_threads
 from stream.runtime.progress import progress
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 
 K = 16
 

@@ -15,12 +15,22 @@ from stream.runtime.terminal import print_table
 
 _CLASSES, _DIM = 10, 8
 _CENTRES = np.random.default_rng(0).normal(size=(_CLASSES, _DIM))
-_CASES = (1, 4000), (10, 4000), (10, 16_000), (30, 4000), (100, 4000)
+_CASES = [  # Mean burst, rows, delay and tasks. One task is the stream as it is drawn.
+    *((burst, 4000, 3 * burst, 1) for burst in (1, 10, 30, 100)),
+    (10, 16_000, 30, 1),
+    *((1, 4000, delay, 1) for delay in (100, 1000)),
+    (10, 4000, 1000, 1),
+    *((1, 4000, delay, 5) for delay in (0, 100)),
+    (10, 4000, 30, 5),
+]
 SCORES = "a_T", "IR_all", "a_T minus a_T", "IR minus IR"
 
 
-def bursty_stream(seed: int, rows: int, burst: float) -> Store:
-    """A burst has one class and one offset, so its rows are right or wrong together."""
+def bursty_stream(seed: int, rows: int, burst: float, tasks: int) -> Store:
+    """A burst has one class and one offset, so its rows are right or wrong together.
+
+    With several `tasks`, the classes come in that many groups, one after another.
+    """
     rng = np.random.default_rng(seed)
 
     def split(count: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
@@ -29,7 +39,9 @@ def bursty_stream(seed: int, rows: int, burst: float) -> Store:
         places = _CENTRES[labels] + rng.normal(size=(count + 1, _DIM))
         return places[which] + 0.3 * rng.normal(size=(count, _DIM)), labels[which]
 
-    return from_arrays(*split(rows), test=split(rows // 4))
+    x, y = split(rows)
+    order = (y * tasks // _CLASSES).argsort(kind="stable")
+    return from_arrays(x[order], y[order], test=split(rows // 4))
 
 
 def _estimates(run: Run, store: Store) -> list[tuple[float, float, float, float]]:
@@ -38,7 +50,8 @@ def _estimates(run: Run, store: Store) -> list[tuple[float, float, float, float]
     assert ours._counts
     assert theirs._counts
     assert ours.intervals
-    online = 1.0 * np.array([r.online == store["train"].column("labels") for r in run.results])
+    truth = store["train"].column("labels")
+    online = 1.0 * np.array([r.online == truth for r in run.results])
     test = 1.0 * np.array([r.test == store["test"].column("labels") for r in run.results])
     bounds = [ours.intervals["a_T"], ours.intervals["IR"]["all"]]
     bounds += [difference(ours._counts.scores[s], theirs._counts.scores[s])[1] for s in SCORES[:2]]
@@ -49,12 +62,14 @@ def _estimates(run: Run, store: Store) -> list[tuple[float, float, float, float]
     ]
 
 
-def coverage(draws: int, rows: int, burst: int) -> tuple[NDArray[np.float64], ...]:
+def coverage(
+    draws: int, burst: int, rows: int, delay: int, tasks: int
+) -> tuple[NDArray[np.float64], ...]:
     """For each of SCORES: our coverage, the naive coverage, and our width over the ideal one."""
     found = []
     for seed in range(draws):
-        store = bursty_stream(seed, rows, burst)
-        run = replay(store, ["knn:k=1", "ncm"], delays=3 * burst, threads=1, audit=False)
+        store = bursty_stream(seed, rows, burst, tasks)
+        run = replay(store, ["knn:k=1", "ncm"], delays=delay, threads=1, audit=False)
         found.append(_estimates(run, store))
     value, low, high, naive = np.moveaxis(np.array(found), 2, 0)
     truth = value.mean(axis=0)
@@ -65,17 +80,22 @@ def coverage(draws: int, rows: int, burst: int) -> tuple[NDArray[np.float64], ..
 @click.command()
 @click.option("--draws", default=400, show_default=True)
 @click.option(
-    "--case", "cases", type=(int, int), multiple=True, metavar="BURST ROWS", default=_CASES
+    "--case",
+    "cases",
+    type=(int,) * 4,
+    multiple=True,
+    metavar="BURST ROWS DELAY TASKS",
+    default=_CASES,
 )
-def main(draws: int, cases: list[tuple[int, int]]) -> None:
+def main(draws: int, cases: list[tuple[int, int, int, int]]) -> None:
     """Cells are: coverage (naive coverage), width over the ideal width."""
     lines = []
-    for burst, rows in cases:
-        scores = zip(*coverage(draws, rows, burst), strict=True)
+    for case in cases:
+        scores = zip(*coverage(draws, *case), strict=True)
         lines.append(
-            [str(burst), f"{rows:,}", *("{:.1%} ({:.0%}), {:.2f}".format(*s) for s in scores)]
+            [*map("{:,}".format, case), *("{:.1%} ({:.0%}), {:.2f}".format(*s) for s in scores)]
         )
-    print_table(["mean burst", "rows", *SCORES], lines, left=[])
+    print_table(["mean burst", "rows", "delay", "tasks", *SCORES], lines, left=[])
 
 
 if __name__ == "__main__":

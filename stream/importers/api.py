@@ -16,7 +16,7 @@ from stream.importers.locate import locate
 from stream.runtime.progress import log, progress
 from stream.store.checks import check_row_counts, check_widths
 from stream.store.manifest import MANIFEST, read_manifest
-from stream.store.shard import ShardRows
+from stream.store.shards import ShardRows
 from stream.store.writer import editing, usual_shard_rows
 
 Location = str | os.PathLike[str]

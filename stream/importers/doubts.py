@@ -7,7 +7,7 @@ from stream.importers.interface import CHUNK_VALUES, InputArray
 from stream.runtime.progress import log
 from stream.store.checks import warn_of_spellings
 from stream.store.columns import coded, joined
-from stream.store.shard import ShardRows
+from stream.store.shards import ShardRows
 
 _MOST_SAMPLED, _FEWEST_SAMPLED = 2048, 64  # Rows in which features are compared with the labels.
 _FEWEST_ALIKE = 8  # Rows that must fit a pattern for it to be more than chance.

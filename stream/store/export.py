@@ -38,7 +38,7 @@ def _check_free(folder: Path, files: list[Path], *, replace: bool) -> None:
             raise InputError(f"{path} exists. Choose another folder, or pass --replace.")
 
 
-def export_store(store: Store, folder: Path, replace: bool) -> list[Path]:
+def export_store(store: Store, folder: Path, *, replace: bool) -> list[Path]:
     """Write SPLIT_features.npy and SPLIT_COLUMN.npy. They appear once all are complete."""
     files = {
         folder / f"{split.name}_{role}.npy": (split, role)

@@ -1,19 +1,21 @@
-"""Opening and verifying what a path holds."""
+"""Opening, verifying and describing what a path holds."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from stream.errors import InputError
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import progress
 from stream.store.checks import checked_features, rows_of
+from stream.store.columns import joined
 from stream.store.export import EXPORTING
 from stream.store.features import Features, InputChanged
 from stream.store.in_place import open_npy_folder
-from stream.store.manifest import MANIFEST, SplitRecord, read_manifest
-from stream.store.model import Pieces, Split, Store, where
+from stream.store.manifest import FORMAT, MANIFEST, SplitRecord, read_manifest
+from stream.store.model import Pieces, Split, Store, coded_column, where
 from stream.store.parts import refuse_unfinished
-from stream.store.shard import mapped_features, read_column, verify_shard
+from stream.store.shards import mapped_features, read_column, verify_shard
 from stream.store.writer import usual_shard_rows
 
 
@@ -85,3 +87,37 @@ def verify_store(folder: Path) -> Store:
     if faults:
         raise InputError("\n".join(faults))
     return open_store(folder)
+
+
+def _records(store: Store) -> dict[str, SplitRecord]:
+    return (
+        read_manifest(store.path).splits if store.path and (store.path / MANIFEST).is_file() else {}
+    )
+
+
+def is_synthetic(store: Store) -> bool:
+    return any(o.get("synthetic") for record in _records(store).values() for o in record.origins)
+
+
+def describe(store: Store) -> dict[str, Any]:
+    """What `feature-store info` shows. A folder of .npy files has no format, shards or origins."""
+    records = _records(store)
+    labels = {name: coded_column(split, "labels") for name, split in store.splits.items()}
+    splits = {
+        name: {
+            "rows": len(split),
+            "dtype": split.features.dtype.name,
+            "classes": len(labels[name].values),
+            "columns": list(split.columns),
+            "shards": len(records[name].shards) if records else 0,
+            "origins": list(records[name].origins) if records else [],
+        }
+        for name, split in store.splits.items()
+    }
+    return {
+        "format": FORMAT if records else None,
+        "dim": next(iter(store.splits.values())).features.shape[1],
+        "classes": len(joined(labels.values()).values),
+        "synthetic": is_synthetic(store),
+        "splits": splits,
+    }

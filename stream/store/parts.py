@@ -23,7 +23,7 @@ from stream.store.manifest import (
     write_manifest,
 )
 from stream.store.model import SPLITS
-from stream.store.shard import SHARDS, ShardRows, mapped_features, write_shard
+from stream.store.shards import SHARDS, ShardRows, mapped_features, write_shard
 
 FORMAT = 1
 UNFINISHED = "unfinished-job"

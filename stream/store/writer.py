@@ -19,7 +19,7 @@ from stream.store.manifest import (
 )
 from stream.store.model import SPLITS
 from stream.store.parts import discard_unnamed_shards, refuse_unfinished
-from stream.store.shard import SHARDS, ShardRows, write_shard
+from stream.store.shards import SHARDS, ShardRows, write_shard
 
 MODES = ("create", "replace", "append")
 

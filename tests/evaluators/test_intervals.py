@@ -58,6 +58,6 @@ def test_progress_is_not_taken_for_noise():
 
 
 def test_intervals_of_real_heads_cover_where_independent_rows_would_not():
-    ours, naive, width = coverage(draws=60, rows=2000, burst=5)
+    ours, naive, width = coverage(draws=60, burst=5, rows=2000, delay=15, tasks=1)
     assert ours.min() >= 0.85 > naive.max()
     assert width.max() < 2

@@ -3,8 +3,7 @@ import pytest
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from extract.images import Preprocessing, decoded
-from extract.sources.archives import Unreadable
+from extract.images import Preprocessing, Unreadable, decoded
 from tests.extract.pictures import encoded, picture, usual_steps
 
 

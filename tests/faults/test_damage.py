@@ -11,9 +11,9 @@ import pytest
 
 from evaluators import replay
 from evaluators.driver.kept import Checkpoints
+from evaluators.out_folder import write_files
 from evaluators.report.cli import main as report_main
 from evaluators.report.figures import Drawn
-from evaluators.report.folder import write_files
 from stream import InputError, open_store
 from stream.neighbours.cache import Block, GraphCache
 from stream.runtime.formats import DAMAGE, NewerFormat, read_arrays, write_arrays

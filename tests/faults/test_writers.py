@@ -85,7 +85,7 @@ def case(request, tmp_path, monkeypatch, small_blocks, interruptible):
     monkeypatch.setattr("stream.neighbours.digests.ALWAYS_HASHED_BYTES", 0)
     monkeypatch.setattr("stream.runtime.signals._PATIENT_SECONDS", 600)
     if request.param == "train-continual":
-        monkeypatch.setattr("extract.continual.fitting.CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr("extract.continual.trainer.CHECKPOINT_SECONDS", 0)
     W.mkdir()
     return Case(WRITERS[request.param]())
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from stream import from_arrays
 from stream.rows import RowOptions, _widened
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 from tests import reference
 from tests.streams import labelled
 

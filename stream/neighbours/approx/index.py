@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.lists import TERMS, Residuals, Lists, joined, packed, records_of
+from stream.neighbours.approx.lists import TERMS, Lists, Residuals, joined, packed, records_of
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 from evaluators.identity.cli import main as score_main
-from extract.continual import fitting, model, runs
+from extract.continual import model, runs
+from extract.continual import trainer as fitting
 from extract.continual.alignment import TEMPLATE
 from extract.continual.cli import main
 from extract.continual.methods import methods_named
@@ -154,7 +155,7 @@ def test_ones_own_loss(train):
     assert found["Mine:weight=3/seed-0/step-02"] == found["lfl:weight=3/seed-0/step-02"]
     message = train.error("seen", "x", *USUAL, "--method=own.py:Broken")
     assert "return 1 / 0" in message
-    assert "fitting.py" not in message
+    assert "trainer.py" not in message
     assert "one number" in train.error("seen", "x", *USUAL, "--method=own.py:Unsummed")
 
 

@@ -7,9 +7,10 @@ import zipfile
 import h5py
 import numpy as np
 
-from extract.sources.archives import Unreadable, read_bytes
+from extract.images import Unreadable
+from extract.sources.archives import read_bytes
 from extract.sources.catalogue import catalogued
-from extract.sources.recognising import open_source
+from extract.sources.kinds import open_source
 
 
 def rows_of(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from extract.sources import archives
-from extract.sources.recognising import open_source
+from extract.sources.kinds import open_source
 from stream import InputError
 from tests.extract.sources.files import rows_of, stream_of, write_files
 

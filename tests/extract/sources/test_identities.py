@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from extract.sources.archives import read_bytes
-from extract.sources.recognising import open_source
+from extract.sources.kinds import open_source
 from stream import InputError, open_store
 from tests.extract.people import photo, save, write_lfw, write_reid
 from tests.extract.pictures import encoded

@@ -3,7 +3,7 @@ import struct
 import pytest
 
 from extract.sources.archives import read_bytes
-from extract.sources.recognising import open_source
+from extract.sources.kinds import open_source
 from stream import InputError
 from tests.extract.sources.files import rows_of, stream_of
 

@@ -12,7 +12,7 @@ from stream.neighbours.join import Join
 from stream.neighbours.settings import Search
 from stream.rows import RowOptions
 from stream.runtime.progress import Task
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 from tests.streams import KINDS
 
 # For a test that goes through every kind of stream: the quick tier takes two of them.

@@ -12,8 +12,8 @@ from stream.neighbours import spot_check
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.join import CpuExact
-from stream.neighbours.spot_check import WrongNeighbours, SpotChecked
-from stream.store.views import stream_rows
+from stream.neighbours.spot_check import SpotChecked, WrongNeighbours
+from stream.views import stream_rows
 from tests.streams import KINDS, features, labelled
 
 

@@ -17,7 +17,7 @@ from stream.neighbours.exact.filters import choose_kernel
 from stream.neighbours.exact.join import CpuExact
 from stream.neighbours.exact.search import Tiling
 from stream.neighbours.settings import Search
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.exact.test_search import search as cpu_search
 from tests.streams import KINDS, features

@@ -12,7 +12,7 @@ from stream.neighbours.exact import join
 from stream.neighbours.exact import search as exact
 from stream.neighbours.exact.join import CpuExact, ExactJoin
 from stream.neighbours.exact.search import Known
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.joining import EVERY_KIND
 from tests.streams import KINDS, features

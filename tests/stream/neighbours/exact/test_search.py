@@ -11,7 +11,7 @@ from stream.neighbours.exact.filters import available_kernels, choose_kernel
 from stream.neighbours.exact.int8_filter import Int8Filter
 from stream.neighbours.exact.register_tile import Avx2
 from stream.neighbours.exact.search import ExactSearch, Tiling
-from stream.store.views import stream_rows
+from stream.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.exact.emulation import EmulatedVnni
 from tests.stream.neighbours.joining import EVERY_KIND

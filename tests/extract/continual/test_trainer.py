@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from extract.continual.fitting import augmented
 from extract.continual.options import PRESETS
+from extract.continual.trainer import augmented
 
 
 def test_augmentation():

@@ -274,7 +274,7 @@ def test_a_heads_own_seed_is_the_first():
 def test_the_list_of_heads_matches_the_docs(cli):
     entries = [line.split(": ") for line in cli("--list-heads").stdout.splitlines() if ": " in line]
     entries = [(name, options) for name, options, *_ in entries if name.isalpha()]
-    table = (Path(__file__).parents[2] / "docs/heads.md").read_text().splitlines()
+    table = (Path(__file__).parents[3] / "docs/heads.md").read_text().splitlines()
     assert len(entries) == 10
     for name, options in entries:
         row = next(line for line in table if line.startswith(f"| `{name}`"))

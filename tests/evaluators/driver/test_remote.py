@@ -11,7 +11,7 @@ from stream import InputError, from_arrays
 from stream.neighbours.exact.join import ExactJoin
 from stream.runtime.cluster import Cluster
 from tests.cluster import cluster  # noqa: F401
-from tests.evaluators.test_search import assert_same_predictions
+from tests.evaluators.driver.test_graph_pass import assert_same_predictions
 from tests.stream.neighbours.joining import manifold
 from tests.streams import labelled, stored
 

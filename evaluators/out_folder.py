@@ -4,6 +4,7 @@ A file is ours if our page or our summary in that folder names it. Both are abse
 while they are replaced, so a journal names the files meanwhile, in case the command is killed.
 """
 
+import html
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,8 +39,10 @@ def page_files(folder: Path) -> list[str]:
     """Our page in `folder`, if there is one, and then the figures and tables saved with it."""
     if not (page := _our_page(folder)):
         return []
-    plots = re.findall(r'<figure id="plot-([^"/]+)"', page)
-    tables = re.findall(r'<table id="([^"/]+)"', page)
+    plots, tables = (
+        [name for name in map(html.unescape, re.findall(tag, page)) if "/" not in name]
+        for tag in ('<figure id="plot-([^"]+)"', '<table id="([^"]+)"')
+    )
     return [
         PAGE,
         *(f"figures/{name}.{kind}" for name in plots for kind in FIGURE_KINDS),
@@ -79,13 +82,13 @@ def our_files(folder: Path) -> list[str]:
     return [name for name in named if name in present]
 
 
-def check_page(folder: Path, *, identities: bool | None = None) -> None:
+def check_page(folder: Path, *, identities: bool) -> None:
     """Raise if the folder has a page that is not ours, or is from the other kind of command."""
     if not (folder / PAGE).exists():
         return
     if not (page := _our_page(folder)):
         raise _foreign(folder / PAGE)
-    if identities is not None and ("<pre>score-identities" in page) != identities:
+    if ("<pre>score-identities" in page) != identities:
         other = "a replay" if identities else "score-identities"
         raise InputError(f"{folder / PAGE} is the report of {other}. Move it, or change --out.")
 

@@ -79,7 +79,7 @@ def test_groups_are_tasks_for_test_rows_too(tmp_path):
 )
 def test_an_order_equals_a_store_in_that_order(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stream.store.views._BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("stream.views._BYTES_AT_ONCE", 1000)
     np.savetxt("rows.txt", np.random.default_rng(0).permutation(600)[:450], "%d")
     columns = {
         "features": X.astype("f2"),

@@ -9,8 +9,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from extract.sources.archives import Unreadable, read_bytes
-from extract.sources.recognising import open_source
+from extract.images import Unreadable
+from extract.sources.archives import read_bytes
+from extract.sources.kinds import open_source
 from stream import InputError, open_store
 from tests.extract.pictures import encoded, picture
 from tests.extract.sources.files import (
