@@ -41,7 +41,8 @@ def _stream(folder: Path, rows: int, test_rows: int) -> Store:
 
 
 def _replay(store: Store, head: str, **options: Any) -> Run:
-    return replay(store, head, **{"cache": False, "audit": False, "search": "exact"} | options)
+    options.setdefault("cache", False)
+    return replay(store, head, audit=False, search="exact", **options)
 
 
 def _timer(store: Store, head: str, **options: Any) -> Timer:
@@ -110,7 +111,7 @@ def _river(x: Rows, y: NDArray[np.int64], capacity: int) -> Timer:
     from river import neighbors
 
     model = neighbors.KNNClassifier(_K, neighbors.LazySearch(window_size=capacity))
-    rows = [dict(enumerate(row)) for row in x[: capacity + 20].tolist()]
+    rows: list[Any] = [dict(enumerate(row)) for row in x[: capacity + 20].tolist()]
     for row, label in zip(rows[:capacity], y.tolist(), strict=False):
         model.learn_one(row, label)
     scale = (len(x) - capacity / 2) / 20
@@ -168,8 +169,13 @@ def main(rows: int, test_rows: int, capacity: int, only: str, repeats: int) -> N
     with tempfile.TemporaryDirectory() as name:
         folder, lines = Path(name), []
         store = _stream(folder, rows, test_rows)
-        small = {"rows": 3000, "capacity": [500, "all"], "keep": "balanced", "test_every": 1000}
-        replay(store, ["knn", "ncm", "slda", "ridge", "sgd:batch=128"], cache=False, **small)  # type: ignore[arg-type]
+        small: dict[str, Any] = {
+            "rows": 3000,
+            "capacity": [500, "all"],
+            "keep": "balanced",
+            "test_every": 1000,
+        }
+        replay(store, ["knn", "ncm", "slda", "ridge", "sgd:batch=128"], cache=False, **small)
         for contest, timers in _contests(store, folder, capacity).items():
             if only in contest:
                 pairs = [[timer() for timer in timers] for _ in range(repeats)]
