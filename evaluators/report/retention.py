@@ -42,6 +42,8 @@ def _task_parts(board: Board, entries: list[Entry]) -> list[Part]:
         "Accuracy on each task's test rows at the end of each task. Below the diagonal is backward "
         "transfer, and above it forward transfer."
     )
+    if len(drawn) < len(matrices):
+        caption += f" The best {len(drawn)} heads are drawn."
     parts: list[Part] = [Matrices(f"tasks{board.suffix}", drawn, caption)]
     if (count := max(map(len, matrices.values()))) <= _TASKS_TABULATED:
         rows: list[list[Cell]] = [

@@ -2,8 +2,8 @@
 
 Queries are taken in runs. The rows that are held at some time during a run are gathered, in their
 order, and searched as a short stream of their own, in which a query passes over the rows that have
-left. A run ends when as many rows have arrived as were held at its start. So a query scans little
-more than it can see, and each row is encoded about twice.
+left. A run ends when half as many rows have arrived as were held at its start. So a query scans
+little more than it can see, and each row is encoded about three times.
 """
 
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ class LifetimeJoin(ExactJoin):
 
     def _run_length(self, horizons: NDArray[np.int64], held: int) -> int:
         """How many of these queries make the next run."""
-        after = self._arrivals.searchsorted(horizons[0]) + max(held, _LEAST_ARRIVALS)
+        after = self._arrivals.searchsorted(horizons[0]) + max(held // 2, _LEAST_ARRIVALS)
         if after >= len(self._arrivals):
             return len(horizons)
         return int(horizons.searchsorted(self._arrivals[after], "right"))
@@ -84,7 +84,7 @@ class LifetimeJoin(ExactJoin):
         ends = self._ends[held.rows]
         own_ends = np.where(ends > horizons[-1], len(ends) + 1, held.rows.searchsorted(ends))
         tiling = self.cpu.tiling(len(horizons))
-        tile = min(tiling.tile_rows, max(_LEAST_TILE, len(ends) // 8 // 64 * 64))
+        tile = min(tiling.tile_rows, max(_LEAST_TILE, len(ends) // 3 // 64 * 64))
         tiling = replace(
             tiling, tile_rows=tile, tiles_at_once=tiling.tiles_at_once * tiling.tile_rows // tile
         )
