@@ -4,9 +4,9 @@ import hashlib
 import platform
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,7 +29,7 @@ _LABEL_BYTES = 4
 
 
 def versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("numpy", "numba")}
+    packages = {"numpy": np.__version__, "numba": numba.__version__}
     return {"replay-stream": project_version(), **packages, "python": platform.python_version()}
 
 

@@ -1,13 +1,14 @@
 """How functions are compiled: on first call, without the GIL, and once per installation."""
 
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from threading import Lock
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import entrypoints, event
 
 from stream.runtime.hashing import source_digest
 from stream.runtime.progress import log
@@ -58,6 +59,11 @@ class _Clock(event.Listener):  # type: ignore[misc]
         with self._lock:
             return (self._stopped_at if self._inside else perf_counter()) - self._lost
 
+
+# numba would do these two at the first call of any function, but outside its compiler's lock. They
+# would then count as the work of whichever head came first.
+import_module("numpy.ma")
+entrypoints.init_all()
 
 work_clock = _Clock()  # In seconds.
 event.register("numba:compiler_lock", work_clock)

@@ -5,6 +5,7 @@ import os
 import resource
 import tomllib
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -65,6 +66,7 @@ def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "replay-stream"
 
 
+@cache
 def project_version() -> str:
     """That of the installed project, or of the checkout that is run without installing it."""
     try:

@@ -24,7 +24,7 @@ class ArrivalCodes:
     def add(self, labels: NDArray[Any]) -> NDArray[np.int64]:
         """The codes (n,) of the next rows' labels (n,). New classes get the next numbers."""
         codes = self.code_of[labels]
-        if len(codes) and codes.min() == NONE:
+        if np.count_nonzero(codes < 0):
             unknown = np.flatnonzero(codes == NONE)
             firsts = unknown[np.sort(np.unique(labels[unknown], return_index=True)[1])]
             new = np.arange(self.met, self.met + len(firsts))

@@ -219,6 +219,7 @@ class RandomAccess:
 
     def __init__(self, features: Features) -> None:
         self._features = features
+        self._ends = np.array(features._starts[1:])  # Of the parts.
         self._mapped: dict[int, tuple[mmap.mmap, NDArray[Any]]] = {}
         allow_open_files(len(features._parts))
 
@@ -244,9 +245,12 @@ class RandomAccess:
         features, starts = self._features, self._features._starts
         if len(features._parts) == 1:
             return np.asarray(self._take(0, rows), features.dtype)
+        parts = self._ends.searchsorted(rows, "right")
+        if len(touched := set(parts.tolist())) == 1:  # As for a learner that recalls one row.
+            index = touched.pop()
+            return np.asarray(self._take(index, rows - starts[index]), features.dtype)
         out = np.empty((len(rows), features.shape[1]), features.dtype)
-        parts = np.searchsorted(starts, rows, side="right") - 1
-        for index in set(parts.tolist()):
+        for index in touched:
             inside = parts == index
             out[inside] = self._take(index, rows[inside] - starts[index])
         return out

@@ -48,3 +48,24 @@ def test_an_edit_to_a_callee_in_another_package_is_compiled(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=settings, text=True).split()
 
     assert list(map(result_and_cache_hits, [1, 1, 2])) == [["1", "0"], ["1", "1"], ["2", "0"]]
+
+
+_FIRST_REPLAY = """
+import sys
+import numpy as np
+from evaluators import replay
+from stream import from_arrays
+from stream.runtime import compiler
+
+now = [0]
+compiler.perf_counter = lambda: now[0]  # Time passes only while a module is imported.
+sys.addaudithook(lambda event, _: now.__setitem__(0, now[0] + (event == "import")))
+rows = from_arrays(np.random.default_rng(0).normal(size=(600, 4)), np.arange(600) % 5)
+print(*(int(result.seconds) for result in replay(rows, ["ncm", "sgd", "knn"]).results), now[0] > 0)
+"""
+
+
+@pytest.mark.slow
+def test_the_first_head_is_not_charged_for_what_numba_loads():
+    output = subprocess.run([sys.executable, "-c", _FIRST_REPLAY], capture_output=True, text=True)
+    assert output.stdout.split() == ["0", "0", "0", "True"], output.stderr
