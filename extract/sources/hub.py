@@ -21,7 +21,6 @@ from extract.sources.source import (
     digest_of_texts,
     is_hidden,
     readable,
-    split_in,
     split_named,
     splits_of,
 )
@@ -29,7 +28,6 @@ from stream.errors import InputError
 from stream.importers.arrays import reading
 from stream.importers.interface import Hints
 from stream.importers.locate import in_number_order
-from stream.runtime import extras
 from stream.runtime.progress import log
 
 SUFFIXES = (".parquet", ".arrow")
@@ -148,14 +146,9 @@ def open_hub(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSource
     if path.is_dir():
         patterns = (f"{'*/' * depth}*{suffix}" for depth in range(3) for suffix in SUFFIXES)
         root, paths = path, [found for pattern in patterns for found in path.glob(pattern)]
-        # Beside loose images there may be tables of other things, which need no pyarrow.
-        if extras.missing("parquet") and not any(split_in(found.name) for found in paths):
-            return None
     names = (found.relative_to(root).as_posix() for found in paths)
     files = sorted((n for n in names if not is_hidden(n)), key=in_number_order)
     files = [file for file in files if not Path(file).name.startswith("cache-")]  # Of `datasets`.
-    if files:
-        extras.require("parquet", f"Reading {root / files[0]}")
     files = [file for file in files if _schema(root / file)[0]]
     if not files:
         return None

@@ -13,7 +13,6 @@ _MODULES = {
     "cuda": ("torch", "triton"),
     "transformers": ("transformers",),
     "cluster": ("distributed",),
-    "parquet": ("pyarrow",),
     "libsvm": ("sklearn",),
 }
 

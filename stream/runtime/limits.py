@@ -1,4 +1,4 @@
-"""The sizes past which input is refused, all well above real use. See docs/limits.md."""
+"""The sizes past which input is refused, all well above real use. See docs/files.md."""
 
 from stream.errors import InputError
 
