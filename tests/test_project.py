@@ -56,10 +56,41 @@ def test_docstring_examples(module):
     assert attempted > failed == 0
 
 
+def fenced(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/write-a-head.md", "docs/identities.md"]
 )
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
+    exec(fenced(page, "python"), {})
     assert capsys.readouterr().out
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    monkeypatch.chdir(tmp_path)
+    exec(fenced("docs/tutorial.md", "python"), {})
+
+    def words(text):
+        return [float(word) if word.startswith("0.") else word for word in text.split()]
+
+    shown = words(fenced("docs/tutorial.md", "text"))
+    assert words(capsys.readouterr().out) == pytest.approx(shown, abs=0.011)
+    assert (tmp_path / "run/figures/tasks.pdf").is_file()
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
