@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from stream.errors import InputError, one_of, real_number, suggest, whole_number
 from stream.importers.formats import open_input
 from stream.importers.interface import whole_column
+from stream.importers.locate import address, say_how_read
+from stream.runtime.progress import log
 from stream.runtime.specs import split_spec, value_of, written_options
 from stream.store.codes import NONE
 from stream.store.model import Store, coded_into, where
@@ -85,8 +87,13 @@ def _checked_option(kind: str, key: str, value: Any) -> Any:
     return whole_number(name, value, 0 if key == "seed" else 1)
 
 
-def _listed_rows(path: Path, total: int) -> Numbers:
-    rows = whole_column([open_input(path, one_column=True).column("labels", None)])
+def _listed_rows(path: str, total: int) -> Numbers:
+    """`path` is FILE or FILE:COLUMN."""
+    paths, name = address("order", path, [])
+    wanted = {name.lower()} if name and not name.lstrip("-").isdigit() else set()
+    files = [open_input(file, one_column=name is None, wanted=wanted) for file in paths]
+    rows = whole_column(file.column("order", name) for file in files)
+    say_how_read(files)
     if rows.dtype.kind != "i":
         at = next(i for i, text in enumerate(rows) if not str(text).isdecimal())
         raise InputError(f"{path}: entry {at + 1:,} is '{rows[at]}'. List row numbers, from 0.")
@@ -104,6 +111,9 @@ def _listed_rows(path: Path, total: int) -> Numbers:
             f"{path} lists row {row} twice, as entries {first:,} and {second:,}. A head would be "
             "scored on a row that it has learned: list each row once."
         )
+    if len(rows) < total:
+        share = f"{len(rows):,} of the {total:,}"
+        log.warning("%s lists %s stored rows. The others are not replayed.", path, share)
     return rows.astype(np.int64)
 
 
@@ -112,9 +122,9 @@ def order_spec(given: str | os.PathLike[str], store: Store) -> OrderSpec:
     text = os.fspath(given)
     kind = split_spec(text)[0]
     if not isinstance(given, str) or kind not in _DEFAULTS:
-        if not Path(text).is_file():
+        if not any(Path(file).is_file() for file in (text, text.rpartition(":")[0])):
             raise InputError(f"--order {text} is no order and no file. {suggest(kind, _DEFAULTS)}")
-        return OrderSpec("file", listed=_listed_rows(Path(text), len(store["train"])))
+        return OrderSpec("file", listed=_listed_rows(text, len(store["train"])))
     options = dict(_DEFAULTS[kind])
     for key, written in written_options(text, "order", "classes:tasks=10,seed=1").items():
         if not options:

@@ -249,7 +249,7 @@ class DelimitedFile:
             if gaps and any(number is not None for number in found.values()):
                 row = min(map(texts.index, gaps))
                 raise InputError(
-                    f"{place(row)}: '{texts[row]}' is a missing value among whole-number {role}. "
+                    f"{place(row)}: '{texts[row]}' is a missing value among whole numbers. "
                     "Fill it in, or remove that row."
                 )
             if None in found.values():

@@ -99,7 +99,7 @@ def _columns(
     }
 
 
-def _say_how_read(files: Iterable[InputFile]) -> None:
+def say_how_read(files: Iterable[InputFile]) -> None:
     """Tells which lines of text files were not taken as rows. Like files share a note."""
     notes: dict[str, list[Path]] = {}
     numbered = []
@@ -209,5 +209,5 @@ def locate(
                 _below_pandas_header(file, role, source, rows, hints)
                 for file, source, rows in zip(own, sources, expected, strict=True)
             ]
-    _say_how_read(files.values())
+    say_how_read(files.values())
     return {"features": features} | {role: columns[role] for role in COLUMNS if role in columns}

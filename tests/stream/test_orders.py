@@ -141,6 +141,7 @@ def test_several_orders_are_saved_and_each_has_its_cached_graph(replay_stream, t
         ("--order=o.txt", "1\n2\n3\nfour\n5\n", "four"),
         ("--order=o.txt", "1\n2.5\n", "2.5"),
         ("--order=o.txt", "", "o.txt"),
+        ("--order=o.txt", "row,user\n5,1\n3,1\n", "--order o.txt:COLUMN"),
     ],
 )
 def test_bad_orders_are_refused_before_any_work(options, listed, message, replay_stream, tmp_path):
@@ -148,3 +149,19 @@ def test_bad_orders_are_refused_before_any_work(options, listed, message, replay
     Path("o.txt").write_text(listed)
     assert message in replay_stream.error("s", options)
     assert not Path("s/graphs").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "listed", "said"),
+    [
+        ("o.csv:row", "user,row\n1,5\n1,3\n2,9\n", "line 1 is the header"),
+        ("o.csv:1", "1,5\n1,3\n2,9\n", "lists 3 of the 600"),
+        ("o.csv", "row\n#REF!\n5\n3\n9\n", "skipped as a title or comment"),
+    ],
+)
+def test_an_order_file_says_what_it_leaves_out(given, listed, said, replay_stream, tmp_path):
+    stored(tmp_path / "s", train=(X[:600], Y[:600]))
+    Path("o.csv").write_text(listed)
+    output = replay_stream("s", "--head=blind", f"--order={given}", "--out=run", "--no-report")
+    assert said in output.stderr
+    assert np.load("run/predictions/000-order.npy").tolist() == [5, 3, 9]
