@@ -113,7 +113,7 @@ def test_one_row_and_a_delay_beyond_the_stream(name):
 def learner(name, options):
     head = BUILT_IN[name](**options)
     if name == "er":
-        head.use_past(lambda rows: (X[rows], Y[rows]))
+        head.use_past(lambda rows: (X[rows], Y[rows]), capacity=None)
     return head
 
 

@@ -37,7 +37,8 @@ for metric in ("cosine", "euclidean"):
     run = replay(store, "knn", metric=metric, scale="online", cache=sys.argv[1])
 print(run.search["kernel"])
 for path in sorted(pathlib.Path(sys.argv[1]).glob("*.graph")):
-    print(hashlib.sha256(path.read_bytes()).hexdigest())
+    block = path.read_bytes()
+    print(hashlib.sha256(block[:24] + block[32:]).hexdigest())  # Less the search's pace.
 """
 
 
