@@ -63,12 +63,14 @@ def fenced(page, language):
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/write-a-head.md", "docs/identities.md"]
 )
+@pytest.mark.slow
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(fenced(page, "python"), {})
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     pytest.importorskip("sklearn")
     monkeypatch.chdir(tmp_path)

@@ -35,6 +35,7 @@ def test_honest_heads_pass(head):
         (e.Raises, "ZeroDivisionError"),
     ],
 )
+@pytest.mark.slow
 def test_cheats_fail(head, fault):
     with pytest.raises(InputError, match=fault):
         check_head(head)

@@ -57,6 +57,7 @@ def test_progress_is_not_taken_for_noise():
     assert low < 0.3 < high < low + 0.015
 
 
+@pytest.mark.slow
 def test_intervals_of_real_heads_cover_where_independent_rows_would_not():
     ours, naive, width = coverage(draws=60, burst=5, rows=2000, delay=15, tasks=1)
     assert ours.min() >= 0.85 > naive.max()

@@ -38,6 +38,7 @@ def card(command, listing, monkeypatch):
     [lambda x: x.roll(1, 0), lambda x: x * 1.05, lambda x: x * torch.nan],
     ids=["another row's", "scaled", "NaN"],
 )
+@pytest.mark.slow
 def test_a_card_that_goes_wrong_loses_its_shards_and_no_others(command, card, fault):
     job = "list.csv", "s", *JOB, *WHOLE
     assert "checking" in command("list.csv", "clean", *JOB, *WHOLE).stderr

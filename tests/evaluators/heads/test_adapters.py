@@ -25,6 +25,7 @@ def network(dim):
     [SklearnHead(GaussianNB(), 8), RiverHead(naive_bayes.GaussianNB()), TorchHead(network)],
     ids=["sklearn", "river", "torch"],
 )
+@pytest.mark.slow
 def test_adapters_pass_check_head(head):
     assert check_head(head, dim=4) is None
 

@@ -281,6 +281,7 @@ def test_the_list_of_heads_matches_the_docs(cli):
         assert all(f"`{option.split(' or ')[0]}`" in row for option in options.split(", ")), name
 
 
+@pytest.mark.slow
 def test_a_name_stays_text(tmp_path):
     replay(STORE, Head(e.Sums, name="=1+1", keep=np.float32(1)), out=tmp_path)
     assert (tmp_path / "a_t.csv").read_text().splitlines()[1].startswith("'=1+1,")

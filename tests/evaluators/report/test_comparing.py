@@ -121,6 +121,7 @@ def test_what_is_not_a_run_is_refused_and_nothing_is_written(replay_report):
     assert "good/summary.json" in refusal("good", out="good/summary.json/x")
 
 
+@pytest.mark.slow
 def test_a_summary_that_lacks_any_field_gives_a_report_or_a_message(replay_report):
     def without_one(value):
         for key in value if isinstance(value, dict) else ():

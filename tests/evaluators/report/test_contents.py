@@ -107,6 +107,7 @@ def test_a_failed_head_is_named_and_not_ranked(others):
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(1, 1), (2, 2), (50, 1), (50, 50)])
+@pytest.mark.slow
 def test_the_smallest_streams_have_a_report(rows, classes, monkeypatch):
     if rows == 1:  # Only one, since drawing is slow.
         monkeypatch.setattr("evaluators.report.page.draw", draw)

@@ -48,6 +48,7 @@ def a_store(folder, names=None):
 
 
 @pytest.mark.parametrize("heads", [["acm", "blind"], TWENTY], ids=["2 heads", "20 heads"])
+@pytest.mark.slow
 def test_the_page_alone_is_whole_and_readable(heads, browser, tmp_path):  # noqa: F811
     run = replay(a_store(tmp_path / "s"), heads, ir="10%", out=tmp_path / "run")
     alone = Path(shutil.copy(tmp_path / "run/report.html", tmp_path))
@@ -91,6 +92,7 @@ def hostile(tmp_path_factory):
     return folder / "=<i>$_%"
 
 
+@pytest.mark.slow
 def test_names_stay_text_on_the_page_and_in_its_plots(hostile, browser):  # noqa: F811
     for width in LAPTOP, PHONE:
         assert browser.open(hostile / "report.html", width).faults() == []

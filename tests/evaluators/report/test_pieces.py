@@ -89,6 +89,7 @@ def test_a_plot_of_one_point_or_none_is_drawn(scale, x):
     assert "nan" not in draw(Plot("p", "x", "y", [line] * bool(x), scale)).svg
 
 
+@pytest.mark.slow
 def test_names_stay_text_on_the_page(browser, tmp_path):  # noqa: F811
     name = AWKWARD[0]
     plots = [plot_of(styles(AWKWARD), stem) for stem in "pq"]

@@ -402,6 +402,7 @@ class Network(nn.Linear):
     ("fault", "seconds", "kept"),
     [(2, 1e9, 0), (4, 1e9, 0), (5, 1e9, 1), (8, 1e9, 1), (9, 1e9, 2), (11, 0, 2)],
 )
+@pytest.mark.slow
 def test_a_gpu_that_differs_from_the_cpu_leaves_nothing_doubtful(
     train, monkeypatch, fault, seconds, kept
 ):

@@ -79,6 +79,7 @@ def test_files_numbered_1_2_and_10_come_in_that_order(feature_store):
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "h5", "csv"])
+@pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, monkeypatch, suffix):
     for module in ("arrays", "doubts"):
         monkeypatch.setattr(f"stream.importers.{module}.CHUNK_VALUES", 2**13)

@@ -49,6 +49,7 @@ def read(path):
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " "])
+@pytest.mark.slow
 def test_blocks_read_as_the_whole_file_does(tmp_path, monkeypatch, separator):
     path, tables, arrow_table = tmp_path / "x.csv", [], cells._arrow_table
 

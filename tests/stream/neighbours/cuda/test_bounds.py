@@ -75,6 +75,7 @@ def near_copies(rng, rows, dim):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cosine", [True, False])
+@pytest.mark.slow
 def test_the_device_gives_the_canonical_bits_and_bounds_around_them(cosine, device):
     rng = np.random.default_rng(0)
     streams = [features(kind, rng, 40, 256) for kind in KINDS]
