@@ -53,11 +53,12 @@ def page_files(folder: Path) -> list[str]:
 def run_files(folder: Path) -> list[str]:
     """A run's summary in `folder`, if there is one, and then the data saved with it."""
     try:
-        results = json.loads((folder / SUMMARY).read_bytes())["results"]
-        names = [SUMMARY, COUNTS, "a_t.csv"]
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        results, names = summary["results"], [SUMMARY, COUNTS, "a_t.csv"]
         if any(result["test"] for result in results):
             names.append("ir_h.csv")
         named = [result.get(field) for result in results for field in ("online", "test", "order")]
+        named.append(summary.get("sample"))
         return names + [name for name in named if name and _INSIDE.fullmatch(name)]
     except (OSError, *DAMAGE):
         return []

@@ -47,6 +47,8 @@ class Protocol:
     tasks: int | None = None
     test_every: str | None = None
     labelled: float = 1.0
+    sample: int | None = None
+    top: int | None = field(default=None, compare=False)
 
     @property
     def head_defaults(self) -> dict[str, dict[str, object]]:

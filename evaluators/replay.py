@@ -120,6 +120,7 @@ def run_replay(store: Store | Location, options: Options) -> Run:
             baselines=baselines,
             warnings=scores.warnings(store),
             classes=study.stored_labels.classes,
+            sample=None,
             protocol=protocol.summary()
             | {
                 "mixed_batches": len({r.batch for r in results}) > 1,

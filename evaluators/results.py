@@ -17,6 +17,7 @@ class Result:
     """One head at one delay, capacity, order and seed.
 
     Predictions are indices into `Run.classes`, or -1 for none, and `online` is in replay order.
+    In a sampled run it has one for each place in `Run.sample`.
     A head that failed has an `error`, NaN for a_T, and no IR or curves.
     """
 
@@ -33,6 +34,7 @@ class Result:
     intervals: dict[str, Any] | None = field(repr=False)
     balanced: dict[str, float | None] | None = field(repr=False)
     kind: str = field(repr=False)
+    named: bool = field(repr=False)  # Whether `head` is a name that the user gave.
     options: dict[str, Any] = field(repr=False)
     cost: float = field(repr=False)
     updates: int | None = field(repr=False)  # For a head that counts gradient updates.
@@ -44,6 +46,7 @@ class Result:
     order: NDArray[np.int64] | None = field(repr=False)  # The stored row at each place.
     order_seed: int | None = field(repr=False)
     retention: dict[str, Any] | None = field(repr=False)  # Over time, under `test_every`.
+    top: dict[str, Any] | None = field(repr=False)  # Under `top`, for a head with scores.
     online: NDArray[np.int32] = field(repr=False)
     test: NDArray[np.int32] | None = field(repr=False)
     a_t: Curve | None = field(repr=False)  # t, and a_t there.
@@ -62,6 +65,7 @@ class Run:
     baselines: list[Result] = field(repr=False)
     warnings: list[str] = field(repr=False)
     classes: list[int] | list[str] = field(repr=False)
+    sample: NDArray[np.int64] | None = field(repr=False)  # The sampled places, ascending.
     protocol: dict[str, Any]
     search: dict[str, Any]
     data: dict[str, Any] = field(repr=False)

@@ -30,8 +30,9 @@ _FIELDS = (
     *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
     *("updates", "seconds", "reused", "tuned", "error", "kind", "intervals", "balanced"),
 )
-_FIELDS_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention")
-PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test|order)\.npy")
+_FIELDS_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention", "top")
+_SAMPLE = "predictions/000-sample.npy"
+PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test|order|sample)\.npy")
 _FILES = re.compile(rf"counts\.npz|a_t\.csv|ir_h\.csv|{PREDICTIONS.pattern}")
 
 
@@ -65,6 +66,8 @@ def _entry(result: Result) -> dict[str, Any]:
     entry = {name: getattr(result, name) for name in _FIELDS}
     entry |= {"options": _plain(result.options), "tuned": _plain(result.tuned)}
     entry |= {n: getattr(result, n) for n in _FIELDS_IF_SET if getattr(result, n) is not None}
+    if result.named:
+        entry["named"] = True
     return entry | {"a_T": None if result.error else result.a_T, "online": None, "test": None}
 
 
@@ -129,6 +132,8 @@ def save_run(run: Run, folder: Path) -> None:
         "warnings": run.warnings,
         "classes": run.classes,
     }
+    if run.sample is not None:
+        summary["sample"], arrays[_SAMPLE] = _SAMPLE, run.sample
     online = [(result, result.a_t) for result in run.results if result.a_t]
     retention = [(result, result.IR_h) for result in run.results if result.IR_h]
     names = [COUNTS, "a_t.csv", "ir_h.csv", *arrays, SUMMARY]

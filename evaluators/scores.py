@@ -67,6 +67,7 @@ def result_of(
     return Result(
         head=head.name,
         kind=_KINDS.get(head.kind, head.kind),
+        named=head.named,
         options=head.options,
         delay=trial.delay,
         batch=head.batch,
@@ -77,6 +78,7 @@ def result_of(
         capacity=storage.capacity,
         keep=storage.keep if storage.capacity else None,
         retention=retention,
+        top=None,
         updates=made.updates,
         seconds=made.seconds,
         search_seconds=made.search_seconds,

@@ -53,7 +53,9 @@ class Turns:
         if trial.head.built_in and isinstance(self.head, Replaying):
             self._use_past()
         exact = trial.head.built_in and trial.head.cost == 1 and isinstance(self.head, BlockLearner)
-        self._in_blocks = exact and 4 * trial.head.batch <= self.head.block_rows
+        self._in_blocks = exact and trial.head.batch <= (
+            1 if trial.head.gradient else self.head.block_rows // 4
+        )
 
     def _use_past(self) -> None:
         buffer = Buffer(self._schedule, self._released, self.trial.storage, self._labels.learned)
@@ -151,6 +153,8 @@ class Turns:
             self._predicted += len(visible)
             predictions = self.out.as_labels(codes, met_by_row, self._arrival.label_of)
             self.out.online[start : self._predicted] = predictions
+        if self.trial.head.gradient:
+            self.out.updates = int(self.head.updates)
         self.learned = stop
 
     def _head_after(self, x: Rows, y: Codes) -> Any:
@@ -166,7 +170,10 @@ class Turns:
                 "at a test point",
             ) from None
         try:
-            head.learn(x.copy(), y.copy())
+            if self._in_blocks:
+                head.learn_between(x, y, x[:0], y[:0])
+            else:
+                head.learn(x.copy(), y.copy())
         except (Exception, SystemExit) as error:
             raise self._learning_failure(error, self.learned + len(y)) from None
         return head

@@ -1,5 +1,6 @@
 """The kinds of head, as the driver sees them. Users write learners and rule functions."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -14,7 +15,12 @@ Codes = NDArray[np.int64]
 
 @runtime_checkable
 class Learner(Protocol):
-    """Classes are numbered 0, 1, 2, ... in the order in which the learner first meets them."""
+    """Classes are numbered 0, 1, 2, ... in the order in which the learner first meets them.
+
+    A learner may also have `scores(x)`, which gives (n, classes met), for --top. With
+    `mergeable = True` it promises that learning two batches at once equals learning them in turn.
+    A hybrid is a learner whose `predict` has a parameter named `neighbours`.
+    """
 
     def learn(self, x: Rows, y: Codes) -> object:
         """Learn rows x (n, d) with classes y (n,)."""
@@ -25,13 +31,29 @@ class Learner(Protocol):
 
 @runtime_checkable
 class BlockLearner(Learner, Protocol):
-    """A built-in learner that is exact row by row, yet works a block at a time."""
+    """A built-in learner that is exact row by row, yet works a block at a time.
+
+    One that takes gradient steps takes one for each row, so its blocks serve batch 1 alone.
+    Under --top it is asked for `scores_between`, with the arguments of `learn_between`. That gives
+    the same classes, and scores (n, classes met by the block's end), -inf where not yet met.
+    """
 
     @property
     def block_rows(self) -> int: ...
 
     def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
         """Learn x, and predict query r as if just the first visible[r] rows had been learned."""
+
+
+def is_mergeable(learner: object) -> bool:
+    return getattr(learner, "mergeable", False) is True
+
+
+def takes_neighbours(method: Callable[..., Any]) -> bool:
+    try:
+        return "neighbours" in inspect.signature(method).parameters
+    except (TypeError, ValueError):  # Compiled methods may have no signature.
+        return False
 
 
 @runtime_checkable

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 from evaluators.heads.adapters import check_needs_no_adapter, seeding_torch
 from evaluators.heads.files import HeadFiles
-from evaluators.heads.interface import Choice, LabelRule, Learner, Replaying, Vote
+from evaluators.heads.interface import Choice, LabelRule, Learner, Replaying, Vote, takes_neighbours
 from evaluators.protocol import Protocol
 from stream.errors import InputError, one_of, real_number, whole_number
 from stream.runtime.specs import split_spec, value_of, written_options
@@ -26,7 +26,7 @@ _DRIVER_OPTIONS = ("batch", "cost")  # Every head takes these, and the driver ac
 _RULE_OPTIONS = ("k", "period", "window")  # And every user's rule takes these.
 _USUAL_PERIOD = _USUAL_WINDOW = 1000
 # A vote is a built-in neighbour rule, a rule is a user's, and `labels` sees no feature.
-Kind = Literal["learner", "vote", "rule", "labels", "imported"]
+Kind = Literal["learner", "hybrid", "vote", "rule", "labels", "imported"]
 
 
 class Head:
@@ -77,6 +77,7 @@ class ResolvedHead:
     """A checked head with one value for each option."""
 
     name: str  # In results.
+    named: bool = False  # Whether the user gave that name.
     kind: Kind
     build: Callable[[int], Any]  # A fresh head for a seed.
     batch: int
@@ -131,7 +132,7 @@ def _built_in(name: str, options: dict[str, Any], protocol: Protocol) -> _Built:
 
 def _users_kind(head: object, name: str) -> Kind:
     if isinstance(head, Learner):
-        return "learner"
+        return "hybrid" if takes_neighbours(head.predict) else "learner"
     check_needs_no_adapter(head, name)
     if not callable(head):
         raise InputError(
@@ -190,7 +191,7 @@ def _users(target: Any, options: dict[str, Any], name: str) -> _Built:
         return _Built(build, None, "rule" if is_rule else "learner", seed)
     kind = _users_kind(sample, name)
     seed = _integer(sample, "seed") if seed is None else seed
-    usable = {*own, *_DRIVER_OPTIONS, *(_RULE_OPTIONS if kind == "rule" else ())}
+    usable = {*own, *_DRIVER_OPTIONS, *{"rule": _RULE_OPTIONS, "hybrid": ("k",)}.get(kind, ())}
     for key in options:
         if key not in usable and (key != "seed" or seed is None):
             refuse(key)
@@ -204,10 +205,12 @@ def _neighbours_needed(
     if built.kind == "vote":
         assert isinstance(built.sample, Vote)
         return built.sample.k, built.sample.choice
-    if built.kind != "rule":
+    if built.kind not in ("rule", "hybrid"):
         return 0, None
     parameter = inspect.isfunction(target) and inspect.signature(target).parameters.get("k")
     own_k = _integer(built.sample, "k") or _integer(parameter, "default") or usual_k
+    if built.kind == "hybrid":
+        return whole_number(f"The k of '{name}'", options.get("k", own_k), 1), None
     k, period, window = (
         whole_number(f"The {key} of '{name}'", options.get(key, default), 1)
         for key, default in zip(_RULE_OPTIONS, (own_k, _USUAL_PERIOD, _USUAL_WINDOW), strict=True)
@@ -235,11 +238,13 @@ def resolve(
             shown = asdict(built.sample)  # type: ignore[call-overload]
         else:
             built, shown = _users(target, options, name), options
-        gradient = built.kind == "learner" and _integer(built.sample, "updates") is not None
+        learns = built.kind in ("learner", "hybrid")
+        gradient = learns and _integer(built.sample, "updates") is not None
         batch = options.get("batch", protocol.gradient_batch if gradient else protocol.batch)
         cost = real_number(f"The cost of '{name}'", options.get("cost", 1), 1)
         if cost != 1 and built.kind != "learner":
-            raise InputError(f"'{name}' does not train, so it has no cost. Leave that option out.")
+            why = "sees all learned rows as neighbours" if learns else "does not train"
+            raise InputError(f"'{name}' {why}, so it has no cost. Leave that option out.")
         k, choice = _neighbours_needed(built, target, options, name, usual_k)
         seed = options.get("seed", built.seed)
         return ResolvedHead(
