@@ -17,10 +17,13 @@ from stream.views import stream_rows
 K = 16
 
 
-def neighbours(store: Store, rows: int, search: Search | None = None) -> NDArray[np.int32]:
+def neighbours(
+    store: Store, rows: int, search: Search | None = None, threads: int | None = None
+) -> NDArray[np.int32]:
     """(rows, K), at batch 1 and delay 0."""
-    with ThreadPoolExecutor(usable_threads()) as pool:
-        budget = Budget(pool, usable_threads())
+    threads = threads or usable_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        budget = Budget(pool, threads)
         join = Join(stream_rows(store), "cosine", K, search or Search(), None, budget)
         graphs = join.graphs(Wanted(rows, 1, (0,)))
         with progress("Join", join.work(graphs)) as task:
