@@ -1,5 +1,6 @@
 """Plots as PDF, PNG and inline SVG, in colours that colour-blind readers can tell apart."""
 
+import gc
 import io
 import re
 import textwrap
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from evaluators.report.tables import one_line
+from evaluators.report.font import in_font, in_small_font
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so it waits until something is drawn.
     from matplotlib.axes import Axes
@@ -117,12 +118,16 @@ def _tick(value: float, _position: object) -> str:
     return f"{value:zg}"
 
 
-def _in_font(text: str) -> str:
-    """Characters that the font lacks are spelled out: as empty boxes, they would all look alike."""
-    from matplotlib.font_manager import findfont, get_font
-
-    font = get_font(findfont("DejaVu Sans"))
-    return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in one_line(text))
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """matplotlib makes so many objects that looking for garbage takes a fifth of its time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager
@@ -167,7 +172,7 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
     axes.xaxis.set_major_formatter(_tick)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(_tick)
-    axes.set(xlabel=_in_font(plot.x_label), ylabel=_in_font(plot.y_label))
+    axes.set(xlabel=in_font(plot.x_label), ylabel=in_font(plot.y_label))
     # Fixed places for the labels save a layout pass for each format.
     axes.xaxis.set_label_coords(0.5, -0.135 if plot.x_also else -0.115)
     axes.yaxis.set_label_coords(-0.125, 0.5)
@@ -185,7 +190,7 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
 
 def _add_legend(figure: "Figure", handles: list[Any], names: list[str]) -> None:
     """Below the axes, on paper added for it."""
-    names = [textwrap.fill(_in_font(name), 58) for name in names]
+    names = [textwrap.fill(in_font(name), 58) for name in names]
     columns = max(1, min(len(names), 4, 68 // (max(map(len, names)) + 9)))
     lines = -(-sum(name.count("\n") + 1 for name in names) // columns)
     height = _HEIGHT + 0.1 + lines * _LEGEND_LINE
@@ -240,7 +245,7 @@ def _draw_matrices(figure: "Figure", plot: Matrices) -> bytes:
         count = len(np.asarray(matrix))
         edges = 0.5, count + 0.5, count + 0.5, 0.5
         image = axes.imshow(matrix, "cividis", vmin=0, vmax=1, extent=edges, interpolation="none")
-        axes.set_title(textwrap.fill(_in_font(name), 66 // columns), fontsize=7)
+        axes.set_title(textwrap.fill(in_font(name), 66 // columns), fontsize=7)
         axes.set(xticks=[1, count], yticks=[1, count])
         axes.tick_params(labelsize=7, length=2)
         axes.grid(visible=False)
@@ -254,10 +259,15 @@ def _draw_matrices(figure: "Figure", plot: Matrices) -> bytes:
     return svg
 
 
-def draw(plot: Plot | Matrices) -> Drawn:
+def _drawn(plot: Plot | Matrices) -> Drawn:
     from matplotlib.figure import Figure
 
-    with _own_settings():
-        figure = Figure((_WIDTH, _HEIGHT))
-        svg = _draw_lines(figure, plot) if isinstance(plot, Plot) else _draw_matrices(figure, plot)
+    figure = Figure((_WIDTH, _HEIGHT))
+    svg = _draw_lines(figure, plot) if isinstance(plot, Plot) else _draw_matrices(figure, plot)
+    with in_small_font(figure):
         return Drawn(_inline(svg.decode(), plot.name), _saved(figure, "pdf"), _saved(figure, "png"))
+
+
+def draw(plot: Plot | Matrices) -> Drawn:
+    with _without_collecting(), _own_settings():
+        return _drawn(plot)

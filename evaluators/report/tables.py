@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 from stream.runtime.formats import as_text_cell
@@ -84,7 +85,7 @@ class Table:
     def _names(self) -> list[str]:
         return [h if isinstance(h, str) else " ".join(h) for h in self.header]
 
-    @property
+    @cached_property
     def _left(self) -> list[bool]:
         columns = map(self._column, range(len(self.header)))
         return [all(isinstance(cell, str | None) for cell in column) for column in columns]
