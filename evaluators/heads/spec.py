@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 from evaluators.heads.adapters import check_needs_no_adapter, seeding_torch
 from evaluators.heads.files import HeadFiles
 from evaluators.heads.interface import Choice, LabelRule, Learner, Replaying, Vote, takes_neighbours
+from evaluators.heads.names import name_and_spec, with_name
 from evaluators.protocol import Protocol
 from stream.errors import InputError, one_of, real_number, whole_number
 from stream.runtime.specs import split_spec, value_of, written_options
@@ -34,6 +35,7 @@ class Head:
 
     `head` is a spec such as "knn:k=5" or "file.py:Name", a learner, its class, a function that
     makes one, or a neighbour rule. `tune` gives options whose best value is sought on `pretrain`.
+    A spec may bring its own name, as in "5-NN=knn:k=5".
     """
 
     def __init__(
@@ -50,17 +52,29 @@ class Head:
         shown = [f"{key}={value}" for key, value in options.items()]
         shown += [f"{key}={'|'.join(map(str, values))}" for key, values in self._tune.items()]
         if isinstance(head, str):
+            written_name, head = name_and_spec(head)
+            if written_name == "":
+                raise InputError(f"The head '={head}' has no name before its '='. Write NAME=SPEC.")
+            name = name or written_name
             self._target, written = split_spec(head)
             self._read(head)
             base, joiner = head, "," if written else ":"
         else:
             base, joiner = getattr(head, "__name__", type(head).__name__), ":"
-        self._name = name or base + (joiner + ",".join(shown) if shown else "")
+        self._spec = base + (joiner + ",".join(shown) if shown else "")
+        self._name, self._named = name or self._spec, bool(name)
         if empty := [key for key, values in self._tune.items() if not values]:
             raise InputError(f"The head '{self._name}' gives no values to try for {empty[0]}.")
 
     def __repr__(self) -> str:
         return f"Head({self._name!r})"
+
+    @property
+    def _in_command(self) -> str:
+        """The value of --head that gives this head. An object has none, and stands by its name."""
+        if self._named and isinstance(self._target, str):
+            return with_name(self._name, self._spec)
+        return self._name
 
     def _read(self, spec: str) -> None:
         for key, text in written_options(spec, "head", "knn:k=5,ties=smallest").items():
@@ -78,6 +92,7 @@ class ResolvedHead:
 
     name: str  # In results.
     named: bool = False  # Whether the user gave that name.
+    in_command: str = ""  # As the command that repeats the run gives it.
     kind: Kind
     build: Callable[[int], Any]  # A fresh head for a seed.
     batch: int
@@ -249,6 +264,8 @@ def resolve(
         seed = options.get("seed", built.seed)
         return ResolvedHead(
             name=name,
+            named=head._named,
+            in_command=head._in_command,
             kind=built.kind,
             build=built.build,
             batch=whole_number(f"The batch of '{name}'", batch, 1),
