@@ -49,10 +49,10 @@ class _NumberOr(click.IntRange):
 @click.option(
     "--head",
     "heads",
-    metavar="SPEC",
+    metavar="[NAME=]SPEC",
     multiple=True,
     default=("acm", "blind"),
-    help="A head to score; repeatable.  [default: acm and blind]",
+    help="A head to score, and its name in tables; repeatable.  [default: acm and blind]",
 )
 @click.option(
     "--delay",
@@ -280,8 +280,8 @@ def main(
     """Replay STORE, or a folder of ACM .npy files, and score online heads on a_t and IR_h.
 
     \b
-    SPEC is NAME, NAME:key=value,... or FILE.py:NAME for your own head.
-    The names are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, sgd and er.
+    SPEC is HEAD, HEAD:key=value,... or FILE.py:NAME for your own head.
+    The heads are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, sgd and er.
     Shell braces make a sweep: --head=knn:k={1,2,4}
     """
     if cache and no_cache:

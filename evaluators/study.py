@@ -32,7 +32,7 @@ AUTO, ALL = "auto", "all"
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    options: Options  # As they were asked for, but with each head by its name.
+    options: Options  # As they were asked for, but with each head as --head would give it.
     store: Store
     protocol: Protocol
     resources: Resources
@@ -187,7 +187,7 @@ def check_study(given: object, options: Options) -> Study:
         if (auto := near_future_delay(bursts)) not in delays:
             delays.insert(asked.delays.index(AUTO), auto)
     imported = dict(read_predictions(os.fspath(p), stream, delays[0]) for p in asked.predictions)
-    names = tuple(combinations[0].name for combinations in heads)
+    names = tuple(combinations[0].in_command for combinations in heads)
     departed = departures(protocol, store, delays) + head_departures(every, protocol)
     if protocol.name and any(storage.capacity for storage in storages):
         departed.append("storage is bounded")

@@ -100,7 +100,9 @@ def test_names_stay_text_on_the_page_and_in_its_plots(hostile, browser):  # noqa
     assert browser.texts("b, i") == []
     for where in "#leaderboard td", "#paper td", "#worst_classes td:nth-child(3)", "#plot-a_t li":
         assert set(SHOWN) <= set(browser.texts(where))
-    assert shlex.split(browser.texts("pre")[0])[3:14:2] == SHOWN
+    assert shlex.split(browser.texts("pre")[0])[3:14:2] == [
+        f"{name}=knn:k={k}" for k, name in enumerate(SHOWN, 1)
+    ]
 
 
 def test_names_stay_text_in_every_csv(hostile):
