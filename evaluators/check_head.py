@@ -4,17 +4,18 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import Neighbours, Replaying
+from evaluators.heads.interface import Neighbours, Replaying, is_mergeable, takes_neighbours
 from evaluators.heads.spec import ResolvedHead, resolve
 from evaluators.options import ProtocolOptions
 from evaluators.protocol import Protocol, resolve_protocol
-from stream import InputError, from_arrays
+from stream import InputError, Store, from_arrays
 from stream.errors import whole_number
 from stream.horizon import horizon
 from stream.neighbours.settings import Search
@@ -75,29 +76,41 @@ def _among_decoys(predict: Call) -> Call:
     return call
 
 
-class _Wrapped:
-    """A learner whose `predict` goes through `wrap`, and which is always run batch by batch."""
+def _through(wrap: Callable[[Call], Call], method: Call) -> Call:
+    """A learner's `predict` or `scores`. A hybrid's neighbours go wherever their rows go."""
+    if not takes_neighbours(method):
+        return wrap(method)
+    call = wrap(lambda x, *near: method(x, neighbours=near))
+    return lambda x, neighbours: call(x, *neighbours)
 
-    def __init__(self, head: Any, wrap: Callable[[Call], Call]) -> None:
-        self._head, self.learn, self.predict = head, head.learn, wrap(head.predict)
+
+class _Wrapped:
+    """A learner whose answers go through `wrap`, and which is always run batch by batch."""
+
+    def __init__(self, head: Any, wrap: Callable[[Call], Call], *, scored: bool) -> None:
+        self._head, self.learn, self.predict = head, head.learn, _through(wrap, head.predict)
+        self.scores = _through(wrap, head.scores) if scored else None
 
     def use_past(self, past: Any, capacity: int | None) -> None:
         if isinstance(self._head, Replaying):
             self._head.use_past(past, capacity)
 
 
-def _wrapped(resolved: ResolvedHead, wrap: Callable[[Call], Call]) -> ResolvedHead:
-    """The same head, but with every prediction made through `wrap`."""
+def _wrapped(resolved: ResolvedHead, wrap: Callable[[Call], Call], *, scored: bool) -> ResolvedHead:
+    """The same head, but with every prediction made through `wrap`, and its scores if `scored`."""
+    from evaluators.driver.voter import scores_of_rule
     from stream.rows import read_only
 
     def build(seed: int) -> Any:
         head = resolved.build(seed)
         if resolved.kind == "vote":
             vote = wrap(lambda *arrays: head.vote(Neighbours(*map(read_only, arrays))))
-            return SimpleNamespace(vote=lambda neighbours: vote(*neighbours))
-        if resolved.kind == "learner":
-            return _Wrapped(head, wrap)
-        return wrap(head) if resolved.kind == "rule" else head
+            return SimpleNamespace(vote=lambda neighbours: vote(*neighbours), ranking=head.ranking)
+        if resolved.kind == "rule":
+            rule: Any = partial(wrap(head))
+            rule.scores = wrap(own) if scored and (own := scores_of_rule(head)) else None
+            return rule
+        return head if resolved.kind == "labels" else _Wrapped(head, wrap, scored=scored)
 
     return replace(resolved, build=build, gradient=False)
 
@@ -111,6 +124,7 @@ class _Bench:
     y: NDArray[np.int64]
     protocol: Protocol
     delay: int
+    tested: bool = False  # Whether the stream's own rows serve as a test split too.
 
     def run(self) -> tuple["Predictions", list[Any]]:
         """What the driver returns, and the online predictions as labels."""
@@ -120,6 +134,8 @@ class _Bench:
         from evaluators.driver.trial import Trial
 
         store, resources = from_arrays(self.x, self.y), Resources()
+        if self.tested:
+            store = Store({"train": store["train"], "test": store["train"]})
         protocol = replace(self.protocol, rows=len(self.x))
         stream = OrderedStream.read(store, protocol, Order(), resources.scratch)
         trial = Trial(self.head, self.delay, self.head.seed or 0)
@@ -131,6 +147,25 @@ class _Bench:
 
     def predictions(self, **changes: Any) -> list[Any]:
         return replace(self, **changes).run()[1]
+
+    def answers(self, head: ResolvedHead) -> tuple[list[Any], list[bool] | None]:
+        """That head's predictions, and which rows it has among its highest if it has scores."""
+        made, predictions = replace(self, head=head).run()
+        return predictions, None if made.top_online is None else made.top_online.tolist()
+
+
+def _merging_shows(bench: _Bench) -> bool:
+    """Whether a sampled run differs from the whole one, on its sampled rows or in the end."""
+    from evaluators.driver.places import Places
+
+    whole = replace(bench, tested=True).run()[0]
+    for count in (2, _ROWS // 16, _ROWS // 4):
+        protocol = replace(bench.protocol, sample=count)
+        made = replace(bench, tested=True, protocol=protocol).run()[0]
+        expected = whole.online[Places.of(protocol).sample], whole.test
+        if not all(map(np.array_equal, (made.online, made.test), expected)):  # type: ignore[arg-type]
+            return True
+    return False
 
 
 def _leaks(bench: _Bench, usual: list[Any], classes: int) -> bool:
@@ -155,7 +190,7 @@ def _faults(given: _Bench, classes: int) -> Iterator[str]:
             yield "same result for a seed: two runs differ. Draw random numbers from its `seed`"
             return  # No other comparison would mean anything.
         plain, after, among = (
-            bench.predictions(head=_wrapped(bench.head, wrap))
+            bench.answers(_wrapped(bench.head, wrap, scored=made.top_online is not None))
             for wrap in (lambda predict: predict, _after_decoys, _among_decoys)
         )
         if after != plain:
@@ -164,6 +199,8 @@ def _faults(given: _Bench, classes: int) -> Iterator[str]:
             yield "rows independent: a row's prediction depends on the other rows of its block"
         if _leaks(bench, usual, classes):
             yield "no leak: a prediction changes with later rows, or with labels not yet released"
+        if is_mergeable(bench.head.build(bench.head.seed or 0)) and _merging_shows(bench):
+            yield "mergeable: learning two batches at once differs from learning them in turn"
 
 
 @contextmanager
@@ -176,15 +213,20 @@ def _quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
-def check_head(head: object, *, dim: int = 16, classes: int = 6, metric: str = "cosine") -> None:
+def check_head(
+    head: object, *, dim: int = 16, classes: int = 6, metric: str = "cosine", top: int | None = None
+) -> None:
     """Raise `InputError`, naming each rule of the protocol that `head` is seen to break.
 
     `head` is anything that `replay` takes. It meets rows of `dim` columns in `classes` classes.
+    With `top`, its scores are checked too.
 
     >>> check_head("ncm")
     """
     x, y = _stream(0, whole_number("dim", dim, 1), whole_number("classes", classes, 2))
-    protocol = resolve_protocol(from_arrays(x, y), ProtocolOptions(metric=metric), OrderSpec())
+    protocol = resolve_protocol(
+        from_arrays(x, y), ProtocolOptions(metric=metric, top=top), OrderSpec()
+    )
     for resolved in resolve(head, protocol):
         with _quiet():
             faults = dict.fromkeys(_faults(_Bench(resolved, x, y, protocol, 0), classes))

@@ -162,6 +162,18 @@ class _NumberOr(click.IntRange):
     help="The share of rows that ever get their label. All rows are scored.",
 )
 @click.option(
+    "--sample",
+    metavar="N",
+    type=click.IntRange(1),
+    help="Predict and score only N rows, spread over the stream. All rows are still learned.",
+)
+@click.option(
+    "--top",
+    metavar="K",
+    type=click.IntRange(1),
+    help="Also count a row as right when its class is among a head's K highest.",
+)
+@click.option(
     "--search",
     type=click.Choice(MODES),
     default="auto",
@@ -288,6 +300,8 @@ def main(
         raise click.UsageError("Pass --cache or --no-cache, not both.")
     if part and (plan or no_cache or keywords["scheduler"]):
         raise click.UsageError("--part cannot go with --plan, --no-cache or --scheduler.")
+    if (part or plan) and keywords["sample"]:
+        raise click.UsageError("--part and --plan concern the whole graph. Leave out --sample.")
     options = Options.of(cache=cache or not no_cache, **keywords)
     with reporting():
         if part or plan:

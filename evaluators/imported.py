@@ -202,8 +202,15 @@ def read_predictions(given: str, stream: OrderedStream, delay: int) -> tuple[Tri
     def stream_ids() -> NDArray[Any]:
         return stream.order.arranged(store["train"].column("ids"), len(store["train"]))[first:]
 
-    _fill(out.online, _predictions(files.online, store["train"], stream_ids), first, meanings)
+    sample = stream.places.sample
+    online = (
+        out.online if sample is None else stream.scratch.full(stream.places.rows, NONE, np.int32)
+    )
+    _fill(online, _predictions(files.online, store["train"], stream_ids), first, meanings)
+    if sample is not None:
+        out.online[:] = online[sample]
     out.tallies = None
+    out.drop_top()
     if files.test and out.test is not None:
         column = _predictions(files.test, store["test"], lambda: store["test"].column("ids"))
         _fill(out.test, column, 0, meanings)
@@ -211,7 +218,7 @@ def read_predictions(given: str, stream: OrderedStream, delay: int) -> tuple[Tri
         out.test = None
     if shown is not None:
         out.unscored = first + 2 * shown
-        out.online[: out.unscored] = NONE
+        out.online[: stream.places.before(out.unscored)] = NONE
         if shown != delay:
             log.warning(
                 "%s was made at delay %d, and this run's is %d, so it is ranked apart. To compare "

@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,13 +33,14 @@ def curve_points(first: int, last: int) -> NDArray[np.int64]:
 
 
 class _RunningCount:
-    """How many of the first t rows have some property, at each of the points t."""
+    """How many of the first t predicted rows have some property, at each of the points t."""
 
     def __init__(self, t: NDArray[np.int64]) -> None:
         self._t, self.at, self._total = t, np.zeros(len(t), np.int64), 0
 
-    def add(self, start: int, stop: int, which: Mask | None) -> None:
+    def add(self, span: slice, which: Mask | None) -> None:
         """The next rows, and which have the property; None if all do."""
+        start, stop = span.start, span.stop
         inside = slice(*np.searchsorted(self._t, [start, stop], side="right"))
         lengths = self._t[inside] - start
         if which is None:
@@ -56,37 +59,57 @@ def _both(ours: Mask | None, theirs: Mask | None) -> Mask | None:
     return ours & theirs
 
 
-def _open_rows(stream: OrderedStream, trial: Trial, start: int, stop: int) -> Mask | None:
+def _open_rows(stream: OrderedStream, trial: Trial, rows: NDArray[np.int64]) -> Mask | None:
     """Which of these rows a head could get right, as far as the protocol alone decides that."""
     warm = stream.labels.warm_rows
     if stream.class_ordered:
-        first_rows = stream.first_rows[stream.labels.stream[start:stop]]
-        return np.asarray(first_rows < warm + trial.horizons(start, stop))
-    if warm or horizon(start, trial.head.batch, trial.delay):
+        first_rows = stream.first_rows[stream.labels.stream[rows]]
+        return np.asarray(first_rows < warm + horizon(rows, *trial.timing))
+    if warm or horizon(int(rows[0]), *trial.timing):
         return None
-    return trial.horizons(start, stop) > 0
+    return horizon(rows, *trial.timing) > 0
+
+
+def _pieces(
+    stream: OrderedStream, trial: Trial, made: Predictions
+) -> Iterator[tuple[slice, NDArray[np.int32], Mask | None]]:
+    """Spans of the online predictions, each with its labels and which of its rows are scored."""
+    scored = replace(stream.scored, unscored=max(stream.scored.unscored, made.unscored))
+    places, labels = stream.places, stream.labels.stream
+    for start in range(0, len(places), _ROWS_AT_ONCE):
+        span = slice(start, min(start + _ROWS_AT_ONCE, len(places)))
+        if places.sample is None:
+            yield span, labels[span], scored.of_range(start, span.stop, *trial.timing)
+        else:
+            yield span, labels[places.at(span)], scored.of_rows(places.at(span), *trial.timing)
+
+
+def top_scores(stream: OrderedStream, trial: Trial, made: Predictions) -> dict[str, Any] | None:
+    """The `top` of a result: a_T and IR_all, counting the rows whose class is among the highest."""
+    if made.top_online is None:
+        return None
+    correct = scored = 0
+    for span, _, counted in _pieces(stream, trial, made):
+        hits = made.top_online[span] if counted is None else made.top_online[span][counted]
+        correct, scored = correct + int(np.count_nonzero(hits)), scored + len(hits)
+    found = {"k": stream.protocol.top, "a_T": correct / scored}
+    return found if made.top_test is None else found | {"IR_all": float(made.top_test.mean())}
 
 
 def online_counts(stream: OrderedStream, trial: Trial, made: Predictions) -> Counts:
     """The counts behind a_t, its interval, and each class's accuracy."""
-    labels, batch, rows = stream.labels, trial.head.batch, stream.protocol.rows
-    scored_rows = replace(stream.scored, unscored=max(stream.scored.unscored, made.unscored))
+    labels, rows = stream.labels, stream.protocol.rows
     t = curve_points(stream.protocol.unscored + 1, rows)
-    correct, scored, opened = (_RunningCount(t) for _ in range(3))
+    correct, scored, opened = (_RunningCount(stream.places.before(t)) for _ in range(3))
     classes = np.zeros((2, len(labels.classes)), np.int64)
-    some_closed = stream.class_ordered or batch + trial.delay > _FEW_CLOSED_ROWS
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        stop = min(start + _ROWS_AT_ONCE, rows)
-        truth, counted = (
-            labels.stream[start:stop],
-            scored_rows.of_range(start, stop, batch, trial.delay),
-        )
-        hits = made.online[start:stop] == truth
-        correct.add(start, stop, _both(hits, counted))
-        scored.add(start, stop, counted)
+    some_closed = stream.class_ordered or sum(trial.timing) > _FEW_CLOSED_ROWS
+    for span, truth, counted in _pieces(stream, trial, made):
+        hits = made.online[span] == truth
+        correct.add(span, _both(hits, counted))
+        scored.add(span, counted)
         if some_closed:
-            could = _open_rows(stream, trial, start, stop)
-            opened.add(start, stop, _both(None if could is None else could | hits, counted))
+            could = _open_rows(stream, trial, stream.places.at(span))
+            opened.add(span, _both(None if could is None else could | hits, counted))
         which = slice(None) if counted is None else counted
         classes += by_class(truth[which], hits[which], len(labels.classes))
     blocks = None

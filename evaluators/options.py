@@ -58,6 +58,8 @@ class ProtocolOptions:
     tasks: int | None = None
     test_every: int | str | None = None
     labelled: float = 1.0
+    sample: int | None = None
+    top: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

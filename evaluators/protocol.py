@@ -14,6 +14,7 @@ SCALES = ("none", "online")
 SCORES = ("all", "other-group")
 KEEPS = ("recent", "reservoir", "balanced")
 PAPER_UNSCORED = 256
+USUAL_SAMPLE = 20_000  # It gives a_T to about 0.007.
 
 
 class Preset(NamedTuple):
@@ -125,6 +126,8 @@ def resolve_protocol(store: Store, asked: ProtocolOptions, order: OrderSpec) -> 
         tasks=None if asked.tasks is None else whole_number("tasks", asked.tasks, 1),
         test_every=test_every,
         labelled=_labelled(asked.labelled),
+        sample=None if asked.sample is None else whole_number("sample", asked.sample, 1),
+        top=None if asked.top is None else whole_number("top", asked.top, 1),
     )
 
 
@@ -156,4 +159,6 @@ def departures(protocol: Protocol, store: Store, delays: list[int]) -> list[str]
         found.append("pretrain is learned first")
     if protocol.partial:
         found.append(f"only the first {protocol.rows:,} rows are replayed")
+    if protocol.sample:
+        found.append("only a sample of the rows is scored")
     return found

@@ -32,6 +32,8 @@ def replay(
     capacity: Iterable[int | str] | int | str = "all",
     keep: str = "recent",
     labelled: float = 1.0,
+    sample: int | None = None,
+    top: int | None = None,
     seeds: int = 1,
     predictions: Iterable[Location] | Location = (),
     search: str = "auto",
@@ -69,7 +71,7 @@ def replay(
         search=search, recall=recall, search_seed=search_seed, engine=engine, graph_k=graph_k,
         audit=audit, report=report, threads=threads, memory=memory, scratch=scratch,
         scheduler=scheduler, cache=cache, checkpoint=checkpoint, checkpoint_every=checkpoint_every,
-        out=out,
+        out=out, sample=sample, top=top,
     ))
     # fmt: on
 
@@ -120,7 +122,7 @@ def run_replay(store: Store | Location, options: Options) -> Run:
             baselines=baselines,
             warnings=scores.warnings(store),
             classes=study.stored_labels.classes,
-            sample=None,
+            sample=study.first_stream.places.sample,
             protocol=protocol.summary()
             | {
                 "mixed_batches": len({r.batch for r in results}) > 1,

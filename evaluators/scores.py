@@ -11,7 +11,7 @@ from evaluators.counts import Counts, balanced
 from evaluators.driver.ordered_stream import OrderedStream
 from evaluators.driver.trial import Predictions, Trial
 from evaluators.intervals import Blocks, difference, interval
-from evaluators.metrics import RetentionSpan, online_counts, with_test_counts
+from evaluators.metrics import RetentionSpan, online_counts, top_scores, with_test_counts
 from evaluators.results import MEASURES, Result
 from stream import Store
 from stream.importers.identities import store_training
@@ -51,12 +51,11 @@ def result_of(
     head, storage, error = trial.head, trial.storage, made.error
     counts = None if error else online_counts(stream, trial, made)
     if counts and not counts.online[1, -1]:
-        counts, error = (
-            None,
-            (
-                f"'{head.name}' (delay {trial.delay}) has no scored row: each is of a group in "
-                "the batch before it. Take a smaller batch, or --score all."
-            ),
+        counts = None
+        error = f"'{head.name}' (delay {trial.delay}) has no scored row: " + (
+            "none of the sampled rows counts. Take a larger --sample."
+            if stream.protocol.sample
+            else "each is of a group in the batch before it. Take a smaller batch, or --score all."
         )
     retention = None
     if counts and made.test is not None:
@@ -78,7 +77,7 @@ def result_of(
         capacity=storage.capacity,
         keep=storage.keep if storage.capacity else None,
         retention=retention,
-        top=None,
+        top=top_scores(stream, trial, made) if counts else None,
         updates=made.updates,
         seconds=made.seconds,
         search_seconds=made.search_seconds,
@@ -119,8 +118,10 @@ def _tuning_warnings(trial: Trial) -> Iterator[str]:
             )
 
 
-def _head_warnings(trial: Trial, made: Predictions) -> Iterator[str]:
+def _head_warnings(trial: Trial, made: Predictions, top: int | None) -> Iterator[str]:
     head = trial.head
+    if top and made.top_online is None and not made.error:
+        yield f"'{head.name}' gives no scores, so it has no top-{top} and keeps its top-1."
     if made.unlearned:
         times = f"{made.unlearned:,} times"
         yield f"'{head.name}' predicted unlearned classes {times}. Those count as wrong."
@@ -146,7 +147,7 @@ class Scoreboard:
             own = [result_of(stream, trial, made[trial], spans) for trial in line]
             results += own
             for trial, result in zip(line, own, strict=True):
-                self._warnings += _head_warnings(trial, made[trial])
+                self._warnings += _head_warnings(trial, made[trial], stream.protocol.top)
                 if result.error and not made[trial].error:
                     log.error("%s", result.error)
             if len(own) > 1 and all(not r.error and _same_predictions(r, own[0]) for r in own):
@@ -176,6 +177,9 @@ class Scoreboard:
                 spread["capacity"] = one.capacity
             if every := [result.retention for result in line if result.retention]:
                 spread["retention"] = {m: _spread([own[m] for own in every]) for m in MEASURES}
+            if tops := [result.top for result in line if result.top]:
+                measures = [key for key in tops[0] if key != "k"]
+                spread["top"] = {m: _spread([own[m] for own in tops]) for m in measures}
             spreads.append(spread)
         return spreads
 

@@ -24,6 +24,8 @@ def _pretrain_stream(store: Store, protocol: Protocol, scratch: Scratch) -> Orde
         order="stored",
         tasks=None,
         test_every=None,
+        sample=None,  # So that a sampled run takes the values that the whole run would.
+        top=None,
     )
     return OrderedStream.read(
         Store({"train": store["pretrain"]}, store.path), rules, Order(), scratch

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.driver.neighbourhood import HybridNeighbours
 from evaluators.driver.ordered_stream import OrderedStream
 from evaluators.driver.resources import Resources
 from evaluators.driver.trial import Predictions, Trial
@@ -28,7 +29,7 @@ from stream.runtime.progress import log
 from stream.store.features import InputChanged
 
 FORMAT = 1
-_KEPT_ARRAYS = ("online", "test", "tallies")
+_KEPT_ARRAYS = ("online", "test", "tallies", "top_online", "top_test")
 
 
 def _code_version() -> str:
@@ -86,6 +87,8 @@ class TrialKeys:
         truth: list[NDArray[Any]] = [labels.learned]
         if points:  # The tallies of the test points are kept too.
             truth += [points.every, points.truth, points.tasks]
+        if stream.protocol.top and labels.test is not None:
+            truth.append(labels.test)
         data = features, _hashes(*truth), len(labels.classes)
         return digest_of(FORMAT, _code_version(), rules, data)
 
@@ -94,9 +97,11 @@ class TrialKeys:
         what = head.built_in or head.name, repr(sorted(head.options.items())), head.batch, head.cost
         return digest_of(self._of_stream, what, trial.delay, trial.seed, asdict(trial.storage))
 
-    def of_unfinished(self, trial: Trial) -> str:
-        """With what tells a user's head from another of the same name and options."""
+    def of_unfinished(self, trial: Trial, neighbours: HybridNeighbours | None) -> str:
+        """With what tells a user's head from another of the same name, and a hybrid's graph."""
         head, digest = trial.head, hashlib.sha256()
+        if neighbours is not None:
+            digest.update(neighbours.block.rows.data)
         if not head.built_in and head.code is None:
             # An object's settings cannot be read, but they show in what a copy of it learns.
             learner, rng, dim = (
@@ -170,7 +175,7 @@ class Checkpoints:
         with learner.out.running():
             try:
                 with learner.out.off_the_clock():
-                    key = keys.of_unfinished(trial)
+                    key = keys.of_unfinished(trial, learner.neighbours)
                 self._alike[key] += 1
                 self._paths[trial] = self._folder / f"{key}-{self._alike[key]}.checkpoint"
                 if saved := _load(self._paths[trial]):

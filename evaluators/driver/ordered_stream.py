@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.driver.labels import Labels, Released, arrival_codes
+from evaluators.driver.places import Places
 from evaluators.driver.scored_rows import ScoredRows
 from evaluators.driver.storage import Storage
 from evaluators.protocol import Protocol
@@ -30,6 +31,7 @@ class OrderedStream:
     ) -> None:
         self.store, self.protocol, self.order, self.scratch = store, protocol, order, scratch
         self.labels = stored.arranged(order, protocol.rows)
+        self.places = Places.of(protocol)
         self.scored = ScoredRows.read(store, protocol, order, scratch)
         self.points: RetentionPoints | None = None
         if protocol.test_every is not None:
@@ -77,7 +79,7 @@ class OrderedStream:
     @cached_property
     def first_rows(self) -> NDArray[np.int64]:
         """By class, its first learned row."""
-        return arrival_codes(self.labels.learned, len(self.labels.classes)).first_rows()
+        return self.released(Storage()).arrival.first_rows()
 
     def check_unchanged(self) -> None:
         """Raise if the stored features have changed since the run began."""

@@ -16,6 +16,8 @@ from evaluators.driver.remote import learn_on
 from evaluators.driver.resources import Resources
 from evaluators.driver.storage import Storage
 from evaluators.driver.trial import Predictions, Trial
+from evaluators.driver.voting_rows import chooses
+from evaluators.protocol import USUAL_SAMPLE
 from stream import Store
 from stream.neighbours import engines
 from stream.neighbours.budget import Budget, thread_pool
@@ -54,28 +56,37 @@ class Driver:
             self.digests if stream.order.rows is None else Digests(self.resources.cache, self.pool)
         )
 
+    def _resolved(self, stream: OrderedStream) -> Search:
+        rows = stream.rows
+        return engines.resolved(self.search, len(stream.labels.learned), rows.test_rows, rows.dim)
+
     def join(self, stream: OrderedStream, storage: Storage, digests: Digests) -> Join:
-        rows, own, lifetimes = stream.rows, self.resources, storage.lifetimes(stream.labels)
-        search = Search()  # Only our own exact search knows lifetimes.
-        if lifetimes is None:
-            search = engines.resolved(
-                self.search, len(stream.labels.learned), rows.test_rows, rows.dim
-            )
+        own, metric = self.resources, stream.protocol.metric
+        lifetimes = storage.lifetimes(stream.released(storage), len(stream.labels.learned))
+        # Only our own exact search knows lifetimes.
+        search = self._resolved(stream) if lifetimes is None else Search()
         budget = Budget(self.pool, own.threads, own.memory, own.scratch)
-        metric = stream.protocol.metric
-        return Join(rows, metric, self.graph_k, search, own.cache, budget, digests, lifetimes)
+        k = self.graph_k
+        return Join(stream.rows, metric, k, search, own.cache, budget, digests, lifetimes)
 
     def graph_passes(
         self, stream: OrderedStream, trials: list[Trial], digests: Digests
     ) -> list[GraphPass]:
-        """One for each kind of storage among the neighbour heads. None has been run."""
-        by_storage: dict[Storage, list[Trial]] = {}
+        """One for each kind of storage and search among the neighbour heads. None has been run.
+
+        Under --sample, `auto` is exact for a head that needs the sampled rows alone, whatever is
+        cached. A head that needs most rows is searched as in a whole run.
+        """
+        trials = [trial for trial in trials if trial.head.k]
+        sampled = stream.protocol.sample and trials and self.search.mode == "auto"
+        apart = bool(sampled) and self._resolved(stream).mode == "approx"
+        groups: dict[tuple[Storage, bool], list[Trial]] = {}
         for trial in trials:
-            if trial.head.k:
-                by_storage.setdefault(trial.storage, []).append(trial)
+            groups.setdefault((trial.storage, apart and not chooses(trial)), []).append(trial)
+        exactly = replace(self, search=replace(self.search, mode="exact"))
         return [
-            GraphPass(stream, own, self.join(stream, storage, digests))
-            for storage, own in by_storage.items()
+            GraphPass(stream, own, (exactly if exact else self).join(stream, storage, digests))
+            for (storage, exact), own in groups.items()
         ]
 
     def _learn(
@@ -99,17 +110,40 @@ class Driver:
                 kept.save(trial, done[trial])
         return done
 
-    def _vote(self, stream: OrderedStream, graph_pass: GraphPass) -> Passes:
-        join, search = graph_pass.join, graph_pass.join.search
+    def _explain_search(self, stream: OrderedStream, graph_pass: GraphPass) -> None:
+        join, search, learned = graph_pass.join, graph_pass.join.search, len(stream.labels.learned)
         if self.search.mode == "auto" and search.mode == "approx":
             log.info(
                 "The stream is too long for a quick exact search, so --search auto takes approx, "
                 "at a recall of %g.",
                 search.recall,
             )
-        if self.cluster and join.lifetimes is None:
+        if join.lifetimes or learned**2 // 2 * stream.rows.dim <= engines.AFFORDABLE:
+            return
+        if not stream.protocol.sample and join.gaps(graph_pass.graphs[0]):
+            log.info(
+                "This search will take a while. For a head such as knn, --sample %d estimates a_T "
+                "from a search of those rows alone.",
+                USUAL_SAMPLE,
+            )
+        elif stream.protocol.sample and self.search.mode == "auto" and search.mode == "exact":
+            log.info(
+                "The sampled rows' neighbours are exact. To take them from an approximate graph "
+                "that is cached, pass --search approx."
+            )
+
+    def _vote(self, stream: OrderedStream, graph_pass: GraphPass, digests: Digests) -> Passes:
+        """The rules' votes on one join's graphs, and then the hybrids that use them."""
+        join, search, hybrids = graph_pass.join, graph_pass.join.search, graph_pass.hybrids
+        self._explain_search(stream, graph_pass)
+        if self.cluster and join.lifetimes is None and graph_pass.graphs:
             search_on(self.cluster, join, graph_pass.graphs, stream.address().rows)
-        predictions, audit = graph_pass.run()
+        predictions, held, audit = graph_pass.run()
+        if hybrids:
+            keys, threads = TrialKeys(stream, digests), self.resources.threads
+            predictions |= learner_pass(stream, hybrids, threads, keys, self.checkpoints, held)
+        for trial, made in predictions.items():
+            made.search_seconds = graph_pass.search_seconds(trial)
         facts = {
             "mode": search.mode,
             "recall": 1.0,
@@ -133,7 +167,7 @@ class Driver:
         predictions = self._learn(stream, learners, digests)
         predictions |= {t: label_pass(stream, t) for t in trials if t.head.kind == "labels"}
         while graph_passes:  # Each is let go when it is done, with what its search holds.
-            voted = self._vote(stream, graph_passes.pop(0))
+            voted = self._vote(stream, graph_passes.pop(0), digests)
             predictions |= voted.predictions
             searches += voted.searches
         stream.check_unchanged()

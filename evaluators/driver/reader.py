@@ -1,8 +1,10 @@
 """Rows for learners: after the metric, in order through a shared window, or at random."""
 
 import tempfile
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
@@ -40,17 +42,20 @@ def _multiply(rows: Rows, factors: NDArray[np.float64], out: Rows) -> None:
 
 
 class Reader:
-    """Reads each chunk once for all learners, unless their delays span more than 256 MB of rows."""
+    """Reads each chunk once for all learners, unless their delays span more than 256 MB of rows.
 
-    def __init__(self, source: StreamRows, *, cosine: bool) -> None:
-        self._source, self._view, self._dim, self._cosine = (
-            source,
-            source.learned,
-            source.dim,
-            cosine,
-        )
-        self._chunks: OrderedDict[int, tuple[Rows, NDArray[np.float64]]] = OrderedDict()
+    Spare threads read the next chunks meanwhile. Learners on several threads may share it.
+    """
+
+    def __init__(self, source: StreamRows, threads: int, *, cosine: bool) -> None:
+        self._source, self._view, self._cosine = source, source.learned, cosine
+        self._dim, self._total = source.dim, len(source.learned)
+        self._chunks: OrderedDict[int, Future[Rows]] = OrderedDict()  # By their first row.
         self._room = max(4, _WINDOW_BYTES // (4 * self._dim * CHECKPOINT_ROWS))
+        self._ahead = min(2 * (threads - 1), self._room // 4)
+        self._pool, self._lock = ThreadPoolExecutor(threads), threading.Lock()
+        self._latest = -1, np.empty((0, self._dim), np.float32)  # The chunk last asked for.
+        self._spool_lock = threading.Lock()
         self._spool: IO[bytes] | None = None
         self._spooled: Rows = np.empty((0, self._dim), np.float32)
         self._test: dict[int, Rows] = {}  # The test rows that are kept for the next test point.
@@ -61,23 +66,43 @@ class Reader:
         _multiply(rows, _factors(rows, self._cosine), out)
         return out
 
-    def _chunk(self, first: int) -> tuple[Rows, NDArray[np.float64]]:
-        if first not in self._chunks:
-            rows = self._view.read(first, min(first + CHECKPOINT_ROWS, len(self._view)))
-            self._chunks[first] = rows, _factors(rows, self._cosine)
-            if len(self._chunks) > self._room:
+    def _read(self, first: int) -> Rows:
+        rows = self._view.read(first, min(first + CHECKPOINT_ROWS, self._total))
+        return self._after_metric(rows) if self._cosine else rows
+
+    def _chunk(self, first: int) -> Rows:
+        if (latest := self._latest)[0] == first:
+            return latest[1]
+        with self._lock:
+            for start in range(first, self._total, CHECKPOINT_ROWS)[: 1 + self._ahead]:
+                if start not in self._chunks:
+                    self._chunks[start] = self._pool.submit(self._read, start)
+                self._chunks.move_to_end(start)
+            while len(self._chunks) > self._room:
                 self._chunks.popitem(last=False)
-        self._chunks.move_to_end(first)
-        return self._chunks[first]
+            reading = self._chunks[first]
+        self._latest = first, reading.result()
+        return reading.result()
 
     def rows(self, start: int, stop: int) -> Rows:
         """A copy that owns its memory, so that nothing else can be reached or changed from it."""
         out, at = np.empty((stop - start, self._dim), np.float32), start
         while at < stop:
             offset = at % CHECKPOINT_ROWS
-            rows, factors = self._chunk(at - offset)
-            _multiply(rows[offset : offset + stop - at], factors[offset:], out[at - start :])
-            at += CHECKPOINT_ROWS - offset
+            piece = self._chunk(at - offset)[offset : offset + stop - at]
+            out[at - start : at - start + len(piece)] = piece
+            at += len(piece)
+        return out
+
+    def at(self, start: int, rows: NDArray[np.int64]) -> Rows:
+        """As `rows`, for these ascending ones, which count from `start`."""
+        if len(rows) and (last := int(rows[-1])) - (first := int(rows[0])) < len(rows):
+            return self.rows(start + first, start + last + 1)
+        out = np.empty((len(rows), self._dim), np.float32)
+        chunks, offsets = np.divmod(start + rows, CHECKPOINT_ROWS)
+        for chunk in dict.fromkeys(chunks.tolist()):
+            inside = chunks == chunk
+            out[inside] = self._chunk(chunk * CHECKPOINT_ROWS)[offsets[inside]]
         return out
 
     def forget_before(self, row: int) -> None:
@@ -85,17 +110,19 @@ class Reader:
             del self._chunks[first]
 
     def take(self, rows: NDArray[np.int64]) -> Rows:
+        """Any rows that have been read before."""
         if isinstance(self._view, Concatenated):
             return self._after_metric(self._view.take(rows))
         # A scaled row depends on all before it, so scaled rows are kept in a temporary file.
-        self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
-        while (written := len(self._spooled)) <= rows.max():
-            chunk = self.rows(written, min(written + CHECKPOINT_ROWS, len(self._view)))
-            self._spool.seek(0, 2)
-            self._spool.write(chunk.data)
-            self._spool.flush()
-            shape = written + len(chunk), self._dim
-            self._spooled = np.asarray(np.memmap(self._spool, np.float32, "r", shape=shape))
+        with self._spool_lock:
+            self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+            while (written := len(self._spooled)) <= rows.max():
+                chunk = self.rows(written, min(written + CHECKPOINT_ROWS, self._total))
+                self._spool.seek(0, 2)
+                self._spool.write(chunk.data)
+                self._spool.flush()
+                shape = written + len(chunk), self._dim
+                self._spooled = np.asarray(np.memmap(self._spool, np.float32, "r", shape=shape))
         return self._spooled[rows]
 
     def test(self, learned: int) -> Iterator[tuple[int, Rows]]:
@@ -113,5 +140,6 @@ class Reader:
             yield start, rows
 
     def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
         if self._spool:
             self._spool.close()

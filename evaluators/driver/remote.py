@@ -91,7 +91,7 @@ def learn_on(
         with progress("Learners, on the cluster", len(units)) as task:
             for unit, predictions in cluster.run(worker, units):
                 if predictions is not None:
-                    predictions.online = stream.scratch.empty((stream.protocol.rows,), np.int32)
+                    predictions.online = stream.scratch.empty((len(stream.places),), np.int32)
                     predictions.online[:] = np.memmap(unit.handover, np.int32, "r")
                     unit.handover.unlink()
                     if predictions.error:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.driver.neighbourhood import Neighbourhood
 from evaluators.driver.ordered_stream import OrderedStream
 from evaluators.driver.trial import Trial
-from evaluators.driver.voter import Neighbourhood, Voter
+from evaluators.driver.voter import Voter
 from stream.neighbours.cache import Block
 from stream.neighbours.sample import Sample, recalls
 from stream.runtime.progress import log
@@ -37,19 +38,22 @@ def paired_change(ours: NDArray[np.bool_], exact: NDArray[np.bool_]) -> dict[str
     }
 
 
-class SampledPass:
-    """Picks the sampled rows out of a pass's blocks."""
+class AuditedPass:
+    """Picks the audit's rows out of a pass's blocks."""
 
     def __init__(self, sample: Sample, *, held_out: bool) -> None:
         self.sample, self.held_out = sample, held_out
-        self.recalls = np.full((len(sample.exact), len(sample.queries)), np.nan)
+        self.found = [exact.copy() for exact in sample.exact]  # `see` overwrites every row.
 
     def see(self, first: int, blocks: list[Block]) -> None:
         queries = self.sample.queries
-        start, stop = queries.searchsorted([first, first + len(blocks[0].rows)])
-        for shares, block, exact in zip(self.recalls, blocks, self.sample.exact, strict=True):
-            found = block.at(queries[start:stop] - first)
-            shares[start:stop] = recalls(found, exact.at(slice(start, stop)))
+        own = slice(*queries.searchsorted([first, first + len(blocks[0].rows)]))
+        for found, block in zip(self.found, blocks, strict=True):
+            found.rows[own], found.distances[own] = block.at(queries[own] - first)
+
+    @property
+    def recalls(self) -> list[NDArray[np.float64]]:
+        return list(map(recalls, self.found, self.sample.exact))
 
 
 class SearchAudit:
@@ -57,34 +61,31 @@ class SearchAudit:
 
     def __init__(self, wanted: float, stream: OrderedStream) -> None:
         self._wanted, self._stream = wanted, stream
-        self._passes: list[SampledPass] = []
+        self._passes: list[AuditedPass] = []
         self._heads: dict[Trial, dict[str, Any]] = {}
 
-    def add(self, done: SampledPass, groups: list[list[Voter]], pool: Executor) -> None:
+    def add(self, done: AuditedPass, groups: list[list[Voter]], pool: Executor) -> None:
         """A finished pass, with the voters of each of its graphs."""
         self._passes.append(done)
         rows, labels = done.sample.queries, self._stream.labels
-        for exact, voters in zip(done.sample.exact, groups, strict=True):
-            near = Neighbourhood(exact, rows, len(labels.stream) if done.held_out else None, labels)
+        tested_at, truth = None, labels.stream
+        if done.held_out and labels.test is not None:
+            tested_at, truth = len(labels.stream), labels.test
+        for *blocks, voters in zip(done.found, done.sample.exact, groups, strict=True):
+            both = [Neighbourhood(block, rows, tested_at, labels) for block in blocks]
             for voter in voters:
-                trial, out, instead = voter.trial, voter.out, voter.aside([near], pool)
-                if instead is None:
+                if (predictions := voter.aside(both, pool)) is None:
                     continue
-                if done.held_out and out.test is not None and labels.test is not None:
-                    truth = labels.test[rows]
-                    change = paired_change(out.test[rows] == truth, instead == truth)
-                    self._heads[trial]["test"] = change
+                trial, hits = voter.trial, predictions.reshape(2, -1) == truth[rows]
+                if done.held_out:
+                    self._heads[trial]["test"] = paired_change(*hits)
                     continue
-                truth = labels.stream[rows]
-                scored = self._stream.scored.of_rows(rows, trial.head.batch, trial.delay)
                 self._heads[trial] = {
                     "head": trial.head.name,
                     "delay": trial.delay,
                     "batch": trial.head.batch,
                     "seed": trial.seed,
-                    **paired_change(
-                        (out.online[rows] == truth)[scored], (instead == truth)[scored]
-                    ),
+                    **paired_change(*hits[:, self._stream.scored.of_rows(rows, *trial.timing)]),
                     "test": None,
                 }
 

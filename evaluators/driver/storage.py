@@ -115,9 +115,8 @@ class Storage:
         drawn[: self.capacity] = numbers[: self.capacity]
         return np.where(drawn < self.capacity, drawn, np.int32(NONE))
 
-    def lifetimes(self, labels: Labels) -> Lifetimes | None:
-        """None if every row is held for good."""
-        released, learned = self.released(labels), len(labels.learned)
+    def lifetimes(self, released: Released, learned: int) -> Lifetimes | None:
+        """Of so many `learned` rows, or None if every one is held for good."""
         most = min(self.capacity or learned, len(released.labels))
         if most == learned:
             return None

@@ -19,6 +19,8 @@ from stream.runtime.compiler import work_clock
 from stream.runtime.progress import log
 from stream.store.features import InputChanged
 
+_RECENT_ROWS = 2048
+
 
 class HeadFailure(Exception):
     """A head has failed. The message is for its result, and the other heads go on."""
@@ -45,6 +47,11 @@ class Trial:
         except (Exception, SystemExit) as error:
             raise self.failure(error, "while it was made") from None
 
+    @property
+    def timing(self) -> tuple[int, int]:
+        """Its batch and delay, which decide its horizons."""
+        return self.head.batch, self.delay
+
     def horizons(self, start: int, stop: int) -> NDArray[np.int64]:
         return horizons(start, stop, self.head.batch, self.delay)
 
@@ -53,9 +60,12 @@ class Trial:
 class Predictions:
     """What came of a trial. A prediction is an index into the sorted classes, or NONE."""
 
-    online: NDArray[np.int32]
+    online: NDArray[np.int32]  # One for each of the stream's `places`.
     test: NDArray[np.int32] | None
     tallies: NDArray[np.int64] | None = None  # At the test points: see `RetentionPoints`.
+    # Under --top, whether each row's class is among the highest. None for a head with no scores.
+    top_online: NDArray[np.bool_] | None = None
+    top_test: NDArray[np.bool_] | None = None
     seconds: float = 0.0
     search_seconds: float | None = None  # What its graphs took when they were made, if known.
     updates: int | None = None
@@ -67,9 +77,18 @@ class Predictions:
 
     @classmethod
     def blank(cls, stream: OrderedStream) -> "Predictions":
-        online, test = stream.scratch.full(stream.protocol.rows, NONE, np.int32), stream.labels.test
+        rows, truth = len(stream.places), stream.labels.test
+        test = None if truth is None else np.full(len(truth), NONE, np.int32)
         tallies = None if stream.points is None else stream.points.blank_tallies()
-        return cls(online, None if test is None else np.full(len(test), NONE, np.int32), tallies)
+        out = cls(stream.scratch.full(rows, NONE, np.int32), test, tallies)
+        if stream.protocol.top:
+            out.top_online = stream.scratch.full(rows, 0, np.bool_)
+            out.top_test = None if truth is None else np.zeros(len(truth), np.bool_)
+        return out
+
+    def drop_top(self) -> None:
+        """The head has no scores."""
+        self.top_online = self.top_test = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -103,9 +122,13 @@ class Predictions:
         return label_of.take(codes)
 
 
-def recent_accuracy(trial: Trial, predictions: NDArray[np.int32], truth: NDArray[np.int32]) -> str:
-    """For the progress line, from the rows just predicted."""
-    return f"{trial.head.name} now at {np.mean(predictions == truth):.4f}" if len(truth) else ""
+def recent_accuracy(stream: OrderedStream, trial: Trial, out: Predictions, passed: int) -> str:
+    """For the progress line, from the last predictions among the first `passed` rows."""
+    if not (stop := stream.places.before(passed)):
+        return ""
+    span = slice(max(stop - _RECENT_ROWS, 0), stop)
+    hits = np.count_nonzero(out.online[span] == stream.labels.stream[stream.places.at(span)])
+    return f"{trial.head.name} now at {hits / (stop - span.start):.4f}"
 
 
 def row_range(what: str, start: int, rows: int) -> str:

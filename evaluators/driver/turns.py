@@ -4,18 +4,19 @@ Rows count from the first warm-start row here, unless they are said to be the st
 """
 
 import copy
-import time
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.driver.answers import Answers
+from evaluators.driver.neighbourhood import HeldGraph, HybridNeighbours
 from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.pace import Pace, remedies
 from evaluators.driver.reader import Reader
 from evaluators.driver.schedule import Buffer, Schedule
-from evaluators.driver.trial import Predictions, Trial, checked_output, row_range
+from evaluators.driver.trial import Predictions, Trial, row_range
 from evaluators.heads.interface import (
     BlockLearner,
     Codes,
@@ -23,39 +24,61 @@ from evaluators.heads.interface import (
     Resumable,
     Rows,
     WithIdleOptions,
+    is_mergeable,
 )
 from stream import InputError
-from stream.runtime.progress import log
+from stream.horizon import horizon
+from stream.runtime.compiler import work_clock
 from stream.store.codes import ArrivalCodes
 
 PREDICTED_AT_ONCE = 2048
-LONG_SECONDS = 600
-SECONDS_TO_JUDGE = 1
+MERGED_AT_ONCE = 8192
 
 
 class Turns:
-    """A learner's trial, and how far it has come."""
+    """A learner's trial, and how far it has come.
 
-    def __init__(self, trial: Trial, stream: OrderedStream, reader: Reader) -> None:
+    It takes one of three kinds of turn, which all give the same predictions: a batch at a time, a
+    block of many batches with their queries, or all the rows between two sampled ones.
+    """
+
+    def __init__(
+        self, trial: Trial, stream: OrderedStream, reader: Reader, graph: HeldGraph | None
+    ) -> None:
         self.trial, self.out = trial, Predictions.blank(stream)
         self._labels, self._points, self._reader = stream.labels, stream.points, reader
-        self._released = stream.released(trial.storage)
+        self._places, self._released = stream.places, stream.released(trial.storage)
         self._schedule = Schedule.of(trial, stream.labels)
         self._arrival = ArrivalCodes(len(stream.labels.classes))
+        self.neighbours = HybridNeighbours(graph, trial, stream) if graph else None
+        self._answers = Answers(trial, stream, self.out, self._arrival, self.neighbours)
         self.learned = self._predicted = self._tested = 0  # Rows, stream rows, and test points.
         self._test_after = [len(stream.labels.learned)]  # The rows learned at each test point.
         if stream.points is not None:
             self._test_after[:0] = self._schedule.warm + stream.points.learned(trial.head.batch)
-        self._pace = _Pace(trial) if trial.head.batch == 1 else None
         self.head: Any = None
         with self.out.running():
             self.head = trial.build()
+        self._answers.meet(self.head)
         if trial.head.built_in and isinstance(self.head, Replaying):
             self._use_past()
-        exact = trial.head.built_in and trial.head.cost == 1 and isinstance(self.head, BlockLearner)
-        self._in_blocks = exact and trial.head.batch <= (
-            1 if trial.head.gradient else self.head.block_rows // 4
-        )
+        self._turn = self._quickest_turn()
+        self._in_blocks = self._turn is Turns._block_turn
+        sampled, mergeable = self._places.sample is not None, is_mergeable(self.head)
+        advice = remedies(trial, sampled=sampled, mergeable=mergeable, in_blocks=self._in_blocks)
+        self._pace: Pace | None = Pace(trial, advice)
+
+    def _quickest_turn(self) -> Callable[["Turns"], None]:
+        head, places = self.trial.head, self._places
+        if head.cost != 1:
+            return Turns._batch_turn
+        merges = places.sample is not None and is_mergeable(self.head)
+        if head.built_in and isinstance(self.head, BlockLearner):
+            size = self.head.block_rows
+            sparse = 2 * places.rows >= size * len(places)  # Two queries a block, or fewer.
+            if head.batch <= (1 if head.gradient else size // 4) and not (merges and sparse):
+                return Turns._block_turn
+        return Turns._merged_turn if merges else Turns._batch_turn
 
     def _use_past(self) -> None:
         buffer = Buffer(self._schedule, self._released, self.trial.storage, self._labels.learned)
@@ -88,8 +111,9 @@ class Turns:
             )
         self.out.updates = updates
 
-    def _learn_batch(self) -> None:
-        stop, met = self._schedule.batch_end(self.learned), self._arrival.met
+    def _learn(self, stop: int) -> None:
+        """The rows up to `stop`, in one call."""
+        met = self._arrival.met
         x, y = self._labelled(stop if self._schedule.trains_on(self.learned) else self.learned)
         if stop > self._test_after[self._tested]:
             self._test_points_before(stop, x, y, met)
@@ -102,57 +126,87 @@ class Turns:
             raise self._learning_failure(error, stop) from None
         self.learned = stop
 
-    def _predictions(
-        self, head: Any, met: int, x: Rows, what: str, start: int
-    ) -> NDArray[np.int32]:
-        rows = len(x)
-        try:
-            codes = checked_output(head.predict(x), rows, candidates=False)
-        except (Exception, SystemExit) as error:
-            doing = f"while predicting {row_range(what, start, rows)}"
-            raise self.trial.failure(error, doing) from None
-        return self.out.as_labels(codes, met, self._arrival.label_of)
+    def _asked(self, stop: int) -> Codes:
+        """Which of the stream's next rows up to `stop` the head is asked about.
 
-    def _predict(self, rows: int) -> None:
-        start, warm = self._predicted, self._schedule.warm
-        stop = min(start + rows, self._schedule.rows)
-        if met := self._arrival.met:
-            x = self._reader.rows(warm + start, warm + stop)
-            self.out.online[start:stop] = self._predictions(self.head, met, x, "row", start)
+        A built-in gradient head is asked about all or none. Its scores are float32, and BLAS may
+        round a row's otherwise among fewer rows.
+        """
+        rows = self._places.at(self._places.span(self._predicted, stop))
+        if self.trial.head.gradient and self.trial.head.built_in and len(rows):
+            return np.arange(self._predicted, stop)
+        return rows
+
+    def _predict(self, stop: int) -> None:
+        """The stream's rows up to `stop`, which share a horizon."""
+        if self._arrival.met and len(rows := self._asked(stop)):
+            self._answers.online(self.head, rows, self._reader.at(self._schedule.warm, rows))
         self._predicted = stop
 
-    def _turn(self) -> None:
+    def _end_of_piece(self) -> int:
+        """The next row to predict is asked about with those of its batch up to this one."""
+        start, schedule = self._predicted, self._schedule
+        batch_end = start - start % schedule.batch + schedule.batch
+        return min(batch_end, start + PREDICTED_AT_ONCE, schedule.rows)
+
+    def _batch_turn(self) -> None:
         schedule = self._schedule
         if self._predicted == schedule.rows or self.learned < schedule.horizon(self._predicted):
-            self._learn_batch()
+            self._learn(schedule.batch_end(self.learned))
         else:
-            self._predict(min(schedule.batch - self._predicted % schedule.batch, PREDICTED_AT_ONCE))
+            self._predict(self._end_of_piece())
+
+    def _merged_turn(self) -> None:
+        """Learn up to the next sampled row's horizon, or predict that row."""
+        schedule, sample = self._schedule, self._places.sample
+        assert sample is not None
+        if (done := self._places.before(self._predicted)) < len(sample):
+            row, due = int(sample[done]), schedule.horizon(int(sample[done]))
+        else:
+            row, due = schedule.rows, len(self._labels.learned)
+        if self.learned >= due:
+            self._predicted = row
+            self._predict(self._end_of_piece())
+            return
+        # A block ends at a test point, so that no copy of the head is needed there.
+        point = next(after for after in self._test_after[self._tested :] if after > self.learned)
+        self._learn(min(due, point, self.learned + MERGED_AT_ONCE))
+        self._predicted = max(self._predicted, self.learned - schedule.warm)
+
+    def _learn_between(self, x: Rows, y: Codes, stop: int, rows: Codes, met: int) -> None:
+        """Learn the block up to `stop`, after `met` classes, and predict `rows` on the way."""
+        schedule, before, scores = self._schedule, self._released.before, None
+        horizons = schedule.warm + horizon(rows, schedule.batch, schedule.delay)
+        queries = self._reader.at(schedule.warm, rows)
+        visible = before(horizons) - before(self.learned)
+        try:
+            if self.out.top_online is None or not len(rows):
+                codes = self.head.learn_between(x, y, queries, visible)
+            else:
+                codes, scores = self.head.scores_between(x, y, queries, visible)
+        except Exception as error:
+            raise self._learning_failure(error, stop) from None
+        if len(rows):
+            met_by_row = np.maximum(met, np.maximum.accumulate(y) + 1)[visible - 1]
+            self._answers.record(rows, codes, scores, met_by_row)
 
     def _block_turn(self) -> None:
         """Learn a block, and predict the rows whose horizons fall within it."""
-        start, schedule, released = self._predicted, self._schedule, self._released
+        start, schedule, before = self._predicted, self._schedule, self._released.before
         warm, size, met = schedule.warm, self.head.block_rows, self._arrival.met
         ahead = min(start + size + schedule.batch, schedule.rows)
         horizons = warm + self.trial.horizons(start, ahead)
-        visible = released.before(horizons) - released.before(self.learned)
-        if len(visible) and visible[0] <= 0:
-            self._predict(int(visible.searchsorted(0, "right")))
+        if ready := int(before(horizons).searchsorted(before(self.learned), "right")):
+            self._predict(start + ready)
             return
         stop = min(self.learned + size, warm if self.learned < warm else len(self._labels.learned))
-        visible = visible[: horizons.searchsorted(stop, "right")]
         x, y = self._labelled(stop)
         if stop > self._test_after[self._tested]:
             self._test_points_before(stop, x, y, met)
         if len(y):
-            queries = self._reader.rows(warm + start, warm + start + len(visible))
-            try:
-                codes = self.head.learn_between(x, y, queries, visible)
-            except Exception as error:
-                raise self._learning_failure(error, stop) from None
-            met_by_row = np.maximum(met, np.maximum.accumulate(y) + 1)[visible - 1]
-            self._predicted += len(visible)
-            predictions = self.out.as_labels(codes, met_by_row, self._arrival.label_of)
-            self.out.online[start : self._predicted] = predictions
+            within = start + int(horizons.searchsorted(stop, "right"))
+            self._learn_between(x, y, stop, self._asked(within), met)
+            self._predicted = within
         if self.trial.head.gradient:
             self.out.updates = int(self.head.updates)
         self.learned = stop
@@ -193,7 +247,8 @@ class Turns:
             with self.out.off_the_clock():
                 head = self._head_after(x[:count], y[:count]) if count else self.head
                 for start, rows in self._reader.test(learned) if known else ():
-                    predictions = self._predictions(head, known, rows, "test row", start)
+                    at = learned - self._schedule.warm
+                    predictions = self._answers.at_point(head, known, at, start, rows)
                     self.out.tallies[self._tested] += self._points.tally(
                         self._tested, start, predictions
                     )
@@ -207,16 +262,14 @@ class Turns:
 
     def advance(self, position: int) -> None:
         """Take turns up to `position`; the last may pass it."""
-        turn = self._block_turn if self._in_blocks else self._turn
         total = len(self._labels.learned)
-        settled = 3 * self.head.block_rows if self._in_blocks else 3  # Earlier turns compile.
         with self.out.running():
             while (before := self.position) < position:
-                started = time.perf_counter()
-                turn()
-                if self._pace and self.learned >= settled:
-                    self._pace.add(self.position - before, time.perf_counter() - started)
-                    if self._pace.warned(total - self.position, in_blocks=bool(self._in_blocks)):
+                started = work_clock()
+                self._turn(self)
+                if self._pace:
+                    self._pace.add(self.position - before, work_clock() - started)
+                    if self._pace.warned(total - self.position):
                         self._pace = None
 
     def finish_stream(self) -> None:
@@ -225,17 +278,12 @@ class Turns:
             if self.trial.head.built_in and isinstance(self.head, WithIdleOptions):
                 self.out.idle_options = self.head.idle_options()
             while self.out.test is not None and self.learned < len(self._labels.learned):
-                if self._in_blocks:
-                    self._block_turn()
-                else:
-                    self._learn_batch()
+                self._turn(self)
 
     def predict_test(self, start: int, x: Rows) -> None:
-        assert self.out.test is not None
         with self.out.running():
-            if met := self._arrival.met:
-                predictions = self._predictions(self.head, met, x.copy(), "test row", start)
-                self.out.test[start : start + len(x)] = predictions
+            if self._arrival.met:
+                self._answers.test(self.head, start, x.copy())
 
     @property
     def resumable(self) -> bool:
@@ -243,15 +291,17 @@ class Turns:
 
     def state(self) -> dict[str, NDArray[Any]]:
         """All that `restore` needs to go on from here."""
-        out = self.out
+        out, passed = self.out, self._places.before(self._predicted)
         counts = self.learned, self._predicted, self._tested, out.unlearned, out.updates or 0
         ours = {
             "counts": np.array(counts),
             "classes": self._arrival.label_of[: self._arrival.met],
             "seconds": np.array(out.seconds),
-            "online": out.online[: self._predicted],
+            "online": out.online[:passed],
             "tallies": np.zeros(0) if out.tallies is None else out.tallies,
         }
+        if out.top_online is not None:
+            ours["top"] = out.top_online[:passed]
         return ours | {f"head/{key}": np.asarray(v) for key, v in self.head.state_dict().items()}
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
@@ -261,27 +311,10 @@ class Turns:
         self.learned, self._predicted, self._tested, out.unlearned, updates = counts
         out.updates = updates if self.trial.head.gradient else None
         out.seconds = float(state["seconds"])
-        out.online[: self._predicted] = state["online"]
+        out.online[: len(state["online"])] = state["online"]
+        if "top" in state and out.top_online is not None:
+            out.top_online[: len(state["top"])] = state["top"]
+        else:
+            out.drop_top()
         out.tallies = None if out.tallies is None else state["tallies"]
         self._arrival.add(state["classes"])
-
-
-class _Pace:
-    """Says, as soon as a learner's first turns show it, that batch 1 will take long."""
-
-    def __init__(self, trial: Trial) -> None:
-        self._name, self._rows, self._seconds = trial.head.name, 0, 0.0
-
-    def add(self, rows: int, seconds: float) -> None:
-        self._rows += rows
-        self._seconds += seconds
-
-    def warned(self, rows_left: int, *, in_blocks: bool) -> bool:
-        if self._seconds <= SECONDS_TO_JUDGE or not self._rows:
-            return False
-        if (left := rows_left * self._seconds / self._rows) <= LONG_SECONDS:
-            return False
-        remedy = "" if in_blocks else " A larger batch, such as batch=128, is quicker."
-        taking = timedelta(seconds=round(left))
-        log.warning("'%s' will take %s or more at batch 1.%s", self._name, taking, remedy)
-        return True

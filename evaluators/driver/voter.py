@@ -1,68 +1,32 @@
 """From a query's neighbours to its prediction: their labels, a head's vote, and its choice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.driver.choice import Chooser
-from evaluators.driver.labels import Labels
+from evaluators.driver.neighbourhood import Neighbourhood
 from evaluators.driver.ordered_stream import OrderedStream
+from evaluators.driver.ranking import among_top, scores_of_voted
 from evaluators.driver.trial import Predictions, Trial, checked_output, row_range
-from evaluators.heads.interface import NONE, Neighbours
+from evaluators.heads.interface import NONE
 from stream import InputError
 from stream.horizon import horizon
-from stream.neighbours.cache import Block
-from stream.rows import read_only
-from stream.runtime.compiler import compiled
-from stream.store.codes import ArrivalCodes
+
+_RECORDED_AT_ONCE = 2**16
 
 
-@compiled
-def _gathered(labels: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The labels of `rows` (n, k), and NONE for row -1."""
-    found = np.empty(rows.shape, np.int32)
-    flat_rows, flat = rows.reshape(-1), found.reshape(-1)
-    for i in range(len(flat)):
-        row = np.uint32(flat_rows[i])
-        flat[i] = labels[row] if row < len(labels) else NONE
-    return found
-
-
-class Neighbourhood:
-    """Some queries' neighbours as rules see them: with their labels, and without row numbers.
-
-    It is gathered once for all rules.
-    """
-
-    def __init__(
-        self, block: Block, queries: NDArray[np.int64], tested_at: int | None, labels: Labels
-    ) -> None:
-        """`queries` are their rows in the split, ascending. Test rows have `tested_at`: how many
-        rows of the stream are learned by then."""
-        self.queries, self.tested_at, self._warm = queries, tested_at, labels.warm_rows
-        self._rows = np.ascontiguousarray(block.rows)
-        found, distances = _gathered(labels.learned, self._rows), block.distances
-        self.neighbours = Neighbours(read_only(found), read_only(np.ascontiguousarray(distances)))
-        self._frozen: list[tuple[bytes, np.dtype[Any]]] = []
-        self._frozen_k = 0
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def arguments(self, k: int, arrival: ArrivalCodes, *, cosine: bool) -> list[NDArray[Any]]:
-        """A user's labels, similarities and ages (n, k), on immutable bytes that hold no more."""
-        if k != self._frozen_k:
-            labels, distances = self.neighbours.labels[:, :k], self.neighbours.distances[:, :k]
-            rows = self._rows[:, :k].astype(np.int64)
-            now = self.queries[:, None] if self.tested_at is None else self.tested_at
-            ages = np.where(rows < 0, NONE, self._warm + now - rows)
-            similarities = (1 if cosine else 0) - distances.astype(np.float64)
-            arrays = arrival.code_of.take(labels), similarities, ages
-            self._frozen, self._frozen_k = [(a.tobytes(), a.dtype) for a in arrays], k
-        return [np.frombuffer(*frozen).reshape(-1, k) for frozen in self._frozen]
+def scores_of_rule(rule: Any) -> Callable[..., Any] | None:
+    """A user's rule's `scores`, with the options that the rule was given."""
+    if callable(scores := getattr(rule, "scores", None)):
+        return scores  # type: ignore[no-any-return]
+    if isinstance(rule, partial) and (inner := scores_of_rule(rule.func)):
+        return partial(inner, **rule.keywords)
+    return None
 
 
 class Voter:
@@ -72,9 +36,13 @@ class Voter:
         self.trial, self.out = trial, Predictions.blank(stream)
         self._stream, self._released = stream, stream.released(trial.storage)
         self._chooser: Chooser | None = None
-        self._candidate_count = 0
+        self._candidate_count = self._recorded = 0  # The second counts rows of the stream.
+        self._scoring = None
         with self.out.running():
             self._rule = trial.build()
+            self._scoring = scores_of_rule(self._rule)
+        if not (trial.head.built_in or self._scoring):
+            self.out.drop_top()
 
     def _labelled_before(self, near: Neighbourhood) -> NDArray[np.int64]:
         """For each query, how many labels are released by its horizon, warm-start rows included."""
@@ -84,22 +52,27 @@ class Voter:
             learned = np.full(len(near), near.tested_at)
         return self._released.before(self._stream.labels.warm_rows + learned)
 
+    def _arguments(self, near: Neighbourhood) -> list[NDArray[Any]]:
+        cosine = self._stream.protocol.metric == "cosine"
+        return near.arguments(self.trial.head.k, self._released.arrival, cosine=cosine)
+
+    def _failure(self, error: BaseException, near: Neighbourhood) -> Exception:
+        first, last = near.queries[[0, -1]].tolist()
+        what = "row" if near.tested_at is None else "test row"
+        return self.trial.failure(error, f"on {row_range(what, first, last - first + 1)}")
+
     def _users_candidates(self, rule: Any, near: Neighbourhood) -> NDArray[np.int32]:
-        arrival, cosine = self._released.arrival, self._stream.protocol.metric == "cosine"
+        arrival = self._released.arrival
         met = arrival.met_within(self._labelled_before(near))[:, None]
         try:
-            output = rule(*near.arguments(self.trial.head.k, arrival, cosine=cosine))
+            output = rule(*self._arguments(near))
             codes = checked_output(output, len(near), candidates=True).reshape(len(near), -1)
             if self._candidate_count not in (0, codes.shape[1]):
                 raise InputError(
                     f"It returned {codes.shape[1]} candidates, after {self._candidate_count}."
                 )
         except (Exception, SystemExit) as error:
-            first, last = near.queries[[0, -1]].tolist()
-            what = "row" if near.tested_at is None else "test row"
-            raise self.trial.failure(
-                error, f"on {row_range(what, first, last - first + 1)}"
-            ) from None
+            raise self._failure(error, near) from None
         self._candidate_count = codes.shape[1]
         codes = np.where(met > 0, codes, NONE)  # With nothing learned, any output is none.
         return self.out.as_labels(codes, met, arrival.label_of)
@@ -118,28 +91,62 @@ class Voter:
         learned = self._labelled_before(near) - self._stream.labels.warm_rows
         return self._chooser.pick(candidates, learned)
 
-    def _record(self, rows: slice, candidates: NDArray[np.int32]) -> None:
-        """Note how each candidate did. The horizons keep that unread until the labels are out."""
-        labels, choice = self._stream.labels, self.trial.head.choice
-        if choice and candidates.shape[1] > 1:
-            if self._chooser is None:
-                self._chooser = Chooser(choice, candidates.shape[1], len(labels.stream))
-            labelled = self._released.among(
-                labels.warm_rows + rows.start, labels.warm_rows + rows.stop
-            )
-            self._chooser.record(candidates[labelled], labels.stream[rows][labelled])
+    def _record(self, rows: NDArray[np.int64], candidates: NDArray[np.int32]) -> None:
+        """Note how each candidate did. The horizons keep that unread until the labels are out.
+
+        Under --sample, rows that decide no choice are skipped, and count for no candidate.
+        """
+        labels, choice, end = self._stream.labels, self.trial.head.choice, int(rows[-1]) + 1
+        if not choice or candidates.shape[1] == 1:
+            return
+        if self._chooser is None:
+            self._chooser = Chooser(choice, candidates.shape[1], len(labels.stream))
+        for start in range(self._recorded, end, _RECORDED_AT_ONCE):
+            stop = min(start + _RECORDED_AT_ONCE, end)
+            voted = slice(*rows.searchsorted([start, stop]))
+            if len(own := candidates[voted]) < stop - start:
+                own = np.full((stop - start, candidates.shape[1]), NONE, np.int32)
+                own[rows[voted] - start] = candidates[voted]
+            labelled = self._released.among(labels.warm_rows + start, labels.warm_rows + stop)
+            self._chooser.record(own[labelled], labels.stream[start:stop][labelled])
+        self._recorded = end
+
+    def _among_top(
+        self, near: Neighbourhood, chosen: NDArray[np.int32], count: int, truth: NDArray[np.int32]
+    ) -> NDArray[np.bool_]:
+        """Whether each query's class is among its highest. The head has `count` candidates."""
+        top = self._stream.protocol.top
+        assert top
+        if self._scoring is None:
+            numbers = np.tile(np.arange(count, dtype=np.int32), (len(near), 1))
+            ranking = self._rule.ranking(near.neighbours, self._chosen(near, numbers), top)
+            return np.asarray((ranking == truth[:, None]).any(axis=1))
+        arguments, code_of = self._arguments(near), self._released.arrival.code_of
+        try:
+            scores = scores_of_voted(self._scoring(*arguments), arguments[0])
+        except (Exception, SystemExit) as error:
+            raise self._failure(error, near) from None
+        return among_top(scores, code_of[chosen], code_of[truth], top)
 
     def predict(self, parts: list[Neighbourhood], pool: Executor) -> None:
-        """Predict these runs of consecutive rows: of the stream, or of the final test."""
-        with self.out.running():
+        """Predict these runs of ascending rows: of the stream, or of the final test."""
+        out, labels = self.out, self._stream.labels
+        with out.running():
             for near, candidates in self._candidates(self._rule, parts, pool):
-                rows = slice(int(near.queries[0]), int(near.queries[-1]) + 1)
                 if near.tested_at is None:
-                    self._record(rows, candidates)
-                    self.out.online[rows] = self._chosen(near, candidates)
+                    self._record(near.queries, candidates)
+                    which, span = self._stream.places.among(near.queries)
+                    predictions, hits, truth = out.online, out.top_online, labels.stream
                 else:
-                    assert self.out.test is not None
-                    self.out.test[rows] = self._chosen(near, candidates)
+                    assert out.test is not None
+                    assert labels.test is not None
+                    which, span = slice(None), slice(near.queries[0], near.queries[-1] + 1)
+                    predictions, hits, truth = out.test, out.top_test, labels.test
+                chosen = self._chosen(near, candidates)
+                predictions[span] = chosen[which]
+                if hits is not None:
+                    count = candidates.shape[1]
+                    hits[span] = self._among_top(near, chosen, count, truth[near.queries])[which]
 
     def aside(self, parts: list[Neighbourhood], pool: Executor) -> NDArray[np.int32] | None:
         """What these neighbours would give, by the choices made on the stream. None if it fails.

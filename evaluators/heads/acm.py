@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Choice, Neighbours
-from evaluators.heads.votes import votes
+from evaluators.heads.votes import ranking, votes
 from stream import InputError
 
 
@@ -38,3 +38,9 @@ class Acm:
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
         ks = [2**power for power in range(self.k.bit_length())]
         return votes(neighbours, ks, by_distance=False, to_smallest=True)
+
+    def ranking(
+        self, neighbours: Neighbours, chosen: NDArray[np.int32], top: int
+    ) -> NDArray[np.int32]:
+        ks = 2 ** chosen.astype(np.int64)
+        return ranking(neighbours, ks, top, by_distance=False, to_smallest=True)

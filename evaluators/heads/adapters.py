@@ -79,29 +79,46 @@ class SklearnHead:
             self.estimator.set_params(random_state=self.seed)
         self.estimator.partial_fit(x, y, classes=np.arange(self._room) if first else None)
 
-    def predict(self, x: Rows) -> Codes:
+    def scores(self, x: Rows) -> NDArray[Any] | None:
+        """None if the estimator only predicts."""
         if self._met == 1:
-            return np.zeros(len(x), np.int64)
+            return np.zeros((len(x), 1))
         for method in ("decision_function", "predict_joint_log_proba", "predict_proba"):
             if hasattr(self.estimator, method):
                 with np.errstate(all="ignore"):  # Classes with no rows may score NaN.
                     scores = getattr(self.estimator, method)(x)
-                return np.asarray(
-                    scores > 0 if scores.ndim == 1 else scores[:, : self._met].argmax(axis=1),
-                    np.int64,
-                )
-        return np.asarray(self.estimator.predict(x))
+                if scores.ndim == 1:  # Of the second class, against the first.
+                    return np.stack([np.zeros_like(scores), scores], axis=1)
+                return np.asarray(scores[:, : self._met])
+        return None
+
+    def predict(self, x: Rows) -> Codes:
+        scores = self.scores(x)
+        return np.asarray(self.estimator.predict(x) if scores is None else scores.argmax(axis=1))
 
 
 class RiverHead:
     """A river classifier. It gets each row as a dict from column number to value."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self._met = model, 0
 
     def learn(self, x: Rows, y: Codes) -> None:
         for row, label in zip(x.tolist(), y.tolist(), strict=True):
             self.model.learn_one(dict(enumerate(row)), label)
+            self._met = max(self._met, label + 1)
+
+    def scores(self, x: Rows) -> NDArray[np.float64] | None:
+        """Its probabilities, or None if it has none. A class with no probability is not ranked."""
+        scores = np.full((len(x), self._met), -np.inf)
+        try:
+            for own, row in zip(scores, x.tolist(), strict=True):
+                for label, chance in self.model.predict_proba_one(dict(enumerate(row))).items():
+                    if chance > 0 and label < self._met:
+                        own[int(label)] = chance
+        except NotImplementedError:
+            return None
+        return scores
 
     def predict(self, x: Rows) -> Codes:
         labels = (self.model.predict_one(dict(enumerate(row))) for row in x.tolist())
@@ -159,12 +176,15 @@ class TorchHead:
             loss(logits[:, : self._met], torch.from_numpy(y).to(logits.device)).backward()
             self._optimiser.step()
 
-    def predict(self, x: Rows) -> Codes:
+    def scores(self, x: Rows) -> NDArray[np.float64]:
         import torch
 
         self.module.eval()
         with torch.no_grad():
-            return np.asarray(self._logits(x)[:, : self._met].argmax(dim=1).cpu())
+            return np.asarray(self._logits(x)[:, : self._met].cpu().double())
+
+    def predict(self, x: Rows) -> Codes:
+        return np.asarray(self.scores(x).argmax(axis=1))
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Tensors go through torch's own format, and come back as weights only."""

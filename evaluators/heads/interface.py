@@ -113,6 +113,11 @@ class Vote(Protocol):
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
         """(n, candidates). Output row r depends on input row r alone."""
 
+    def ranking(
+        self, neighbours: Neighbours, chosen: NDArray[np.int32], top: int
+    ) -> NDArray[np.int32]:
+        """(n, up to top): the best classes of each row's `chosen` candidate, and then NONE."""
+
 
 @runtime_checkable
 class LabelRule(Protocol):
@@ -122,3 +127,8 @@ class LabelRule(Protocol):
 
     def after_each(self, labels: NDArray[np.int32]) -> NDArray[np.int32]:
         """(n,) -> (n + 1,): element h is the prediction after learning the first h labels."""
+
+    def ranking(
+        self, labels: NDArray[np.int32], counts: NDArray[np.int64], top: int
+    ) -> NDArray[np.int32]:
+        """(len(counts), top): its best classes after each ascending count of the labels."""

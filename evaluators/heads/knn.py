@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Neighbours
-from evaluators.heads.votes import votes
+from evaluators.heads.votes import ranking, votes
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,10 @@ class Knn:
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
         by_distance, to_smallest = self.weights == "distance", self.ties == "smallest"
         return votes(neighbours, [self.k], by_distance=by_distance, to_smallest=to_smallest)
+
+    def ranking(
+        self, neighbours: Neighbours, chosen: NDArray[np.int32], top: int
+    ) -> NDArray[np.int32]:
+        by_distance, to_smallest = self.weights == "distance", self.ties == "smallest"
+        ks = np.full(len(chosen), self.k)
+        return ranking(neighbours, ks, top, by_distance=by_distance, to_smallest=to_smallest)

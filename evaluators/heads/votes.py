@@ -105,3 +105,43 @@ def votes(
         return _tallied(neighbours, counts, by_distance, to_smallest)
     weights = np.ones((counts[-1], _TILE), np.float64 if by_distance else np.float32)
     return _pairwise(neighbours, counts, by_distance, to_smallest, weights)
+
+
+@compiled
+def _ranked(
+    neighbours: Neighbours,
+    ks: NDArray[np.int64],
+    by_distance: bool,
+    to_smallest: bool,
+    totals: NDArray[np.float64],
+    best: NDArray[np.int32],
+) -> None:
+    """Sorts each row's classes into `best` (n, top), which holds NONE. `totals` (C,) holds 0."""
+    labels, distances = neighbours
+    for r in range(len(labels)):
+        used = 0
+        while used < ks[r] and labels[r, used] >= 0:
+            weight = _weight(distances[r, used], distances[r, 0]) if by_distance else 1.0
+            totals[labels[r, used]] += weight
+            used += 1
+        for place in range(best.shape[1]):
+            leader, lead = NONE, 0.0
+            for j in range(used):
+                label, total = labels[r, j], totals[labels[r, j]]
+                if total > lead or (to_smallest and total == lead and label < leader):
+                    leader, lead = label, total
+            if leader == NONE:
+                break
+            best[r, place], totals[leader] = leader, 0
+        for j in range(used):
+            totals[labels[r, j]] = 0
+
+
+def ranking(
+    neighbours: Neighbours, ks: NDArray[np.int64], top: int, *, by_distance: bool, to_smallest: bool
+) -> NDArray[np.int32]:
+    """(n, up to top): the classes with most votes among each row's ks[r] nearest, then NONE."""
+    ks = np.minimum(ks, neighbours.labels.shape[1])
+    best = np.full((len(ks), min(top, ks.max())), NONE, np.int32)
+    _ranked(neighbours, ks, by_distance, to_smallest, np.zeros(neighbours.labels.max() + 1), best)
+    return best

@@ -1,8 +1,9 @@
-"""Exact neighbours of rows from all over a split, against which an approximate graph is audited.
+"""Exact neighbours of some of a graph's queries, from all over its split, with no index.
 
-Nothing found here reaches the search.
+They serve --sample, and the audit of an approximate graph. Nothing found here reaches that search.
 """
 
+from collections.abc import Iterator
 from math import isqrt
 from typing import NamedTuple
 
@@ -12,38 +13,100 @@ from numpy.typing import NDArray
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.search import Known
 from stream.neighbours.graph import Graphs
+from stream.neighbours.interface import Advance, HeldRows, Horizons, Queries, joined_blocks
 from stream.neighbours.join import Join
 from stream.rows import read_only, spread_rows, taken
+from stream.runtime.compiler import work_clock
 from stream.runtime.hashing import digest_of
-from stream.runtime.progress import progress
+from stream.runtime.progress import Task, progress
 
 LEAST_ROWS, _MOST_ROWS = 2000, 8192
-NAME = "audits"
+_AUDITS, _SAMPLES = "audits", "samples"  # Their names in the cache.
+Int64s = NDArray[np.int64]
 
 
 class Sample(NamedTuple):
-    queries: NDArray[np.int64]  # (n,), ascending
+    queries: Int64s  # (n,), ascending
     exact: list[Block]  # For each graph.
 
 
-def _searched(join: Join, graphs: Graphs, chosen: NDArray[np.int64]) -> list[Block]:
+def _horizons_at(limits: Horizons, queries: Int64s) -> Int64s:
+    runs = np.split(queries, np.flatnonzero(np.diff(queries) > 1) + 1)
+    return np.concatenate([limits(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+
+def _among_held(
+    join: Join, values: NDArray[np.float32], horizons: list[Int64s], advance: Advance
+) -> list[Block]:
+    """Under lifetimes, the queries are searched as a short stream of their own."""
+
+    def limits(own: Int64s) -> Horizons:
+        return lambda start, stop: own[start:stop]
+
+    queries = Queries(HeldRows(values), 0, list(map(limits, horizons)), held_out=False)
+    pieces = join.searcher.pieces(queries, 0, len(values), advance)
+    return [joined_blocks(own) for own in zip(*pieces, strict=True)]
+
+
+def _searched(join: Join, graphs: Graphs, chosen: Int64s, advance: Advance) -> list[Block]:
     """The chosen queries' neighbours in each graph, in two passes however many the delays."""
     queries, exact = graphs.queries(tuple(range(len(graphs.each)))), join.exact
-    with join.searching():
-        values = taken(queries.view, queries.first + chosen)
-        least, *others = (
-            np.concatenate([limits(row, row + 1) for row in chosen.tolist()])
-            for limits in queries.horizons
-        )
-        with progress("Auditing the search", float(least.sum())) as task:
-            first = exact.engine(values, least, join.k, lambda pairs: task.advance(0, pairs))
-        count = len(others)
-        if not count:
-            return [first]
-        known = Known(least.repeat(count), first.at(np.arange(len(least)).repeat(count)))
-        repeated = read_only(values.repeat(count, axis=0))
-        rest = exact.completed(repeated, np.stack(others, axis=1).reshape(-1), known)
-        return [first, *(rest.at(slice(at, None, count)).copy() for at in range(count))]
+    values = taken(queries.view, queries.first + chosen)
+    least, *others = (_horizons_at(limits, chosen) for limits in queries.horizons)
+    if join.lifetimes:
+        return _among_held(join, values, [least, *others], advance)
+    first = exact.engine(values, least, join.k, advance)
+    count = len(others)
+    if not count:
+        return [first]
+    known = Known(least.repeat(count), first.at(np.arange(len(least)).repeat(count)))
+    repeated = read_only(values.repeat(count, axis=0))
+    rest = exact.completed(repeated, np.stack(others, axis=1).reshape(-1), known)
+    return [first, *(rest.at(slice(at, None, count)).copy() for at in range(count))]
+
+
+class SomeQueries:
+    """The exact graphs of these ascending queries alone. They are cached as whole graphs are."""
+
+    def __init__(self, join: Join, graphs: Graphs, chosen: Int64s, name: str = _SAMPLES) -> None:
+        self._join, self._graphs, self._name = join, graphs, name
+        count = len(graphs.each)
+        step = max(join.exact.batch_rows(0, count) // count, 1)
+        self._pieces = [chosen[first : first + step] for first in range(0, len(chosen), step)]
+        self.seconds = 0.0  # What searching those taken so far took, in whichever run.
+
+    def _pairs(self, piece: Int64s) -> float:
+        return float(_horizons_at(self._graphs.each[0].horizons, piece).sum())
+
+    def work(self) -> float:
+        """What `blocks` will report in all."""
+        return sum(map(self._pairs, self._pieces))
+
+    def _piece(self, piece: Int64s, task: Task) -> list[Block]:
+        join, cache, keys = self._join, self._join.cache, []
+        if cache:
+            rows = digest_of(piece.tolist())
+            keys = [digest_of(self._name, graph.keys[-1][0], rows) for graph in self._graphs.each]
+            found = [block for key in keys if (block := cache.load(key, len(piece), join.k))]
+            if len(found) == len(keys):
+                self.seconds += cache.paces[keys[0]] * len(piece)
+                task.advance(0, self._pairs(piece))
+                return found
+        with join.searching():
+            started = work_clock()
+            found = _searched(join, self._graphs, piece, lambda pairs: task.advance(0, pairs))
+            seconds = work_clock() - started
+        self.seconds += seconds
+        if self._name == _SAMPLES:
+            join.kernels[join.exact.kernel_name] = None
+        if cache:
+            for key, block in zip(keys, found, strict=True):
+                cache.save(self._name, key, block, seconds / len(piece))
+        return found
+
+    def blocks(self, task: Task) -> Iterator[tuple[Int64s, list[Block]]]:
+        """Some of the queries at a time, with a block for each graph."""
+        return ((piece, self._piece(piece, task)) for piece in self._pieces)
 
 
 def sample_size(graphs: Graphs) -> int:
@@ -51,20 +114,18 @@ def sample_size(graphs: Graphs) -> int:
     return size // 2 if graphs.held_out else size
 
 
-def exact_sample(join: Join, graphs: Graphs) -> Sample:
-    """The audit's sampled queries with their exact neighbours, which are cached as graphs are."""
+def audited_queries(join: Join, graphs: Graphs) -> Int64s:
     rng = np.random.default_rng([join.search.seed, 3])
-    chosen = spread_rows(rng, 0, graphs.rows, sample_size(graphs))
-    if not (cache := join.cache):
-        return Sample(chosen, _searched(join, graphs, chosen))
-    rows = digest_of(chosen.tolist())
-    keys = [digest_of(NAME, graph.keys[-1][0], rows) for graph in graphs.each]
-    found = [block for key in keys if (block := cache.load(key, len(chosen), join.k))]
-    if len(found) < len(keys):
-        found = _searched(join, graphs, chosen)
-        for key, block in zip(keys, found, strict=True):
-            cache.save(NAME, key, block)
-    return Sample(chosen, found)
+    return spread_rows(rng, 0, graphs.rows, sample_size(graphs))
+
+
+def exact_sample(join: Join, graphs: Graphs) -> Sample:
+    """The audit's queries with their exact neighbours."""
+    chosen = audited_queries(join, graphs)
+    some = SomeQueries(join, graphs, chosen, _AUDITS)
+    with progress("Auditing the search", some.work()) as task:
+        pieces = [blocks for _, blocks in some.blocks(task)]
+    return Sample(chosen, [joined_blocks(own) for own in zip(*pieces, strict=True)])
 
 
 def recalls(found: Block, exact: Block) -> NDArray[np.float64]:

@@ -227,6 +227,6 @@ def test_bad_options(options, message):
 
 
 def test_lifetimes_are_none_where_nothing_is_left_out():
-    labels = Labels([0], np.zeros(9, np.int32), 0, None)
-    assert Storage(capacity=9).lifetimes(labels) is None
-    assert Storage(capacity=8).lifetimes(labels).ends[0] == 9
+    released = Storage().released(Labels([0], np.zeros(9, np.int32), 0, None))
+    assert Storage(capacity=9).lifetimes(released, 9) is None
+    assert Storage(capacity=8).lifetimes(released, 9).ends[0] == 9

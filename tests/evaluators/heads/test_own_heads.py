@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from evaluators import Head, replay
-from evaluators.driver import turns, voter
+from evaluators.driver import pace, voter
 from stream import from_arrays
 from stream.rows import Segment
 from tests import reference
@@ -126,8 +126,8 @@ def test_an_unlearned_class_counts_as_no_prediction(caplog):
 
 
 def test_a_slow_head_is_announced_early(monkeypatch, caplog):
-    monkeypatch.setattr(turns, "SECONDS_TO_JUDGE", 0.01)
-    monkeypatch.setattr(turns, "LONG_SECONDS", 0.1)
+    monkeypatch.setattr(pace, "SECONDS_TO_JUDGE", 0.01)
+    monkeypatch.setattr(pace, "LONG_SECONDS", 0.1)
     unwarned = []
 
     class Slow(e.Sums):
@@ -141,6 +141,8 @@ def test_a_slow_head_is_announced_early(monkeypatch, caplog):
     assert not caplog.text
     replay(STORE, Slow)
     assert caplog.text.count("at batch 1") == 1
+    assert "--sample 20000" in caplog.text
+    assert "mergeable = True" in caplog.text
     assert len(unwarned) < 20
 
 
