@@ -173,6 +173,7 @@ class _NumberOr(click.IntRange):
     type=click.IntRange(1),
     help="Also count a row as right when its class is among a head's K highest.",
 )
+@click.option("--test/--no-test", default=True, help="Score the test split, if the store has one.")
 @click.option(
     "--search",
     type=click.Choice(MODES),

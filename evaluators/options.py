@@ -39,6 +39,7 @@ class TrialOptions:
     orders: int = 1
     seeds: int = 1
     predictions: tuple[Location, ...] = _repeated("predictions")
+    test: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

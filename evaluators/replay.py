@@ -34,6 +34,7 @@ def replay(
     labelled: float = 1.0,
     sample: int | None = None,
     top: int | None = None,
+    test: bool = True,
     seeds: int = 1,
     predictions: Iterable[Location] | Location = (),
     search: str = "auto",
@@ -71,7 +72,7 @@ def replay(
         search=search, recall=recall, search_seed=search_seed, engine=engine, graph_k=graph_k,
         audit=audit, report=report, threads=threads, memory=memory, scratch=scratch,
         scheduler=scheduler, cache=cache, checkpoint=checkpoint, checkpoint_every=checkpoint_every,
-        out=out, sample=sample, top=top,
+        out=out, sample=sample, top=top, test=test,
     ))
     # fmt: on
 

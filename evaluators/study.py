@@ -89,6 +89,12 @@ def _opened(store: object) -> Store:
     return store
 
 
+def _without_test(store: Store, options: Options) -> Store:
+    if options.trials.ir or options.protocol.test_every or options.protocol.tasks:
+        raise InputError("--ir, --test-every and --tasks need the test split. Leave out --no-test.")
+    return Store({name: store[name] for name in store if name != "test"}, store.path)
+
+
 def _graph_width(heads: list[ResolvedHead], usual_k: int, *, fixed: bool) -> int:
     for head in heads:
         if fixed and head.k > usual_k:
@@ -149,6 +155,8 @@ def _check_out(options: Options) -> None:
 def check_study(given: object, options: Options) -> Study:
     """Raise an `InputError` for anything that is wrong with the store or the options."""
     store, asked, searching = _opened(given), options.trials, options.search
+    if not asked.test:
+        store = _without_test(store, options)
     spec = order_spec(options.protocol.order, store)
     protocol = resolve_protocol(store, options.protocol, spec)
 

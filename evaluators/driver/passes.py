@@ -120,17 +120,25 @@ class Driver:
             )
         if join.lifetimes or learned**2 // 2 * stream.rows.dim <= engines.AFFORDABLE:
             return
-        if not stream.protocol.sample and join.gaps(graph_pass.graphs[0]):
+        lacking = [graphs for graphs in graph_pass.graphs if join.gaps(graphs)]
+        if not stream.protocol.sample and not all(graphs.held_out for graphs in lacking):
             log.info(
                 "This search will take a while. For a head such as knn, --sample %d estimates a_T "
                 "from a search of those rows alone.",
                 USUAL_SAMPLE,
             )
-        elif stream.protocol.sample and self.search.mode == "auto" and search.mode == "exact":
-            log.info(
-                "The sampled rows' neighbours are exact. To take them from an approximate graph "
-                "that is cached, pass --search approx."
-            )
+        if stream.protocol.sample and search.mode == "exact":
+            if self.search.mode == "auto":
+                log.info(
+                    "The sampled rows' neighbours are exact. To take them from an approximate "
+                    "graph that is cached, pass --search approx."
+                )
+            if any(graphs.held_out for graphs in lacking):
+                log.warning(
+                    "All %s test rows are searched too, which takes %.2g times as long as the "
+                    "sample. If a_T is enough, pass --no-test.",
+                    *(f"{stream.rows.test_rows:,}", 2 * stream.rows.test_rows / len(stream.places)),
+                )
 
     def _vote(self, stream: OrderedStream, graph_pass: GraphPass, digests: Digests) -> Passes:
         """The rules' votes on one join's graphs, and then the hybrids that use them."""

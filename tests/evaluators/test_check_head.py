@@ -12,6 +12,8 @@ from tests.evaluators.heads import examples as e
         e.Sums(0.9),
         e.Noisy,
         e.nearest,
+        e.Mergeable,
+        e.Mixed,
         Head(e.first_three, period=10),
         f"{e.__file__}:nth:n=2",
     ],
@@ -32,6 +34,8 @@ def test_honest_heads_pass(head):
         (e.always_three, "no unseen class"),
         (e.Unseeded, "same result for a seed"),
         (e.SelfTraining, "predicting changes no state"),
+        (e.NotMergeable, "mergeable"),
+        (e.MixedWithOtherRows, "rows independent"),
         (e.Raises, "ZeroDivisionError"),
     ],
 )
@@ -39,3 +43,11 @@ def test_honest_heads_pass(head):
 def test_cheats_fail(head, fault):
     with pytest.raises(InputError, match=fault):
         check_head(head)
+
+
+def test_scores_are_checked_on_request():
+    for head in (e.Mixed, e.Sums, "acm"):
+        assert check_head(head, top=2) is None
+    assert check_head(e.ScoresOtherRows) is None
+    with pytest.raises(InputError, match="rows independent"):
+        check_head(e.ScoresOtherRows, top=2)

@@ -35,6 +35,44 @@ class Noisy(Sums):
         super().learn(x + self.rng.normal(size=x.shape), y)
 
 
+class Mergeable(SavedSums):
+    mergeable = True
+
+    def scores(self, x):
+        return x @ self.sums.T
+
+
+class NotMergeable(Mergeable):
+    def __init__(self):
+        super().__init__(keep=0.99)
+
+
+class Mixed(Mergeable):
+    """A hybrid that uses all that it is given."""
+
+    k = 4
+
+    def scores(self, x, neighbours):
+        labels, similarities, ages = neighbours
+        scores = np.tanh(super().scores(x) / 50)
+        weights = np.exp(similarities) / np.sqrt(np.abs(ages))
+        np.add.at(scores, (np.arange(len(x))[:, None], labels), weights)
+        return scores
+
+    def predict(self, x, neighbours):
+        return self.scores(x, neighbours).argmax(axis=1)
+
+
+class MixedWithOtherRows(Mixed):
+    def predict(self, x, neighbours):
+        return super().predict(x, tuple(array[::-1] for array in neighbours))
+
+
+class ScoresOtherRows(Mergeable):
+    def scores(self, x):
+        return super().scores(x[::-1])
+
+
 def nearest(labels, similarities, ages):
     return labels[:, 0]
 
