@@ -79,7 +79,8 @@ def test_learners_rank_as_their_plain_rules(store, name, plain_head, options, ba
     (result,) = run.results
     assert result.online.tolist() == without.results[0].online.tolist()
     x, rules = X.astype(float), {"warm": 0, "batch": batch, "delay": delay, "cost": 1}
-    online, test = plain.scores_by_row(plain_head(**options), x[:END], Y, x[END:], **rules)
+    by_row = plain.scores_by_row(plain_head(**options), x[:END], Y, x[END:], **rules)
+    online, test = by_row[:END], by_row[END:]
     rows = range(END) if sample is None else run.sample
     for measure, scores, truth in (
         ("a_T", [online[row] for row in rows], Y[rows]),
