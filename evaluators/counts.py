@@ -20,7 +20,7 @@ class Counts:
     test: Pair | None  # Among the last h test rows, so that its second row is h.
     test_classes: Pair | None
     spans: Mapping[str, Blocks]  # For each key of IR.
-    open_blocks: Blocks | None = None  # Of the stream, where many rows could not be right.
+    open_blocks: Blocks | None = None  # Of a sample, or where many rows could not be right.
 
     @property
     def scores(self) -> dict[str, Blocks]:

@@ -8,6 +8,9 @@ learned, which outlasts any burst. Both are tried, and the wider interval stands
 
 Rows that no head could get right, as those before the first label is released, are wrong in every
 stream. They lower a score and add nothing to its noise, so blocks may count the open rows apart.
+
+Under --sample the question is how far the sampled rows' score may lie from the whole run's. Slow
+changes are the same in both, so there the blocks are shorter still, and only those are tried.
 """
 
 import math
@@ -17,15 +20,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCKS, _REPLICATES = 24, 4000
+BLOCKS, SAMPLED_BLOCKS, _REPLICATES = 24, 96, 4000
 _NORMAL = 1.959964
 _MIDDLES = (np.arange(8) + 0.5) / 8
 # The terms of the trend (blocks, terms), and Student's 97.5% point for blocks - terms degrees.
 _CUTS = {
     "short": (np.eye(8).repeat(3, axis=0), 2.119905),  # A level for each three blocks.
     "long": (np.stack([np.ones(8), _MIDDLES, np.log(_MIDDLES)], axis=1), 2.570582),
+    "sampled": (np.eye(32).repeat(3, axis=0), 1.997730),
 }
-# (2 or 3, BLOCKS): each block's correct rows, its scored rows, and its open rows if they are fewer.
+# (2 or 3, blocks): each block's correct rows, its scored rows, and its open rows if they are fewer.
 Blocks = NDArray[Any]
 
 
@@ -36,14 +40,14 @@ def in_blocks(totals: NDArray[Any], blocks: int = BLOCKS) -> Blocks:
 
 
 @cache
-def _weights(cut: str) -> NDArray[np.float64]:
-    """(replicates, BLOCKS), scaled so that the replicates' deviation is the interval's reach."""
+def _weights(cut: str, given: int) -> NDArray[np.float64]:
+    """(replicates, given blocks), scaled so that the replicates' deviation is the interval's reach."""
     trend, student = _CUTS[cut]
     blocks, terms = trend.shape
     draws = np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _REPLICATES)
     of_residuals = draws - draws @ trend @ np.linalg.pinv(trend)
     scale = student * math.sqrt(blocks / (blocks - terms))  # Fitting shrinks the residuals.
-    return np.asarray(scale * of_residuals.repeat(BLOCKS // blocks, axis=1))
+    return np.asarray(scale * of_residuals.repeat(given // blocks, axis=1))
 
 
 def accuracy(blocks: Blocks) -> float:
@@ -60,7 +64,8 @@ def _pulls(blocks: Blocks) -> NDArray[np.float64]:
 
 
 def _reach(pulls: NDArray[np.float64]) -> float:
-    return max(float((_weights(cut) @ pulls).std()) for cut in _CUTS)
+    cuts = ["sampled"] if len(pulls) == SAMPLED_BLOCKS else ["short", "long"]
+    return max(float((_weights(cut, len(pulls)) @ pulls).std()) for cut in cuts)
 
 
 def interval(blocks: Blocks) -> list[float]:

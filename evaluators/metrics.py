@@ -14,7 +14,7 @@ from evaluators.counts import Counts, by_class
 from evaluators.driver.labels import Labels
 from evaluators.driver.ordered_stream import OrderedStream
 from evaluators.driver.trial import Predictions, Trial
-from evaluators.intervals import in_blocks
+from evaluators.intervals import BLOCKS, SAMPLED_BLOCKS, in_blocks
 from stream import InputError, Store
 from stream.horizon import horizon
 from stream.orders import Order
@@ -112,10 +112,12 @@ def online_counts(stream: OrderedStream, trial: Trial, made: Predictions) -> Cou
             opened.add(span, _both(None if could is None else could | hits, counted))
         which = slice(None) if counted is None else counted
         classes += by_class(truth[which], hits[which], len(labels.classes))
-    blocks = None
+    blocks, count = None, BLOCKS if stream.places.sample is None else SAMPLED_BLOCKS
     if 0 < opened.at[-1] < scored.at[-1]:  # The blocks are cut from where the first labels come.
         late = t > (0 if labels.warm_rows else min(trial.delay, rows - 1))
-        blocks = in_blocks(np.stack([correct.at, scored.at, opened.at])[:, late])
+        blocks = in_blocks(np.stack([correct.at, scored.at, opened.at])[:, late], count)
+    elif count != BLOCKS:
+        blocks = in_blocks(np.stack([correct.at, scored.at]), count)
     return Counts(t, np.stack([correct.at, scored.at]), classes, None, None, {}, blocks)
 
 

@@ -92,7 +92,7 @@ def _opened(store: object) -> Store:
 def _without_test(store: Store, options: Options) -> Store:
     if options.trials.ir or options.protocol.test_every or options.protocol.tasks:
         raise InputError("--ir, --test-every and --tasks need the test split. Leave out --no-test.")
-    return Store({name: store[name] for name in store if name != "test"}, store.path)
+    return Store({name: own for name, own in store.splits.items() if name != "test"}, store.path)
 
 
 def _graph_width(heads: list[ResolvedHead], usual_k: int, *, fixed: bool) -> int:

@@ -109,8 +109,8 @@ def test_a_mergeable_learner_gets_large_blocks_and_only_the_sampled_rows():
             asked.append(len(x))
             return super().predict(x)
 
-    replay(from_arrays(*labelled(0, 1000)), Counting, sample=20, audit=False)
-    assert asked == [1] * 20
+    run = replay(from_arrays(*labelled(0, 1000)), Counting, sample=20, audit=False)
+    assert asked == [1] * np.count_nonzero(run.sample)  # Row 0 comes before any label.
     assert len(learned) <= 21
 
 
@@ -190,7 +190,7 @@ def test_intervals_hold_the_whole_runs_accuracy(monkeypatch):
         low, high = replay(store, "blind", sample=600, audit=False).results[0].intervals["a_T"]
         held += low <= whole <= high
         assert high - low < 0.2
-    assert 186 <= held < 200
+    assert 183 <= held <= 197
 
 
 def test_the_run_is_saved_and_a_second_replaces_it(store, tmp_path):
