@@ -21,6 +21,7 @@ from stream.runtime.hashing import digest_of
 from stream.runtime.progress import Task, progress
 
 LEAST_ROWS, _MOST_ROWS = 2000, 8192
+_VALUES_AT_ONCE = 2**23  # Of the queries that share a pass over the learned rows.
 _AUDITS, _SAMPLES = "audits", "samples"  # Their names in the cache.
 Int64s = NDArray[np.int64]
 
@@ -70,8 +71,7 @@ class SomeQueries:
 
     def __init__(self, join: Join, graphs: Graphs, chosen: Int64s, name: str = _SAMPLES) -> None:
         self._join, self._graphs, self._name = join, graphs, name
-        count = len(graphs.each)
-        step = max(join.exact.batch_rows(0, count) // count, 1)
+        step = max(_MOST_ROWS, _VALUES_AT_ONCE // (join.inputs.dim * len(graphs.each)))
         self._pieces = [chosen[first : first + step] for first in range(0, len(chosen), step)]
         self.seconds = 0.0  # What searching those taken so far took, in whichever run.
 

@@ -69,7 +69,9 @@ def assert_sample_of(whole, run):
     ],
     ids=str,
 )
-def test_each_sampled_prediction_equals_the_whole_runs(store, settings):
+def test_each_sampled_prediction_equals_the_whole_runs(store, settings, monkeypatch):
+    monkeypatch.setattr("stream.neighbours.sample._MOST_ROWS", 40)  # Searched at once.
+    monkeypatch.setattr("stream.neighbours.sample._VALUES_AT_ONCE", 1)
     settings |= {"cache": False, "audit": False}
     whole = replay(store, HEADS, **settings)
     for count in (3, 25, 400):  # Merged and in blocks; some rows searched, and all.

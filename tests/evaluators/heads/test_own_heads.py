@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from evaluators import Head, replay
-from evaluators.driver import pace, voter
+from evaluators.driver import pace
 from stream import from_arrays
 from stream.rows import Segment
 from tests import reference
@@ -100,9 +100,11 @@ def test_candidates_are_chosen_from_released_labels():
 
 def test_the_stream_and_the_graph_are_read_once_for_all(monkeypatch):
     reads, gathers = [], []
-    read, gather = Segment.read, voter._gathered
+    read, gather = Segment.read, neighbourhood._gathered
     monkeypatch.setattr(Segment, "read", lambda s, a, b: reads.append(b - a) or read(s, a, b))
-    monkeypatch.setattr(voter, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r))
+    monkeypatch.setattr(
+        neighbourhood, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r)
+    )
     store = from_arrays(*labelled(0, 20_000), test=(X, Y))
     replay(store, ["ncm", "ridge", "sgd", "er", e.Sums], batch=100, delays=[0, 5000])
     assert sum(reads) == 20_300
