@@ -4,6 +4,19 @@ from evaluators.check_head import check_head
 from evaluators.heads.adapters import RiverHead, SklearnHead, TorchHead
 from evaluators.heads.spec import Head
 from evaluators.replay import replay
+from evaluators.report.api import make_report
 from evaluators.results import Result, Run
+from evaluators.run_reader import load_run
 
-__all__ = ["Head", "Result", "RiverHead", "Run", "SklearnHead", "TorchHead", "check_head", "replay"]
+__all__ = [
+    "Head",
+    "Result",
+    "RiverHead",
+    "Run",
+    "SklearnHead",
+    "TorchHead",
+    "check_head",
+    "load_run",
+    "make_report",
+    "replay",
+]

@@ -1,7 +1,12 @@
-"""Phrases about a run that the terminal and the page share."""
+"""Phrases about a run that the terminal, the page and the notebook share."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+
+
+def sample_phrase(rules: Mapping[str, Any]) -> str:
+    """From the `protocol` of `summary.json`. It is empty for a run that scored every row."""
+    return f"a sample of {rules['sample']:,} rows" if "sample" in rules else ""
 
 
 def settings_line(data: dict[str, Any], rules: dict[str, Any]) -> str:
@@ -12,6 +17,7 @@ def settings_line(data: dict[str, Any], rules: dict[str, Any]) -> str:
     departed = " with departures" if rules["departures"] else ""
     facts = [
         (True, rows),
+        ("sample" in rules, f"SAMPLED, scored on {sample_phrase(rules)}"),
         (data["synthetic"], "synthetic"),
         (rules["name"], f"protocol {rules['name']}{departed}"),
         (True, rules["metric"]),
@@ -33,3 +39,25 @@ def seeds_and_orders(repeats: list[tuple[int, Hashable]]) -> list[str]:
     return [
         f"{count} {what}" for count, what in ((orders, "orders"), (seeds, "seeds")) if count > 1
     ]
+
+
+def top_heading(k: int, score: str) -> str:
+    return f"top-{k} {score}"
+
+
+def options_text(options: Mapping[str, Any]) -> str:
+    """As a spec has them."""
+    return ",".join(f"{key}={value}" for key, value in options.items())
+
+
+def tuning_note(tuned: Mapping[str, Any]) -> str:
+    """From a result's `tuned`: the values chosen, and whether others did as well."""
+    how = "tied" if tuned.get("tied", 1) > 1 else "tuned"
+    return f"{options_text(tuned['chosen'])} {how} on pretrain"
+
+
+def differing_options(heads: Sequence[Mapping[str, Any]]) -> list[str]:
+    """For the options of each of some heads that share a name, those that tell it apart."""
+    keys = {key for options in heads for key in options}
+    varying = {key for key in keys if len({repr(options.get(key)) for options in heads}) > 1}
+    return [options_text({k: v for k, v in options.items() if k in varying}) for options in heads]

@@ -1,10 +1,11 @@
 """A run on disk: summary.json, the curves as CSV, and the predictions for each row."""
 
 import csv
+import io
 import json
-import math
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,17 @@ from evaluators.out_folder import (
     our_files,
     replacing_ours,
 )
-from evaluators.results import Curve, Result, Run
+from evaluators.results import Curve, Result, Run, as_json
 from stream.errors import InputError
 from stream.runtime.atomic import claimed
 from stream.runtime.formats import as_text_cell, json_digest, write_arrays, write_npy
 
 FORMAT = 1
-_FIELDS = (
+FIELDS = (
     *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
     *("updates", "seconds", "reused", "tuned", "error", "kind", "intervals", "balanced"),
 )
-_FIELDS_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention", "top")
+FIELDS_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention", "top")
 _SAMPLE = "predictions/000-sample.npy"
 PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test|order|sample)\.npy")
 _FILES = re.compile(rf"counts\.npz|a_t\.csv|ir_h\.csv|{PREDICTIONS.pattern}")
@@ -50,22 +51,11 @@ def check_run_folder(folder: Path) -> None:
         raise InputError(f"{folder} cannot be written ({error.strerror}). Change --out.") from None
 
 
-def _plain(value: object) -> object:
-    """An option of a user's head, as JSON can hold it."""
-    if isinstance(value, dict):
-        return {str(key): _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    value = value.item() if isinstance(value, np.generic) else value
-    finite = isinstance(value, float) and math.isfinite(value)
-    return value if finite or value is None or isinstance(value, int | str) else repr(value)
-
-
 def _entry(result: Result) -> dict[str, Any]:
     """Its fields in the summary, with no paths yet."""
-    entry = {name: getattr(result, name) for name in _FIELDS}
-    entry |= {"options": _plain(result.options), "tuned": _plain(result.tuned)}
-    entry |= {n: getattr(result, n) for n in _FIELDS_IF_SET if getattr(result, n) is not None}
+    entry = {name: getattr(result, name) for name in FIELDS}
+    entry |= {"options": as_json(result.options), "tuned": as_json(result.tuned)}
+    entry |= {n: getattr(result, n) for n in FIELDS_IF_SET if getattr(result, n) is not None}
     if result.named:
         entry["named"] = True
     return entry | {"a_T": None if result.error else result.a_T, "online": None, "test": None}
@@ -89,18 +79,27 @@ def _entries(results: list[Result]) -> tuple[list[dict[str, Any]], dict[str, NDA
     return entries, arrays
 
 
-def _write_curves(path: Path, names: tuple[str, str], curves: list[tuple[Result, Curve]]) -> None:
-    """A run with capacities or seeded orders has a column for them."""
+def _csv_line(cells: Iterable[object]) -> str:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return line.getvalue()
+
+
+def _write_curves(
+    path: Path, names: tuple[str, str], curves: list[tuple[Result, Curve]], sample: int | None
+) -> None:
+    """A run with capacities, seeded orders or a sample has a column for them."""
     keys = ["delay", "batch", "seed"]
     for key in ("capacity", "order_seed"):
         if any(getattr(result, key) is not None for result, _ in curves):
             keys.append(key)
+    shared = {"sample": sample} if sample else {}
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        writer = csv.writer(file)
-        writer.writerow(["head", *keys, *names])
+        file.write(_csv_line(["head", *keys, *shared, *names]))
         for result, (x, y) in curves:
             which = as_text_cell(result.head), *(getattr(result, key) for key in keys)
-            writer.writerows((*which, *point) for point in zip(x.tolist(), y.tolist(), strict=True))
+            start = _csv_line([*which, *shared.values()]).rstrip()  # Quoted once, for speed.
+            points = zip(x.tolist(), y.tolist(), strict=True)
+            file.write("".join([f"{start},{place},{score}\r\n" for place, score in points]))
 
 
 def _write_counts(path: Path, results: list[Result], summary: object) -> None:
@@ -112,8 +111,8 @@ def _write_counts(path: Path, results: list[Result], summary: object) -> None:
     write_arrays(path, FORMAT, arrays | {"summary": np.array(json_digest(summary))})
 
 
-def save_run(run: Run, folder: Path) -> None:
-    """An earlier run in `folder` is replaced only once all new files are complete."""
+def summary_and_arrays(run: Run) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """What `summary.json` holds, and the arrays that it names, by path."""
     entries, arrays = _entries(run.results)
     summary = {
         "format": FORMAT,
@@ -134,6 +133,12 @@ def save_run(run: Run, folder: Path) -> None:
     }
     if run.sample is not None:
         summary["sample"], arrays[_SAMPLE] = _SAMPLE, run.sample
+    return summary, arrays
+
+
+def save_run(run: Run, folder: Path) -> None:
+    """An earlier run in `folder` is replaced only once all new files are complete."""
+    (summary, arrays), sample = summary_and_arrays(run), run.protocol.get("sample")
     online = [(result, result.a_t) for result in run.results if result.a_t]
     retention = [(result, result.IR_h) for result in run.results if result.IR_h]
     names = [COUNTS, "a_t.csv", "ir_h.csv", *arrays, SUMMARY]
@@ -141,9 +146,9 @@ def save_run(run: Run, folder: Path) -> None:
         check_run_folder(folder)  # The run may have taken days.
         with replacing_ours(folder, names, our_files(folder)) as staged:
             _write_counts(staged(COUNTS), run.results + run.baselines, summary)
-            _write_curves(staged("a_t.csv"), ("t", "a_t"), online)
+            _write_curves(staged("a_t.csv"), ("t", "a_t"), online, sample)
             if retention:
-                _write_curves(staged("ir_h.csv"), ("h_test_rows", "IR_h"), retention)
+                _write_curves(staged("ir_h.csv"), ("h_test_rows", "IR_h"), retention, sample)
             for path, array in arrays.items():
                 write_npy(staged(path), array)
             staged(SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")

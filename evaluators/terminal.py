@@ -1,13 +1,19 @@
 """A run as the terminal shows it."""
 
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 import click
 
 from evaluators.audit.verdict import class_order_warning, warnings
-from evaluators.captions import seeds_and_orders, settings_line
+from evaluators.captions import (
+    differing_options,
+    seeds_and_orders,
+    settings_line,
+    top_heading,
+    tuning_note,
+)
 from evaluators.results import MEASURES, Result, Run
 from stream.runtime.terminal import print_table, printable
 
@@ -49,12 +55,21 @@ def _scores(result: Result, spread: dict[str, Any] | None) -> dict[str, str]:
     return {name: f"{s['mean']:z.4f} ± {s['deviation']:.4f}" for name, s in spreads.items() if s}
 
 
+def _top_scores(results: list[Result]) -> dict[str, str]:
+    """By column, as `_scores`. A head with no scores has none."""
+    tops, cells = [result.top for result in results if result.top], {}
+    for score in ("a_T", "IR_all") if len(tops) == len(results) else ():
+        if values := [top[score] for top in tops if top.get(score) is not None]:
+            spread = f" ± {stdev(values):.4f}" if len(values) > 1 else ""
+            cells[top_heading(tops[0]["k"], score)] = f"{fmean(values):.4f}{spread}"
+    return cells
+
+
 def _notes(results: list[Result]) -> str:
     one = results[0]
     notes = seeds_and_orders([(result.seed, result.order_seed) for result in results])
     if one.tuned:
-        chosen = ",".join(f"{key}={value}" for key, value in one.tuned["chosen"].items())
-        notes.append(f"{chosen} {'tied' if one.tuned['tied'] > 1 else 'tuned'} on pretrain")
+        notes.append(tuning_note(one.tuned))
     if all(result.reused for result in results):
         notes.append("reused")
     return "; ".join([*notes, "imported"] if one.kind == "imported" else notes)
@@ -66,12 +81,14 @@ def _cells(run: Run, results: list[Result], spread: dict[str, Any] | None) -> di
     cells = {"head": one.head, "delay": str(one.delay)}
     cells["batch"] = f"{one.batch}*" if run.protocol["mixed_batches"] else str(one.batch)
     cells["capacity"] = f"{one.capacity:,} {one.keep}" if one.capacity else ""
+    cells["sample"] = f"{run.protocol['sample']:,}" if "sample" in run.protocol else ""
     if one.intervals is None:
         return cells | {"a_T": "failed"}
     if spread is None:
         cells["correct"] = f"{one.correct:,}"
         cells["95% interval"] = "{:.4f} to {:.4f}".format(*one.intervals["a_T"])
     cells |= _scores(one, spread) | {"scored": f"{one.scored:,}", "notes": _notes(results)}
+    cells |= _top_scores(results)
     cells["updates"] = "" if one.updates is None else f"{one.updates:,}"
     if one.kind != "imported":
         cells["seconds"] = f"{fmean(result.seconds for result in results):.2f}"
@@ -84,6 +101,18 @@ def _lines(run: Run) -> Iterator[tuple[list[Result], dict[str, str]]]:
         results = run.results[at : at + (len(spreads[at]["results"]) if at in spreads else 1)]
         yield results, _cells(run, results, spreads.get(at))
         at += len(results)
+
+
+def _tell_apart(lines: list[tuple[list[Result], dict[str, str]]]) -> None:
+    """Heads under one name, as shell braces after NAME= give them, get their own options added."""
+    namesakes: dict[tuple[str, ...], list[tuple[Result, dict[str, str]]]] = {}
+    for (one, *_), cells in lines:
+        key = cells["head"], cells["delay"], cells["capacity"]
+        namesakes.setdefault(key, []).append((one, cells))
+    for own in namesakes.values():
+        differing = differing_options([one.options for one, _ in own])
+        for (_, cells), options in zip(own, differing, strict=True):
+            cells["head"] += f" ({options})" if options else ""
 
 
 def _print_columns(lines: list[dict[str, str]], wanted: list[str]) -> None:
@@ -108,14 +137,17 @@ def show(run: Run) -> None:
     caption = [settings_line(run.data, run.protocol), *_search_lines(run.search)]
     click.echo(printable("\n".join(caption)) + "\n")
     every = list(_lines(run))
+    _tell_apart(every)
     if run.data["class_ordered"]:
         every.sort(key=lambda line: -fmean(result.IR.get("all", -1) for result in line[0]))
     lines = [cells for _, cells in every]
     scores = ["a_T", "95% interval", *(f"IR_{key}" for key in run.IR_spans)]
+    if "top" in run.protocol:
+        scores += [top_heading(run.protocol["top"], score) for score in ("a_T", "IR_all")]
     counts = ["correct", "scored", "updates", "seconds", "notes"]
-    _print_columns(lines, ["head", "delay", "batch", "capacity", *scores, *counts])
+    _print_columns(lines, ["head", "delay", "batch", "capacity", "sample", *scores, *counts])
     if tested := [line for line in lines if line.get("A_auc")]:
         click.echo()
-        _print_columns(tested, ["head", "delay", "capacity", *MEASURES])
+        _print_columns(tested, ["head", "delay", "capacity", "sample", *MEASURES])
     if footnotes := list(_footnotes(run)):
         click.echo("\n" + "\n".join(footnotes))

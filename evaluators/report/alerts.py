@@ -19,13 +19,21 @@ _LONG_BURST = 3  # Shuffled labels repeat too, when there are few classes.
 def incomparable(boards: list[Board]) -> list[str]:
     if len(boards) < 2:
         return []
-    every = [conditions(board.runs[0]) for board in boards]
-    names = dict.fromkeys(name for own in every for name in own)
-    differing = [name for name in names if len({own.get(name) for own in every}) > 1]
-    return [
-        f"These runs differ in their data or protocol ({', '.join(differing)}), so they are "
-        f"ranked apart: {'; '.join(board.name for board in boards)}."
+    known = [board for board in boards if board.runs[0].summary["data"]["fingerprints"]]
+    texts = [
+        f"{board.name} is ranked apart, since only a saved run has fingerprints of its data. "
+        "Replay it with out=, to rank it with others."
+        for board in boards
+        if board not in known
     ]
+    every = [conditions(board.runs[0]) for board in known]
+    names = dict.fromkeys(name for own in every for name in own)
+    if differing := [name for name in names if len({own.get(name) for own in every}) > 1]:
+        texts.append(
+            f"These runs differ in their data or protocol ({', '.join(differing)}), so they are "
+            f"ranked apart: {'; '.join(board.name for board in known)}."
+        )
+    return texts
 
 
 def _of_audit(board: Board) -> Iterator[str]:
@@ -58,7 +66,7 @@ def alerts(board: Board) -> list[Alert]:
     texts = list(_of_audit(board))
     if board.class_ordered:
         texts.insert(0, class_order_warning(tested=board.ranked_by != "a_T"))
-    said = [text for run in board.runs for text in run.summary.get("warnings", [])]
+    said = [text for run in board.runs for text in run.summary["warnings"]]
     texts += said
     if not any("identical predictions" in text for text in said):
         texts += [

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from evaluators.captions import differing_options
 from evaluators.counts import Counts
-from evaluators.intervals import accuracy, interval
+from evaluators.intervals import Blocks, accuracy, interval
 from evaluators.protocol import compared_settings
 from evaluators.report.saved import SavedResult, SavedRun
 from evaluators.report.tables import Estimate
@@ -22,7 +23,8 @@ from evaluators.report.tables import Estimate
 class Entry:
     """One head at one delay and capacity, over its orders and seeds."""
 
-    head: str
+    head: str  # `given`, with what tells it from other heads of that name.
+    given: str  # As the user gave it, without a seed.
     run: SavedRun
     results: list[SavedResult]
 
@@ -38,14 +40,41 @@ class Entry:
         """As tables and legends give it."""
         return f"{self.head} ({self.capacity:,} {self['keep']})" if self.capacity else self.head
 
+    @property
+    def named(self) -> bool:
+        return bool(self.results[0].fields.get("named"))
+
+    @property
+    def tunings(self) -> list[dict[str, Any]]:
+        return [result.fields["tuned"] for result in self.results if result.fields["tuned"]]
+
+    @property
+    def untuned_options(self) -> dict[str, Any]:
+        return _untuned_options(self.results[0])
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that its spec could set, except the seed and the options that were tuned."""
+        return self.untuned_options | {"batch": self["batch"], "cost": self["cost"]}
+
     @cached_property
     def counts(self) -> Counts:
         """The mean of its results'."""
-        return Counts.mean([result.counts for result in self.results])
+        every = [result.counts for result in self.results]
+        return Counts.mean(every) if len(every) > 1 else every[0]
 
     @cached_property
+    def blocks(self) -> dict[str, Blocks]:
+        """For a_T and each IR."""
+        return self.counts.scores
+
+    @cached_property
+    def accuracies(self) -> dict[str, float]:
+        return {score: accuracy(blocks) for score, blocks in self.blocks.items()}
+
+    @property
     def a_T(self) -> float:
-        return accuracy(self.counts.scores["a_T"])
+        return self.accuracies["a_T"]
 
     @cached_property
     def repeats_itself(self) -> bool:
@@ -59,15 +88,20 @@ class Entry:
 
     def estimate(self, score: str, *, bounded: bool = True) -> Estimate | None:
         """Of a_T or an IR."""
-        if (blocks := self.counts.scores.get(score)) is None:
+        if (blocks := self.blocks.get(score)) is None:
             return None
-        each = [result.accuracy(score) for result in self.results]
+        each = [result.accuracies[score] for result in self.results]
         return self._over_results(each, interval(blocks) if bounded else None)
 
     def measure(self, name: str) -> Estimate | None:
         """Of one of the measures of retention over time."""
         each = [result.fields.get("retention", {}).get(name) for result in self.results]
         return None if None in each else self._over_results(each)
+
+    def top(self, heading: str) -> Estimate | None:
+        """Of a top-K score, if each of its results has that."""
+        each = [result.top[heading] for result in self.results if heading in result.top]
+        return self._over_results(each) if len(each) == len(self.results) else None
 
     @property
     def seconds(self) -> float | None:
@@ -87,12 +121,28 @@ class Board:
     entries: list[Entry]
 
     @property
+    def rules(self) -> dict[str, Any]:
+        """The `protocol` of its first run."""
+        return dict(self.runs[0].summary["protocol"])
+
+    @cached_property
     def delays(self) -> list[int]:
         return sorted({entry["delay"] for entry in self.entries})
 
     @property
+    def drawn_delays(self) -> list[int]:
+        """Those that get figures of their own: the first, the middle and the last."""
+        every = self.delays
+        return every if len(every) <= 3 else [every[0], every[len(every) // 2], every[-1]]
+
+    @cached_property
+    def tops(self) -> list[str]:
+        """The headings of the top-K scores. Runs may differ in K."""
+        return list(dict.fromkeys(name for e in self.entries for r in e.results for name in r.top))
+
+    @cached_property
     def scores(self) -> list[str]:
-        names = dict.fromkeys(name for entry in self.entries for name in entry.counts.scores)
+        names = dict.fromkeys(name for entry in self.entries for name in entry.blocks)
         return sorted(names, key=lambda name: name == "IR_all")
 
     @property
@@ -113,26 +163,31 @@ class Board:
 
     def ranked(self, delay: int) -> list[Entry]:
         score = self.ranked_by
-
-        def place(entry: Entry) -> float:
-            blocks = entry.counts.scores.get(score)
-            return 1 if blocks is None else -accuracy(blocks)
-
-        return sorted(self.at(delay), key=place)
+        return sorted(self.at(delay), key=lambda entry: -entry.accuracies.get(score, -1))
 
 
 def conditions(run: SavedRun) -> dict[str, Any]:
     """All that must be equal for two runs to be ranked together."""
-    return {**run.summary["data"]["fingerprints"], **compared_settings(run.summary["protocol"])}
+    data = run.summary["data"]["fingerprints"] or {"features": f"unknown in {run.name}"}
+    return {**data, **compared_settings(run.summary["protocol"])}
 
 
 def _without_seed(head: str) -> str:
     return re.sub(r"[:,]seed=[0-9]+$|(?<=[:,])seed=[0-9]+,", "", head)
 
 
-def _settings(result: SavedResult) -> str:
-    settings = [result.fields[key] for key in ("kind", "options", "batch", "cost", "delay")]
-    return json.dumps([*settings, result.fields.get("capacity"), result.fields.get("keep")])
+def _untuned_options(result: SavedResult) -> dict[str, Any]:
+    chosen = result.fields["tuned"]["chosen"] if result.fields["tuned"] else {}
+    return {key: value for key, value in result.fields["options"].items() if key not in chosen}
+
+
+def _identity(result: SavedResult) -> str:
+    """What the seeds and orders of one head share. Tuning may choose other values in each run."""
+    fields = result.fields
+    tried = [one["options"] for one in fields["tuned"]["tried"]] if fields["tuned"] else None
+    shared = [fields[key] for key in ("kind", "batch", "cost", "delay")]
+    bound = fields.get("capacity"), fields.get("keep")
+    return json.dumps([*shared, *bound, _untuned_options(result), tried])
 
 
 def _same(ours: Counts, theirs: Counts) -> bool:
@@ -140,37 +195,57 @@ def _same(ours: Counts, theirs: Counts) -> bool:
     return all(np.array_equal(a[name], b[name]) for name in a.keys() & b.keys())
 
 
-def _add(entries: list[Entry], run: SavedRun, result: SavedResult) -> None:
-    """As another seed or order of an entry, as a repeat of one, or else as an entry of its own."""
-    head = _without_seed(result.fields["head"])
-    for entry in entries:
-        named = entry.head == head or result.baseline
-        if named and _settings(entry.results[0]) == _settings(result):
-            twins = [s for s in entry.results if s.repeat == result.repeat]
-            if not twins:
-                entry.results.append(result)
-                return
-            if _same((twin := twins[0]).counts, result.counts):  # It may add other keys of IR.
-                counts = Counts.of_arrays(result.counts.arrays() | twin.counts.arrays())
-                entry.results[entry.results.index(twin)] = replace(twin, counts=counts)
-                return
-    entries.append(Entry(head, run, [result]))
+def _absorbs(entry: Entry, result: SavedResult) -> bool:
+    """Add the result as another seed or order of the entry, or as a repeat, if it is one."""
+    twin = next((own for own in entry.results if own.repeat == result.repeat), None)
+    if twin is None:
+        entry.results.append(result)
+    elif _same(twin.counts, result.counts):  # It may add other keys of IR, or another top K.
+        counts = Counts.of_arrays(result.counts.arrays() | twin.counts.arrays())
+        merged = replace(twin, counts=counts, top=twin.top | result.top)
+        entry.results[entry.results.index(twin)] = merged
+    else:
+        return False
+    return True
+
+
+def _gathered(runs: list[SavedRun]) -> list[Entry]:
+    entries = []
+    alike: dict[str, list[Entry]] = {}
+    every = [(run, result) for run in runs for result in run.results]
+    for run, result in sorted(every, key=lambda pair: pair[1].baseline):
+        given, own = _without_seed(result.fields["head"]), alike.setdefault(_identity(result), [])
+        if not any((e.given == given or result.baseline) and _absorbs(e, result) for e in own):
+            own.append(entry := Entry(given, given, run, [result]))
+            entries.append(entry)
+    return entries
+
+
+def _told_apart(namesakes: list[Entry]) -> dict[Entry, str]:
+    """Heads of one run are told apart by their options, and others by their runs."""
+    if len({entry["delay"] for entry in namesakes}) == len(namesakes):
+        return {entry: entry.head for entry in namesakes}
+    runs, heads = dict.fromkeys(entry.run for entry in namesakes), {}
+    for run in runs:
+        own = [entry for entry in namesakes if entry.run is run]
+        for entry, options in zip(own, differing_options([e.settings for e in own]), strict=True):
+            marks = [options, run.name if len(runs) > 1 else ""]
+            heads[entry] = entry.head + "".join(f" ({mark})" for mark in marks if mark)
+    return heads
 
 
 def _entries(runs: list[SavedRun]) -> list[Entry]:
-    entries: list[Entry] = []
-    every = [(run, result) for run in runs for result in run.results]
-    for run, result in sorted(every, key=lambda pair: pair[1].baseline):
-        _add(entries, run, result)
-    alike = Counter((entry.name, entry["delay"]) for entry in entries)
-    unclear = {name for (name, _), count in alike.items() if count > 1}
+    entries = _gathered(runs)
+    namesakes: dict[str, list[Entry]] = {}
+    for entry in entries:
+        namesakes.setdefault(entry.name, []).append(entry)
+    heads = {entry: head for own in namesakes.values() for entry, head in _told_apart(own).items()}
     seen = Counter[tuple[str, int]]()
     for at, entry in enumerate(entries):
-        head = f"{entry.head} ({entry.run.name})" if entry.name in unclear else entry.head
-        key = replace(entry, head=head).name, entry["delay"]
+        key = replace(entry, head=heads[entry]).name, entry["delay"]
         seen[key] += 1
-        count = seen[key]
-        entries[at] = replace(entry, head=f"{head} #{count}" if count > 1 else head)
+        number = f" #{seen[key]}" if seen[key] > 1 else ""
+        entries[at] = replace(entry, head=heads[entry] + number)
     return entries
 
 

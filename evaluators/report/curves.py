@@ -1,6 +1,6 @@
 """The plots of a report. Long curves are thinned, never smoothed: each point is an exact value."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,11 @@ _BLIND = {
 Looks = Mapping[str, Style]
 
 
-def looks_of(boards: list[Board]) -> Looks:
-    """Colours are for the heads that see features. Blind ones are black or grey."""
+def looks_of(boards: list[Board], sweeps: Iterable[str]) -> Looks:
+    """Colours are for sweeps, and the heads that see features. Blind ones are black or grey."""
     entries = [entry for board in boards for entry in board.entries]
     windows = {e.name: e["options"].get("window") for e in entries if e["kind"] == "blind"}
-    looks = styles(entry.name for entry in entries if entry.name not in windows)
+    looks = styles([*(entry.name for entry in entries if entry.name not in windows), *sweeps])
     for at, (head, window) in enumerate(windows.items()):
         other = Style("#666666", (2 + 2 * at, 1.5), "x")
         usual = _BLIND.get(window, other)
@@ -38,27 +38,27 @@ def _thinned(entry: Entry, x: NDArray[Any], counts: NDArray[Any], looks: Looks) 
     return Line(entry.name, x[kept], counts[0, kept] / counts[1, kept], looks[entry.name])
 
 
-def _named(stem: str, board: Board, delay: int) -> str:
+def file_name(stem: str, board: Board, delay: int) -> str:
     return stem + board.suffix + (f"-delay{delay}" if len(board.delays) > 1 else "")
 
 
 def online(board: Board, delay: int, looks: Looks) -> Plot:
     lines = [_thinned(e, e.counts.t, e.counts.online, looks) for e in board.at(delay)]
     caption = f"a_t at delay {delay}: the accuracy so far"
-    return Plot(_named("a_t", board, delay), "rows seen, t", "a_t", lines, caption=caption)
+    return Plot(file_name("a_t", board, delay), "rows seen, t", "a_t", lines, caption=caption)
 
 
 def windowed(board: Board, delay: int, looks: Looks) -> Plot:
     t = board.at(delay)[0].counts.t
     rows = int(t[-1] - t[0]) + 1
-    count = min(max(rows // 100, 5), 100, rows)
+    count = min(max(board.rules.get("sample", rows) // 100, 5), 100, len(t))
     ends = t[np.arange(1, count + 1) * len(t) // count - 1]
     lines = [
         _thinned(entry, ends, in_blocks(entry.counts.online, count), looks)
         for entry in board.at(delay)
     ]
     caption = f"Accuracy at delay {delay}, in windows of about {round(rows / count):,} rows"
-    name = _named("windowed", board, delay)
+    name = file_name("windowed", board, delay)
     return Plot(name, "rows seen at the window's end", "accuracy", lines, caption=caption)
 
 
@@ -120,5 +120,5 @@ def against_cost(board: Board, delay: int, looks: Looks) -> list[Plot]:
     timed = [entry for entry in board.at(delay) if entry.seconds]
     lines = [with_intervals(e.name, [e.seconds], [e], looks[e.name]) for e in timed]
     caption = f"a_T at delay {delay} against time, with 95% intervals"
-    plot = Plot(_named("cost", board, delay), "seconds", "a_T", lines, "log", caption)
+    plot = Plot(file_name("cost", board, delay), "seconds", "a_T", lines, "log", caption)
     return [plot] if lines else []

@@ -5,15 +5,17 @@ import io
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from evaluators.report.font import in_font, in_small_font
+from evaluators.report.options import Limits
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so it waits until something is drawn.
     from matplotlib.axes import Axes
@@ -24,12 +26,13 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
 _MARKERS = "os^DvPX"  # 6, 5 and 7 share no factor, so 210 styles differ.
 _WIDTH, _HEIGHT, _LEGEND_LINE = 4.6, 3.0, 0.17  # Inches.
+_DPI = 300
 _MARKED_POINTS = 30
-_FORMULAS = {"a_t": "$a_t$", "a_T": "$a_T$", "IR_h": "IR$_h$"}  # Axis labels, on paper.
+# Axis labels, on paper.
+_FORMULAS = {"a_t": "$a_t$", "a_T": "$a_T$", "IR_h": "IR$_h$", "IR_all": "IR$_{all}$"}
 _SAVING: dict[str, dict[str, Any]] = {
     "svg": {"metadata": dict.fromkeys(("Date", "Creator", "Format", "Type"))},
     "pdf": {"metadata": {"CreationDate": None}},
-    "png": {"dpi": 300, "pil_kwargs": {"compress_level": 3}},
 }
 _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,
@@ -44,6 +47,7 @@ _SETTINGS: dict[Any, Any] = {
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
     "legend.handlelength": 3,
     "legend.columnspacing": 1,
 }
@@ -94,6 +98,10 @@ class Plot:
     x_scale: Literal["linear", "log", "symlog"] = "linear"
     caption: str = ""
     x_also: tuple[str, float] | None = None  # A second label, and the factor that gives its scale.
+    x_ticks: Sequence[float] = ()  # With none, round numbers are found.
+    x_limits: Limits | None = None
+    y_limits: Limits | None = None
+    note: str = ""  # Unlike the caption, it is printed in the files too.
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,7 @@ class Matrices:
     name: str
     panels: Mapping[str, ArrayLike]
     caption: str = ""
+    note: str = ""
 
 
 class Drawn(NamedTuple):
@@ -153,13 +162,15 @@ def _draw_line(axes: "Axes", line: Line, group: str) -> Any:
 
 
 def _axes(figure: "Figure", plot: Plot) -> "Axes":
-    from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+    from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator, NullLocator
 
     axes = figure.add_axes((0.145, 0.16, 0.82, 0.69 if plot.x_also else 0.81))
-    axes.set_xscale(
-        plot.x_scale, **({"linthresh": 1, "linscale": 0.4} if plot.x_scale == "symlog" else {})
-    )
     xs = np.concatenate([np.asarray(line.x, float) for line in plot.lines] or [np.ones(1)])
+    if plot.x_scale == "symlog":
+        first_power = 10 ** np.floor(np.log10(xs[xs > 0].min(initial=1)))
+        axes.set_xscale("symlog", linthresh=first_power, linscale=0.4)
+    else:
+        axes.set_xscale(plot.x_scale)
     if plot.x_scale == "linear":
         axes.xaxis.set_major_locator(
             MaxNLocator(6, steps=[1, 2, 5, 10], integer=bool((xs == xs.round()).all()))
@@ -168,6 +179,8 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         if xs.max() < 4 * xs.min():  # Left alone, the axis has too few ticks, or even no width.
             axes.set_xlim(xs.min() / 2, xs.max() * 2)
+    if plot.x_ticks:
+        axes.xaxis.set_major_locator(FixedLocator(plot.x_ticks))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(_tick)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -188,17 +201,30 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
     return axes
 
 
-def _add_legend(figure: "Figure", handles: list[Any], names: list[str]) -> None:
+def _limit(axes: "Axes", plot: Plot) -> None:
+    """Where only x is limited, y follows the points that are left in view."""
+    if plot.x_limits:
+        low, high = axes.set_xlim(*plot.x_limits)
+        points = np.hstack([np.array([line.x, line.y], float) for line in plot.lines])
+        y = points[1, (low <= points[0]) & (points[0] <= high) & ~np.isnan(points[1])]
+        if len(y) and (margin := 0.1 * np.ptp(y)):
+            axes.set_ylim(y.min() - margin, y.max() + margin)
+    if plot.y_limits:
+        axes.set_ylim(*plot.y_limits)
+
+
+def _add_legend(figure: "Figure", handles: list[Any], names: list[str], note: str) -> None:
     """Below the axes, on paper added for it."""
     names = [textwrap.fill(in_font(name), 58) for name in names]
     columns = max(1, min(len(names), 4, 68 // (max(map(len, names)) + 9)))
-    lines = -(-sum(name.count("\n") + 1 for name in names) // columns)
+    lines = -(-sum(name.count("\n") + 1 for name in names) // columns) + bool(note)
     height = _HEIGHT + 0.1 + lines * _LEGEND_LINE
     left, bottom, width, tall = figure.axes[0].get_position().bounds
     share = _HEIGHT / height
     figure.set_size_inches(_WIDTH, height)
     figure.axes[0].set_position((left, 1 - share + bottom * share, width, tall * share))
     legend = figure.legend(handles, ["-"] * len(names), loc="lower center", ncols=columns)
+    legend.set_title(note)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)  # `legend` itself may drop a name that starts with an underscore.
 
@@ -222,16 +248,34 @@ def _saved(figure: "Figure", kind: str) -> bytes:
     return file.getvalue()
 
 
+def _pixels(figure: "Figure") -> NDArray[np.uint8]:
+    """(height, width, 4), at the resolution for print."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    figure.set_dpi(_DPI)
+    canvas: Any = FigureCanvasAgg(figure)  # Its methods have no types.
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())
+
+
+def _png(pixels: NDArray[np.uint8]) -> bytes:
+    from matplotlib.image import imsave
+
+    imsave(file := io.BytesIO(), pixels, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
+    return file.getvalue()
+
+
 def _draw_lines(figure: "Figure", plot: Plot) -> bytes:
     """Returns the SVG for a page, and then adds what the files for a paper need."""
     axes = _axes(figure, plot)
     handles = [_draw_line(axes, line, f"line-{i}") for i, line in enumerate(plot.lines)]
+    _limit(axes, plot)
     svg = _saved(figure, "svg")
     for label in axes.xaxis.label, axes.yaxis.label:
         if formula := _FORMULAS.get(label.get_text()):
             label.set(text=formula, parse_math=True)
     if handles:
-        _add_legend(figure, handles, [line.name for line in plot.lines])
+        _add_legend(figure, handles, [line.name for line in plot.lines], plot.note)
     return svg
 
 
@@ -251,6 +295,8 @@ def _draw_matrices(figure: "Figure", plot: Matrices) -> bytes:
         axes.grid(visible=False)
     for axes in every[len(plot.panels) :]:
         axes.set_axis_off()
+    if plot.note:
+        figure.suptitle(plot.note, fontsize=8)
     figure.supxlabel("on task", fontsize=10)
     figure.supylabel("after task", fontsize=10)
     figure.colorbar(image, ax=list(every), shrink=0.8, aspect=12 * rows + 8)
@@ -264,8 +310,10 @@ def _drawn(plot: Plot | Matrices) -> Drawn:
 
     figure = Figure((_WIDTH, _HEIGHT))
     svg = _draw_lines(figure, plot) if isinstance(plot, Plot) else _draw_matrices(figure, plot)
-    with in_small_font(figure):
-        return Drawn(_inline(svg.decode(), plot.name), _saved(figure, "pdf"), _saved(figure, "png"))
+    with in_small_font(figure), ThreadPoolExecutor(1) as pool:
+        png = pool.submit(_png, _pixels(figure))  # It is compressed while the PDF is drawn.
+        pdf = _saved(figure, "pdf")
+        return Drawn(_inline(svg.decode(), plot.name), pdf, png.result())
 
 
 def draw(plot: Plot | Matrices) -> Drawn:

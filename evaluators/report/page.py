@@ -71,7 +71,8 @@ def _part(part: Part, made: dict[str, bytes]) -> str:
         made |= {f"figures/{part.name}.pdf": drawn.pdf, f"figures/{part.name}.png": drawn.png}
         lines = part.lines if isinstance(part, Plot) else []
         keys = "".join(_key(*numbered) for numbered in enumerate(lines))
-        caption = part.caption and f"<figcaption>{as_html(part.caption)}</figcaption>"
+        text = f"{part.caption.rstrip('.')}. {part.note}." if part.note else part.caption
+        caption = text and f"<figcaption>{as_html(text)}</figcaption>"
         return (
             f'<figure id="plot-{as_html(part.name)}">{caption}{drawn.svg}<ul>{keys}</ul></figure>'
         )

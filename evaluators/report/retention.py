@@ -7,12 +7,12 @@ import numpy as np
 from evaluators.report.boards import Board, Entry
 from evaluators.report.curves import POINTS, Looks, with_intervals
 from evaluators.report.figures import Line, Matrices, Plot
-from evaluators.report.leaderboards import without_empty_columns
 from evaluators.report.page import Folded, Part
-from evaluators.report.tables import Cell, Table
+from evaluators.report.tables import Cell, Table, without_empty_columns
 from evaluators.results import MEASURES
 
 _MATRICES_DRAWN, _TASKS_TABULATED = 12, 50
+_CURVES = {"seen": "Accuracy on the classes seen so far", "all": "Accuracy on the whole test split"}
 _MEASURES = (
     "A_last is the final accuracy on the classes seen. A_avg is its mean over the tasks' ends, and "
     "A_auc over all test points. Forgetting is how far a task's accuracy has fallen from its best, "
@@ -26,56 +26,65 @@ def _mean(entry: Entry, field: str) -> np.ndarray:
     return np.asarray(np.mean([own for own in every if own.shape == every[0].shape], axis=0))
 
 
-def _curve(entries: list[Entry], field: str, name: str, about: str, looks: Looks) -> Plot:
+def _curve(entries: list[Entry], field: str, suffix: str, looks: Looks) -> Plot:
     lines = []
     for entry in entries:
         t, accuracy = _mean(entry, "rows"), _mean(entry, field)
         kept = np.linspace(0, len(t) - 1, min(len(t), POINTS)).round().astype(int)
         lines.append(Line(entry.name, t[kept], accuracy[kept], looks[entry.name]))
-    return Plot(name, "rows seen, t", "test accuracy", lines, caption=about)
+    return Plot(field + suffix, "rows seen, t", "test accuracy", lines, caption=_CURVES[field])
 
 
-def _task_parts(board: Board, entries: list[Entry]) -> list[Part]:
-    matrices = {entry.name: _mean(entry, "tasks") for entry in entries}
-    drawn = dict(list(matrices.items())[:_MATRICES_DRAWN])
+def _task_figure(entries: list[Entry], suffix: str) -> Matrices:
+    drawn = {entry.name: _mean(entry, "tasks") for entry in entries[:_MATRICES_DRAWN]}
     caption = (
         "Accuracy on each task's test rows at the end of each task. Below the diagonal is backward "
         "transfer, and above it forward transfer."
     )
-    if len(drawn) < len(matrices):
+    if len(drawn) < len(entries):
         caption += f" The best {len(drawn)} heads are drawn."
-    parts: list[Part] = [Matrices(f"tasks{board.suffix}", drawn, caption)]
-    if (count := max(map(len, matrices.values()))) <= _TASKS_TABULATED:
-        rows: list[list[Cell]] = [
-            [name, after, *(None if np.isnan(v) else v for v in row), *[None] * (count - len(row))]
-            for name, matrix in matrices.items()
-            for after, row in enumerate(matrix.tolist(), 1)
-        ]
-        header = ["head", "after task", *(f"task {task + 1}" for task in range(count))]
-        parts.append(Folded("The task matrices", Table(f"tasks{board.suffix}", header, rows)))
-    return parts
+    return Matrices(f"tasks{suffix}", drawn, caption)
 
 
-def over_time(board: Board, looks: Looks) -> list[Part]:
-    """Test points ignore the delay, so the figures show each head at its smallest."""
-    tested = [e for delay in board.delays for e in board.ranked(delay) if e.measure("A_auc")]
-    if not tested:
+def _task_table(entries: list[Entry], suffix: str) -> list[Part]:
+    matrices = {entry.name: _mean(entry, "tasks") for entry in entries}
+    if (count := max(map(len, matrices.values()))) > _TASKS_TABULATED:
+        return []
+    rows: list[list[Cell]] = [
+        [name, after, *(None if np.isnan(v) else v for v in row), *[None] * (count - len(row))]
+        for name, matrix in matrices.items()
+        for after, row in enumerate(matrix.tolist(), 1)
+    ]
+    header = ["head", "after task", *(f"task {task + 1}" for task in range(count))]
+    return [Folded("The task matrices", Table(f"tasks{suffix}", header, rows))]
+
+
+def _tested(board: Board) -> list[Entry]:
+    return [e for delay in board.delays for e in board.ranked(delay) if e.measure("A_auc")]
+
+
+def _each_once(board: Board) -> list[Entry]:
+    """Test points ignore the delay, so each head is taken at its smallest."""
+    once: dict[str, Entry] = {}
+    for entry in _tested(board):
+        once.setdefault(entry.name, entry)
+    return list(once.values())
+
+
+def over_time(board: Board, drawn: Board, looks: Looks) -> list[Part]:
+    """The tables have the heads of `board`, and the figures those of `drawn`."""
+    if not (tested := _tested(board)):
         return []
     rows: list[list[Cell]] = [[e.name, e["delay"], *map(e.measure, MEASURES)] for e in tested]
     table = without_empty_columns(f"retention{board.suffix}", ["head", "delay", *MEASURES], rows)
-    once: dict[str, Entry] = {}
-    for entry in tested:
-        once.setdefault(entry.name, entry)
-    entries = list(once.values())
-    parts: list[Part] = [
-        table,
-        _MEASURES,
-        _curve(
-            entries, "seen", f"seen{board.suffix}", "Accuracy on the classes seen so far", looks
-        ),
-        _curve(entries, "all", f"all{board.suffix}", "Accuracy on the whole test split", looks),
-    ]
-    return parts + _task_parts(board, entries) if entries[0]["retention"]["tasks"] else parts
+    parts: list[Part] = [table, _MEASURES]
+    if entries := _each_once(drawn):
+        parts += [_curve(entries, field, board.suffix, looks) for field in _CURVES]
+    if tested[0]["retention"]["tasks"]:
+        if entries:
+            parts.append(_task_figure(entries, board.suffix))
+        parts += _task_table(_each_once(board), board.suffix)
+    return parts
 
 
 def _rows_held(entry: Entry) -> int:
@@ -89,7 +98,7 @@ def _rows_held(entry: Entry) -> int:
 
 def _against_storage(board: Board, delay: int, score: str, row_bytes: int, looks: Looks) -> Plot:
     """A line for each head and --keep. Heads that hold no rows are level lines."""
-    entries = [e for e in board.at(delay) if score in e.counts.scores and e["kind"] != "blind"]
+    entries = [e for e in board.at(delay) if score in e.blocks and e["kind"] != "blind"]
     kinds = dict.fromkeys((e.head, e["keep"]) for e in entries if e.capacity)
     lines = []
     for head, keep in kinds:
@@ -100,7 +109,7 @@ def _against_storage(board: Board, delay: int, score: str, row_bytes: int, looks
     held = [x for line in lines for x in np.ravel(line.x)] or [1]
     for entry in entries:
         if entry["kind"] == "learner" and entry.head not in dict(list(kinds)):
-            level = fmean(result.accuracy(score) for result in entry.results)
+            level = fmean(result.accuracies[score] for result in entry.results)
             look = looks[entry.name]._replace(dashes=(1, 1.2), marker="")
             lines.append(Line(entry.name, [min(held), max(held)], [level] * 2, look))
     name = f"storage{'' if score == 'a_T' else '_ir'}{board.suffix}"
@@ -108,7 +117,7 @@ def _against_storage(board: Board, delay: int, score: str, row_bytes: int, looks
     return Plot(name, "rows stored", score, lines, "log", caption, ("bytes stored", row_bytes))
 
 
-def storage(board: Board, looks: Looks) -> list[Part]:
+def storage(board: Board, drawn: Board, looks: Looks) -> list[Part]:
     if not (bounded := [entry for entry in board.entries if entry.capacity]):
         return []
     row_bytes, delay = bounded[0].run.summary["data"]["row_bytes"], min(e["delay"] for e in bounded)
@@ -126,5 +135,9 @@ def storage(board: Board, looks: Looks) -> list[Part]:
     note = (
         f"A stored row takes {row_bytes:,} bytes: its features as the store has them, and a label."
     )
-    plots = [_against_storage(board, delay, score, row_bytes, looks) for score in scores]
-    return [*plots, Table(f"storage{board.suffix}", header, rows), note]
+    plots = [_against_storage(drawn, delay, score, row_bytes, looks) for score in scores]
+    return [
+        *(plot for plot in plots if plot.lines),
+        Table(f"storage{board.suffix}", header, rows),
+        note,
+    ]

@@ -1,21 +1,23 @@
-"""Run folders, read back."""
+"""Runs as a report reads them: from their folders, or from memory."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from evaluators.captions import top_heading
 from evaluators.counts import Counts
 from evaluators.intervals import accuracy
-from evaluators.out_folder import COUNTS, SUMMARY
-from evaluators.run_folder import FORMAT, PREDICTIONS
-from stream.errors import InputError
-from stream.runtime.formats import Arrays, json_digest, read_arrays, read_json, reading
-from stream.runtime.progress import log
+from evaluators.options import Location
+from evaluators.results import Run
+from evaluators.run_folder import summary_and_arrays
+from evaluators.run_reader import AGAIN, folder_of, read_run_files, warn_of_edits
+from stream.runtime.formats import json_digest, reading
 
-_AGAIN = "Copy it or run it again."
+SEARCHING = "neighbours", "hybrid"  # The kinds of head that read a graph.
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,82 +27,96 @@ class SavedResult:
     baseline: bool  # Added by the audit.
     repeat: tuple[int, Hashable]  # Its seed, and what tells its order from others of that kind.
     seconds: float | None  # With its search, where that time is known.
+    top: dict[str, float]  # By the headings of their columns.
 
-    def accuracy(self, score: str) -> float:
-        return accuracy(self.counts.scores[score])
+    @cached_property
+    def accuracies(self) -> dict[str, float]:
+        return {score: accuracy(blocks) for score, blocks in self.counts.scores.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class SavedRun:
     name: str
-    folder: Path
+    folder: Path | None  # None for a run that `replay` has just returned.
     summary: dict[str, Any]
     results: list[SavedResult]  # Without those that failed.
     edited: bool  # The summary is not as it was saved.
 
+    def is_saved_in(self, folder: Path) -> bool:
+        if self.folder:
+            return self.folder == folder.resolve()
+        return json_digest(self.summary) == json_digest(read_run_files(folder).summary)
 
-def _seconds(fields: dict[str, Any], summary: dict[str, Any]) -> float | None:
-    if fields["kind"] != "neighbours":
+
+def _seconds(fields: dict[str, Any]) -> float | None:
+    if fields["kind"] not in SEARCHING:
         return None if fields["kind"] == "imported" else float(fields["seconds"])
     search = fields.get("search_seconds")
-    if "warnings" not in summary and not summary["search"]["cached"]:  # From version 0.1.0.
-        search = summary["search"]["seconds"]
     return None if search is None else float(fields["seconds"] + search)
 
 
-def _results(summary: dict[str, Any], saved: Arrays) -> list[SavedResult]:
-    arrays: dict[int, dict[str, Any]] = {}
-    for key in filter(lambda key: "/" in key, saved):
-        index, _, name = key.partition("/")
-        arrays.setdefault(int(index), {})[name] = saved[key]
-    for path in (fields[split] for fields in summary["results"] for split in ("online", "test")):
-        if path is not None and not PREDICTIONS.fullmatch(path):
-            raise ValueError(f"{path!r} is not one of its prediction files")
-    results = [
+def _top(fields: dict[str, Any]) -> dict[str, float]:
+    top = fields.get("top") or {}
+    scores = [score for score in ("a_T", "IR_all") if top.get(score) is not None]
+    return {top_heading(top["k"], score): float(top[score]) for score in scores}
+
+
+def _results(summary: dict[str, Any], every: list[Counts | None]) -> list[SavedResult]:
+    entries = zip(summary["results"] + summary["baselines"], every, strict=True)
+    return [
         SavedResult(
             fields=fields,
-            counts=Counts.of_arrays(arrays[at]),
+            counts=counts,
             baseline=at >= len(summary["results"]),
             repeat=(fields["seed"], fields.get("order_seed", summary["data"].get("order_file"))),
-            seconds=_seconds(fields, summary),
+            seconds=_seconds(fields),
+            top=_top(fields),
         )
-        for at, fields in enumerate(summary["results"] + summary["baselines"])
-        if not fields["error"]
+        for at, (fields, counts) in enumerate(entries)
+        if counts
     ]
-    for one in results:
-        if one.counts.online[:, -1].tolist() != [one.fields["correct"], one.fields["scored"]]:
-            raise ValueError(f"{COUNTS} does not match {SUMMARY}")
-    return results
 
 
-def _read(folder: Path, name: str) -> SavedRun:
-    if folder.suffix == ".npy" and folder.is_file():
-        raise InputError(
-            f"{folder} is not a run. Score predictions first: "
-            f"replay-stream STORE --predictions {folder} --out RUN"
-        )
-    if not (folder / SUMMARY).is_file():
-        problem = f"has no {SUMMARY}" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {problem}. Make a run with: replay-stream STORE --out RUN")
-    with reading(folder, _AGAIN):
-        summary, saved = read_json(folder / SUMMARY, FORMAT), read_arrays(folder / COUNTS, FORMAT)
-        edited = saved["summary"].item() != json_digest(summary)
-        return SavedRun(name, folder.resolve(), summary, _results(summary, saved), edited)
+def _from_folder(folder: Path, name: str) -> SavedRun:
+    files = read_run_files(folder)
+    with reading(folder, AGAIN):
+        results = _results(files.summary, files.counts)
+    return SavedRun(name, files.folder, files.summary, results, files.edited)
 
 
-def read_runs(given: Sequence[Path]) -> list[SavedRun]:
-    """Each once, under its folder's name, or its path where two names are the same."""
-    folders = (path.parent if path.name == SUMMARY else path for path in given)
-    paths = {folder.resolve(): folder for folder in folders}
-    names = Counter(path.name for path in paths)
-    return [_read(p, full.name if names[full.name] == 1 else str(p)) for full, p in paths.items()]
+def _from_memory(run: Run, name: str) -> SavedRun:
+    summary, _ = summary_and_arrays(run)
+    counts = [result._counts for result in run.results + run.baselines]
+    return SavedRun(name, run._folder, summary, _results(summary, counts), edited=False)
+
+
+def read_runs(given: Sequence[Run | Location]) -> list[SavedRun]:
+    """Each once, under its folder's name, or its path where two names are the same.
+
+    A run with no folder is named by its place among those given.
+    """
+    once: dict[Run | Path, Path | None] = {}
+    for run in given:
+        if isinstance(run, Run):
+            once[run] = run._folder
+        else:
+            once[folder_of(run).resolve()] = folder_of(run)
+    short = [path.resolve().name if path else f"run {n}" for n, path in enumerate(once.values(), 1)]
+    taken, runs = Counter(short), []
+    for (source, path), name in zip(once.items(), short, strict=True):
+        name = str(path) if path and taken[name] > 1 else name
+        if isinstance(source, Run):
+            runs.append(_from_memory(source, name))
+        else:
+            runs.append(_from_folder(path or source, name))
+    return runs
 
 
 @contextmanager
 def blaming_edits(runs: Sequence[SavedRun]) -> Iterator[None]:
     """A summary may be edited, say to rename a head. If it then cannot be used, it is named."""
     with ExitStack() as stack:
-        for run in filter(lambda run: run.edited, runs):
-            log.warning("%s has changed since it was saved.", run.folder / SUMMARY)
-            stack.enter_context(reading(run.folder, _AGAIN))
+        for folder in (run.folder for run in runs if run.edited and run.folder):
+            warn_of_edits(folder)
+            stack.enter_context(reading(folder, AGAIN))
         yield

@@ -3,9 +3,8 @@
 from typing import Any
 
 from evaluators.report.figures import REFERENCE, Line, Plot, Style
-from evaluators.report.leaderboards import without_empty_columns
 from evaluators.report.page import Alert, Part
-from evaluators.report.tables import Cell, Estimate
+from evaluators.report.tables import Cell, Estimate, without_empty_columns
 
 
 def _recall(found: dict[str, Any]) -> str:

@@ -3,28 +3,42 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from evaluators.audit.verdict import why_no_delay
 from evaluators.captions import settings_line
+from evaluators.options import Location
 from evaluators.out_folder import SUMMARY, check_folder, check_page, write_files
 from evaluators.report import curves, leaderboards, retention
 from evaluators.report.alerts import alerts, incomparable
 from evaluators.report.boards import Board, boards_of
 from evaluators.report.curves import Looks
+from evaluators.report.limits import with_limits
+from evaluators.report.options import ReportOptions
 from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
-from evaluators.report.saved import SavedRun, blaming_edits, read_runs
+from evaluators.report.paper import options_table, paper_table
+from evaluators.report.samples import marked
+from evaluators.report.saved import SEARCHING, SavedRun, blaming_edits, read_runs
 from evaluators.report.searches import search_parts
+from evaluators.report.selection import MOST_HEADS, chosen_heads, leading_heads, row_order
+from evaluators.report.sweeps import sweep_plots, sweeps_at
 from evaluators.report.tables import Cell, Table
+from evaluators.results import Run
 from stream.errors import InputError
 from stream.runtime.atomic import claimed
 
-_FIGURES = "a_t|windowed|ir_h|delay|blind|cost|recall|seen|all|tasks|storage|storage_ir"
-_TABLES = "leaderboard|differences|paper|classes|worst_classes|blind|search|retention|tasks|storage"
+_FIGURES = (
+    "a_t|windowed|ir_h|delay|blind|cost|recall|seen|all|tasks|storage|storage_ir|"
+    r"sweep(_ir)?-\w+"
+)
+_TABLES = (
+    "leaderboard|differences|paper|options|classes|worst_classes|blind|search|retention|tasks|"
+    "storage"
+)
 _NUMBERED = r"(-data\d+)?(-run\d+|-delay\d+)?"
 _FILES = re.compile(
     rf"figures/({_FIGURES}){_NUMBERED}\.(pdf|png)|tables/({_TABLES}){_NUMBERED}\.(csv|md|tex)"
 )
-_DELAYS_DRAWN = 3
 _INTERVALS = (
     "Brackets are 95% intervals from a block bootstrap over the rows. ± is the deviation over "
     "orders and seeds. Differences are paired: where one's interval holds 0, this stream does not "
@@ -32,13 +46,28 @@ _INTERVALS = (
 )
 
 
-def _leaderboard(board: Board) -> list[Part]:
+class _Heads(NamedTuple):
+    """One board with fewer and fewer of its heads."""
+
+    every: Board
+    chosen: Board  # By the user, who has chosen them all by default.
+    drawn: Board  # Those that get a line of their own.
+
+
+def _leaderboard(heads: _Heads) -> list[Part]:
+    board, chosen, drawn = heads
     spans = {key: span for run in board.runs for key, span in run.summary["IR_spans"].items()}
     sizes = "; ".join(f"IR_{key}: {span['test_rows']:,}" for key, span in spans.items())
     note = f"{_INTERVALS} Test rows in {sizes}." if sizes else _INTERVALS
     parts: list[Part] = [leaderboards.leaderboard(board), note]
-    if (pairs := leaderboards.differences(board)).rows:
-        parts.append(Folded("Every pair of heads", pairs))
+    if (pairs := leaderboards.differences(chosen)).rows:
+        whole = all(len(chosen.at(delay)) <= leaderboards.PAIRED for delay in chosen.delays)
+        parts.append(Folded(f"Every pair of {'heads' if whole else 'the best heads'}", pairs))
+    if len(drawn.entries) < len(chosen.entries):
+        parts.append(
+            f"To stay readable, the figures have a line only for the best of each sweep, and for "
+            f"{MOST_HEADS} heads at most. Choose others with replay-report --head."
+        )
     return parts
 
 
@@ -64,13 +93,8 @@ def _bursts(board: Board, looks: Looks) -> list[Part]:
     return [text, curves.over_delay(board, looks), curves.blind(board), table]
 
 
-def _drawn_delays(board: Board) -> list[int]:
-    every = board.delays
-    return every if len(every) <= _DELAYS_DRAWN else [every[0], every[len(every) // 2], every[-1]]
-
-
 def _over_time(board: Board, looks: Looks) -> list[Part]:
-    drawn = _drawn_delays(board)
+    drawn = board.drawn_delays
     plots = [draw(board, d, looks) for d in drawn for draw in (curves.online, curves.windowed)]
     if drawn != board.delays:
         return [*plots, "Curves at the other delays are in a_t.csv."]
@@ -79,8 +103,8 @@ def _over_time(board: Board, looks: Looks) -> list[Part]:
 
 def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
-    parts += [plot for d in _drawn_delays(board) for plot in curves.against_cost(board, d, looks)]
-    searching = [entry for entry in board.entries if entry["kind"] == "neighbours"]
+    parts += [plot for d in board.drawn_delays for plot in curves.against_cost(board, d, looks)]
+    searching = [entry for entry in board.entries if entry["kind"] in SEARCHING]
     if searching:
         parts.append(
             "A neighbour head's time includes the search for its graphs, as it was timed when "
@@ -94,15 +118,17 @@ def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     return parts
 
 
-def _sections(board: Board, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
+def _sections(heads: _Heads, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
+    board, chosen, drawn = heads
     if not board.entries:
         return
-    yield "Leaderboard", _leaderboard(board)
-    yield "Retention over time", retention.over_time(board, looks)
-    yield "Storage", retention.storage(board, looks)
-    yield "Bursts and delay", _bursts(board, looks)
-    yield "Over time", _over_time(board, looks)
-    yield "Retention and cost" if board.scores[1:] else "Cost", _retention_and_cost(board, looks)
+    yield "Leaderboard", _leaderboard(heads)
+    yield "Sweeps", [*sweep_plots(chosen, looks)]
+    yield "Retention over time", retention.over_time(board, drawn, looks)
+    yield "Storage", retention.storage(board, drawn, looks)
+    yield "Bursts and delay", _bursts(drawn, looks)
+    yield "Over time", _over_time(drawn, looks)
+    yield "Retention and cost" if board.scores[1:] else "Cost", _retention_and_cost(drawn, looks)
     note = "Balanced accuracy is the mean over classes, so a rare class counts as much as any."
     worst = Folded("The ten worst classes of each head", leaderboards.worst_classes(board))
     yield "Classes", [leaderboards.classes(board), note, worst]
@@ -118,34 +144,49 @@ def _reproduction(run: SavedRun) -> list[Part]:
         return ", ".join(f"{name} {value}" for name, value in values.items())
 
     summary = run.summary
-    return [
-        Code(summary["command"]),
-        f"Saved as {run.name}, by {listed(summary['versions'])}. "
-        f"Fingerprints of its data: {listed(summary['data']['fingerprints'])}.",
-    ]
+    about = f"{run.name} was made by {listed(summary['versions'])}."
+    if fingerprints := summary["data"]["fingerprints"]:
+        about += f" Fingerprints of its data: {listed(fingerprints)}."
+    return [Code(summary["command"]), about]
 
 
-def _write_report(runs: list[SavedRun], out: Path) -> list[Board]:
+def _for_a_paper(chosen: list[Board], options: ReportOptions) -> Section:
+    paper = paper_table(chosen, row_order(chosen, options.heads), percent=options.percent)
+    note = "Means, with their deviation over orders and seeds."
+    if options.percent:
+        note += " They are in percent, and the best of each column is in bold."
+    parts: list[Part] = [paper, note] if paper.rows else []
+    if (behind := options_table(chosen)).rows:
+        parts.append(Folded("The options of named and tuned heads", behind))
+    return Section("For a paper", parts)
+
+
+def _board_sections(heads: _Heads, looks: Looks, *, several: bool) -> Iterator[Section]:
+    """Where a report has several boards, each title names its own."""
+    board = heads.every
+    opening: list[Part] = [settings_line(board.runs[0].summary["data"], board.rules)]
+    yield Section(board.name if several else "", [*opening, *alerts(board)])
+    for title, parts in _sections(heads, looks):
+        title = f"{board.name}: {title.lower()}" if several else title
+        yield Section(title, [marked(part, board) for part in parts])
+
+
+def _write_report(runs: list[SavedRun], out: Path, options: ReportOptions) -> list[Board]:
     boards = boards_of(runs)
-    looks, several = curves.looks_of(boards), len(boards) > 1
-    paper = leaderboards.paper_table(boards)
-    side_by_side = Section(
-        "For a paper", [paper, "Means, with their deviation over orders and seeds."]
-    )
-    sections = [Section("", [*map(Alert, incomparable(boards))])]
-    if several:
-        sections.append(side_by_side)
-    for board in boards:
-        summary = board.runs[0].summary
-        opening: list[Part] = [settings_line(summary["data"], summary["protocol"]), *alerts(board)]
-        sections.append(Section(board.name if several else "", opening))
-        for title, parts in _sections(board, looks):
-            sections.append(Section(f"{board.name}: {title.lower()}" if several else title, parts))
-    if paper.rows and not several:
-        sections.append(side_by_side)
+    chosen = chosen_heads(boards, options.heads)
+    drawn = chosen if options.heads else list(map(leading_heads, boards))
+    sweeps = [s.name for own in chosen for d in own.drawn_delays for s in sweeps_at(own, d)]
+    looks, several = curves.looks_of(drawn, sweeps), len(boards) > 1
+    sections = [
+        section
+        for heads in map(_Heads, boards, chosen, drawn)
+        for section in _board_sections(heads, looks, several=several)
+    ]
+    sections.insert(0 if several else len(sections), _for_a_paper(chosen, options))
+    sections.insert(0, Section("", [*map(Alert, incomparable(boards))]))
     sections.append(Section("To reproduce", [p for run in runs for p in _reproduction(run)]))
     title = f"Replay of {boards[0].name}" if len(runs) == 1 else f"{len(runs)} replays compared"
-    write_files(out, report_files(title, sections))
+    write_files(out, report_files(title, with_limits(sections, options)))
     return boards
 
 
@@ -155,11 +196,13 @@ def check_report_folder(out: Path) -> None:
     check_folder(out, _FILES)
 
 
-def build_report(folders: Sequence[Path], out: Path) -> list[Board]:
+def build_report(
+    given: Sequence[Run | Location], out: Path, options: ReportOptions | None = None
+) -> list[Board]:
     with claimed(out, wait=True):  # From the reading on, since `out` may be the run itself.
         check_report_folder(out)
-        runs = read_runs(folders)
-        if (out / SUMMARY).exists() and [run.folder for run in runs] != [out.resolve()]:
+        runs = read_runs(given)
+        if (out / SUMMARY).exists() and not (len(runs) == 1 and runs[0].is_saved_in(out)):
             raise InputError(f"{out} holds a run, whose own report would be lost. Change --out.")
         with blaming_edits(runs):
-            return _write_report(runs, out)
+            return _write_report(runs, out, options or ReportOptions())

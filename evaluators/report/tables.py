@@ -20,6 +20,7 @@ class Estimate:
     value: float
     interval: Sequence[float] | None = None
     deviation: float | None = None
+    best: bool = False  # It is set in bold, where a format can do that.
 
 
 Cell = str | int | float | Estimate | None
@@ -63,6 +64,8 @@ def _as_latex(text: str) -> str:
 
 
 def _latex_heading(name: str) -> str:
+    if top := re.fullmatch(r"(top-[0-9]+) (.*)", name):
+        return f"{top[1]} {_latex_heading(top[2])}"
     if name.startswith(("IR_", "A_")):
         symbol, _, index = name.partition("_")
         return f"{symbol}\\textsubscript{{{_as_latex(index)}}}"
@@ -98,7 +101,12 @@ class Table:
         return groups if any(group for group, _ in groups) else [], [name for _, name in pairs]
 
     def _shown(
-        self, text: Callable[[str], str], pm: str = "±", minus: str = "-", aside: str = "{}"
+        self,
+        text: Callable[[str], str],
+        pm: str = "±",
+        minus: str = "-",
+        aside: str = "{}",
+        bold: str = "{}",
     ) -> list[list[str]]:
         def number(value: float) -> str:
             shown = f"{value:,}" if isinstance(value, int) else f"{value:z.{self.digits}f}"
@@ -109,7 +117,7 @@ class Table:
                 return text(cell or "")
             if not isinstance(cell, Estimate):
                 return number(cell)
-            parts = [number(cell.value)]
+            parts = [(bold if cell.best else "{}").format(number(cell.value))]
             if cell.deviation is not None:
                 parts.append(aside.format(f"{pm} {number(cell.deviation)}"))
             if cell.interval is not None:
@@ -142,7 +150,8 @@ class Table:
 
     def markdown(self) -> str:
         rule = [":--" if left else "--:" for left in self._left]
-        lines = [list(map(_as_markdown, self._names)), rule, *self._shown(_as_markdown)]
+        rows = self._shown(_as_markdown, bold="**{}**")
+        lines = [list(map(_as_markdown, self._names)), rule, *rows]
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     def latex(self) -> str:
@@ -151,12 +160,13 @@ class Table:
         above = [f"\\multicolumn{{{width}}}{{c}}{{{_as_latex(g)}}}" for g, width in groups]
         headings = list(map(_latex_heading, names))
         header = [above, headings] if above else [headings]
+        rows = self._shown(_as_latex, r"$\pm$", "$-$", bold=r"\textbf{{{}}}")
         lines = [
             f"\\begin{{tabular}}{{{''.join('l' if left else 'r' for left in self._left)}}}",
             r"\toprule",
             *(" & ".join(row) + r" \\" for row in header),
             r"\midrule",
-            *(" & ".join(row) + r" \\" for row in self._shown(_as_latex, r"$\pm$", "$-$")),
+            *(" & ".join(row) + r" \\" for row in rows),
             r"\bottomrule",
             r"\end{tabular}",
         ]
@@ -170,9 +180,19 @@ class Table:
 
         groups, names = self._levels
         above = "".join(f'<th class="group" colspan="{n}">{as_html(g)}</th>' for g, n in groups)
-        rows = self._shown(_as_html_cell, minus="\N{MINUS SIGN}", aside="<small>{}</small>")
+        rows = self._shown(
+            _as_html_cell,
+            minus="\N{MINUS SIGN}",
+            aside="<small>{}</small>",
+            bold="<strong>{}</strong>",
+        )
         return (
             f'<table id="{as_html(self.name)}">\n<thead>{above and f"<tr>{above}</tr>"}'
             f"{line('th', list(map(as_html, names)))}</thead>\n"
             f"<tbody>\n{''.join(line('td', row) for row in rows)}</tbody></table>"
         )
+
+
+def without_empty_columns(name: str, header: list[str], rows: list[list[Cell]]) -> Table:
+    kept = [at for at in range(len(header)) if any(row[at] not in (None, "") for row in rows)]
+    return Table(name, [header[at] for at in kept], [[row[at] for at in kept] for row in rows])

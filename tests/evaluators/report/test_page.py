@@ -59,7 +59,8 @@ def test_the_page_alone_is_whole_and_readable(heads, browser, tmp_path):  # noqa
             summary.click()
         assert browser.faults() == []
     assert browser.driver.execute_script(_HIDDEN_COLUMNS) == 0
-    assert browser.texts("h2") == SECTIONS
+    swept = ["Sweeps"] if heads == TWENTY else []
+    assert browser.texts("h2") == [SECTIONS[0], *swept, *SECTIONS[1:]]
     ranked = sorted(run.results + run.baselines, key=lambda result: -result.a_T)
     assert browser.texts("#leaderboard td:first-child") == [result.head for result in ranked]
     assert browser.texts("#leaderboard td:nth-child(3)") == [
@@ -73,7 +74,7 @@ def test_the_page_alone_is_whole_and_readable(heads, browser, tmp_path):  # noqa
     colours = {}
     for name, key, line in browser.driver.execute_script(_STROKES):
         assert colours.setdefault(name, key) == key == line
-    assert set(heads) <= set(colours)
+    assert {head for head in heads if not head.startswith(("knn", "blind:"))} <= set(colours)
     browser.driver.find_element("css selector", "#plot-a_t .key-0").click()
     faded = "return getComputedStyle(document.querySelector(arguments[0])).opacity"
     assert [browser.driver.execute_script(faded, f"#plot-a_t .line-{i}") for i in (0, 1)] == [

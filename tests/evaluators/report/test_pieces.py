@@ -2,9 +2,12 @@
 
 import csv
 import io
+import string
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from evaluators.report.figures import Line, Plot, draw, styles
 from evaluators.report.page import Alert, Code, Section, write_report
@@ -77,6 +80,18 @@ def test_names_stay_text_in_a_figure_whatever_the_users_settings(monkeypatch):
     assert drawn.pdf.startswith(b"%PDF")
     assert b"/Type3" not in drawn.pdf
     assert drawn.png.startswith(b"\x89PNG")
+
+
+def test_the_small_font_draws_the_same_picture(monkeypatch):
+    def picture(drawn):
+        return np.asarray(Image.open(io.BytesIO(drawn.png)), float)
+
+    plot = plot_of(styles([string.ascii_letters, string.punctuation + string.digits]))
+    small = draw(plot)
+    monkeypatch.setattr("evaluators.report.figures.in_small_font", nullcontext)
+    whole = draw(plot)
+    assert b"/FontFile2" in small.pdf
+    assert np.abs(picture(small) - picture(whole)).mean() < 0.5
 
 
 @pytest.mark.filterwarnings("error")
