@@ -294,7 +294,7 @@ def main(
 
     \b
     SPEC is HEAD, HEAD:key=value,... or FILE.py:NAME for your own head.
-    The heads are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, sgd and er.
+    The heads are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, fecam, sgd and er.
     Shell braces make a sweep: --head=knn:k={1,2,4}
     """
     if cache and no_cache:

@@ -41,7 +41,7 @@ def in_blocks(totals: NDArray[Any], blocks: int = BLOCKS) -> Blocks:
 
 @cache
 def _weights(cut: str, given: int) -> NDArray[np.float64]:
-    """(replicates, given blocks), scaled so that the replicates' deviation is the interval's reach."""
+    """(replicates, given blocks), scaled so that the replicates deviate by the interval's reach."""
     trend, student = _CUTS[cut]
     blocks, terms = trend.shape
     draws = np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _REPLICATES)

@@ -179,11 +179,10 @@ class Turns:
         horizons = schedule.warm + horizon(rows, schedule.batch, schedule.delay)
         queries = self._reader.at(schedule.warm, rows)
         visible = before(horizons) - before(self.learned)
+        if self.out.top_online is not None:
+            scores = np.full((len(rows), self._arrival.met), -np.inf)
         try:
-            if self.out.top_online is None or not len(rows):
-                codes = self.head.learn_between(x, y, queries, visible)
-            else:
-                codes, scores = self.head.scores_between(x, y, queries, visible)
+            codes = self.head.learn_between(x, y, queries, visible, scores)
         except Exception as error:
             raise self._learning_failure(error, stop) from None
         if len(rows):

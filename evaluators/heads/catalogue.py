@@ -7,6 +7,7 @@ from typing import Any, get_args
 from evaluators.heads.acm import Acm
 from evaluators.heads.blind import Blind
 from evaluators.heads.er import Er
+from evaluators.heads.fecam import Fecam
 from evaluators.heads.knn import Knn
 from evaluators.heads.lifts import RanDumb, RanPac
 from evaluators.heads.ncm import Ncm
@@ -24,6 +25,7 @@ BUILT_IN: dict[str, Any] = {
     "ridge": Ridge,
     "ranpac": RanPac,
     "randumb": RanDumb,
+    "fecam": Fecam,
     "sgd": Sgd,
     "er": Er,
 }

@@ -71,6 +71,9 @@ class Er(ArrayState):
     def predict(self, x: Rows) -> Codes:
         return self._model.best(x)
 
+    def scores(self, x: Rows) -> Scores:
+        return self._model.scores(x)
+
     def idle_options(self) -> dict[str, str]:
         """The options that have had no effect on the stream's predictions, each with the reason."""
         if self.sampling == "uniform" and self.pool != Er.pool:

@@ -11,6 +11,7 @@ from stream.store.codes import NONE as NONE  # No neighbour, or no prediction.
 
 Rows = NDArray[np.float32]
 Codes = NDArray[np.int64]
+Table = NDArray[np.float64] | None  # For scores, if they are wanted.
 
 
 @runtime_checkable
@@ -34,15 +35,19 @@ class BlockLearner(Learner, Protocol):
     """A built-in learner that is exact row by row, yet works a block at a time.
 
     One that takes gradient steps takes one for each row, so its blocks serve batch 1 alone.
-    Under --top it is asked for `scores_between`, with the arguments of `learn_between`. That gives
-    the same classes, and scores (n, classes met by the block's end), -inf where not yet met.
     """
 
     @property
     def block_rows(self) -> int: ...
 
-    def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
-        """Learn x, and predict query r as if just the first visible[r] rows had been learned."""
+    def learn_between(
+        self, x: Rows, y: Codes, queries: Rows, visible: Codes, scores: Table = None
+    ) -> Codes:
+        """Learn x, and predict query r as if just the first visible[r] rows had been learned.
+
+        `visible` ascends from 1 or more. `scores` (n, classes met by the block's end) comes full
+        of -inf, and gets each query's scores for the classes that it has seen.
+        """
 
 
 def is_mergeable(learner: object) -> bool:

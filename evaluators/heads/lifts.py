@@ -1,12 +1,12 @@
 """Linear heads on fixed random features: RanPAC and RanDumb."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
-from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.prototypes import AnyRows, InBlocks
+from evaluators.heads.interface import Codes, Rows, Table
+from evaluators.heads.prototypes import AnyRows, Doubles, InBlocks
 from evaluators.heads.ridge import Ridge
 from evaluators.heads.slda import Slda
 from stream import InputError
@@ -15,14 +15,17 @@ _ORDINARY_LENGTHS = 2.0**-4, 2.0**7  # Of rows, for which float32 features lose 
 _LARGEST_ANGLE = 1e12  # Beyond it float64 holds too few digits of a phase.
 
 
-class _Lifted(InBlocks):
-    """A head on features of x W. A row's own length decides the precision of its features."""
+class _Lifted(InBlocks, ABC):
+    """A head on features of x W. A row's own length decides the precision of its features.
+
+    The product is float64 for all, so that the rows beside it do not change how it is rounded.
+    """
 
     width: int
     seed: int
 
     def _begin(self, inner: Ridge | Slda) -> None:
-        self._inner, self._projection = inner, np.zeros((0, 0), np.float32)
+        self._inner, self._projection = inner, np.zeros((0, 0))
 
     @abstractmethod
     def _features(self, projected: AnyRows) -> AnyRows: ...
@@ -33,21 +36,29 @@ class _Lifted(InBlocks):
     def _lift(self, x: Rows) -> AnyRows:
         if not len(self._projection):
             shape = x.shape[1], self.width
-            self._projection = np.random.default_rng(self.seed).standard_normal(shape, np.float32)
-        lengths = self._lengths(x)
+            drawn = np.random.default_rng(self.seed).standard_normal(shape, np.float32)
+            self._projection = drawn.astype(np.float64)
+        lengths, projected = self._lengths(x), x @ self._projection
         unusual = (lengths < _ORDINARY_LENGTHS[0]) | (lengths > _ORDINARY_LENGTHS[1])
         if not unusual.any():
-            return self._features(x @ self._projection)
-        ordinary = np.where(unusual[:, None], np.float32(0), x)
-        lifted = self._features(ordinary @ self._projection).astype(np.float64)
-        precise = self._features(x.astype(np.float64) @ self._projection)
-        return np.where(unusual[:, None], precise, lifted)
+            return self._features(projected.astype(np.float32))
+        projected[~unusual] = self._features(projected[~unusual].astype(np.float32))
+        projected[unusual] = self._features(projected[unusual])
+        return projected
 
-    def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
-        return self._inner.learn_between(self._lift(x), y, self._lift(queries), visible)
+    def learn(self, x: Rows, y: Codes) -> None:
+        self._inner.learn(self._lift(x), y)
+
+    def learn_between(
+        self, x: Rows, y: Codes, queries: Rows, visible: Codes, scores: Table = None
+    ) -> Codes:
+        return self._inner.learn_between(self._lift(x), y, self._lift(queries), visible, scores)
 
     def predict(self, x: Rows) -> Codes:
         return self._inner.predict(self._lift(x))
+
+    def scores(self, x: Rows) -> Doubles:
+        return self._inner.scores(self._lift(x))
 
 
 @dataclass

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows
+from evaluators.heads.row_steps import LEAST_EXPONENT, Descent
 from evaluators.heads.state import ArrayState, with_room
 from stream import InputError
 from stream.runtime.compiler import compiled_loosely
@@ -17,21 +18,20 @@ from stream.runtime.compiler import compiled_loosely
 Scores = NDArray[Any]  # Of the weights' type.
 _LARGEST_STEP = 1e5  # In a score. float32 would be out by a hundredth.
 _LEAST_RATE = 1e-10  # A lower one counts as this, so that no long row stays in float32.
-_LEAST_EXPONENT = -60.0  # Any lower gives subnormal numbers, which CPUs multiply slowly.
 _FEW_ROWS = 16
 MANY_ROWS = 32  # From here on, a product's time follows its rows and not its weights.
 
 
 @compiled_loosely
-def _survey(x: Rows, y: Codes) -> tuple[float, int]:
-    """The greatest squared length of the rows, and their greatest class."""
-    longest, last = 0.0, 0
+def _survey(x: Rows, y: Codes, limit: float) -> tuple[int, int]:
+    """How many rows come before one whose squared length passes `limit`; and the greatest class."""
+    short, last = len(x), 0
     for r in range(len(x)):
         row, squared = x[r], np.float32(0)
         for i in range(len(row)):
             squared += row[i] * row[i]
-        longest, last = max(longest, float(squared)), max(last, y[r])
-    return longest, last
+        short, last = min(short, r if squared > limit else len(x)), max(last, y[r])
+    return short, last
 
 
 @compiled_loosely
@@ -56,7 +56,7 @@ def _lower(scores: Scores) -> None:
             top = max(top, np.int32(bits[r, c] ^ (bits[r, c] >> 31 & 0x7FFFFFFF)))
         peak = np.int32(top ^ (top >> 31 & 0x7FFFFFFF)).view(np.float32)
         for c in range(scores.shape[1]):
-            scores[r, c] = max(scores[r, c] - peak, np.float32(_LEAST_EXPONENT))
+            scores[r, c] = max(scores[r, c] - peak, np.float32(LEAST_EXPONENT))
 
 
 def softmax_gradient(scores: Scores, y: Codes) -> Scores:
@@ -137,20 +137,32 @@ class Linear(ArrayState):
             raise InputError("lr must be above 0, and lr times weight_decay below 1.")
         self._rate, self._keep = rate, 1 - rate * decay
         self._classes, self._precise = 0, False
+        self._limit = _LARGEST_STEP / max(rate, _LEAST_RATE) - 1  # On a squared length in float32.
         self.predicted: tuple[Rows, Scores] | None = None
         self._weights: NDArray[Any] = np.zeros((0, 0), np.float32)
         self._biases: NDArray[Any] = np.zeros((0, 1), np.float32)
 
     def meet(self, x: Rows, y: Codes) -> None:
         """Make ready to learn these rows."""
-        longest, last = _survey(x, y)
-        if max(self._rate, _LEAST_RATE) * (longest + 1) > _LARGEST_STEP and not self._precise:
+        short, last = _survey(x, y, self._limit)
+        if short < len(x) and not self._precise:
             self._weights, self._biases = self._weights.astype(float), self._biases.astype(float)
             self._precise, self.predicted = True, None
         if last >= self._classes:
             self._classes = last + 1
             self._weights = with_room(self._weights, self._classes, x.shape[1])
             self._biases = with_room(self._biases, self._classes, 1)
+
+    def rows_in_float32(self, x: Rows, y: Codes) -> int:
+        """How many of these rows it would learn before it turned to float64."""
+        return 0 if self._precise else _survey(x, y, self._limit)[0]
+
+    def descent(self, x: Rows, y: Codes, *, hinge: bool) -> Descent:
+        """The model, made ready for a step on each of these rows, which keep it in float32."""
+        opening, self.predicted = self._classes, None
+        self.meet(x, y)
+        weights, biases = self._weights[: self._classes], self._biases.reshape(-1)[: self._classes]
+        return Descent(weights, biases, opening, self._rate, self._keep, hinge)
 
     def scores(self, x: Rows) -> Scores:
         if len(x) <= _FEW_ROWS // 4 and not self._precise:

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.prototypes import ClassSums, InBlocks
+from evaluators.heads.interface import Codes, Rows, Table
+from evaluators.heads.prototypes import ClassSums, Doubles, InBlocks, classes_in
 from evaluators.heads.screen import Screen, Weights
 from stream.runtime.compiler import compiled_loosely
 
 
 @compiled_loosely
-def _normalise(means: NDArray[np.float64]) -> None:
+def _normalise(means: Doubles) -> None:
     """Give each of (m, d) unit length. A zero stays zero."""
     for j in range(len(means)):
         mean, squared = means[j], 0.0
@@ -33,12 +32,25 @@ class Ncm(InBlocks):
     def __post_init__(self) -> None:
         self._sums, self._screen = ClassSums(), Screen()
 
-    def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes:
-        means = self._sums.add(x, y, average=True)
+    def _weights(self, means: Doubles) -> Weights:
         if self.score == "euclidean":
-            return self._screen.advance(Weights(means), x, y, queries, visible)
+            return Weights(means)
         _normalise(means)
-        return self._screen.advance(Weights(means, np.zeros(len(y))), x, y, queries, visible)
+        return Weights(means, np.zeros(len(means)))
+
+    def learn(self, x: Rows, y: Codes) -> None:
+        self._sums.add(x, y)
+        changed = classes_in(y)
+        self._screen.keep(self._weights(self._sums.means(changed)), x, changed)
+
+    def learn_between(
+        self, x: Rows, y: Codes, queries: Rows, visible: Codes, scores: Table = None
+    ) -> Codes:
+        self._sums.add(x, y, versions=(means := np.empty(x.shape)))
+        return self._screen.advance(self._weights(means), x, y, queries, visible, scores)
 
     def predict(self, x: Rows) -> Codes:
         return self._screen.best(x)
+
+    def scores(self, x: Rows) -> Doubles:
+        return self._screen.scores(x)

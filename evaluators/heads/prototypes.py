@@ -2,42 +2,50 @@
 
 That makes them exact at batch 1, a block at a time. Row j of a block gives its class a new version
 of its weights. A query is scored against the block's opening weights and against all versions, and
-for each class it takes the last version that it may see.
+for each class it takes the last version that it may see. Rows with no query among them are only
+added up, which makes these heads mergeable.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes, Rows
+from evaluators.heads.interface import Codes, Table
 from evaluators.heads.state import ArrayState, with_room
 from stream.runtime.compiler import compiled
 
 AnyRows = NDArray[Any]  # float32, or float64 from a lift.
+Doubles = NDArray[np.float64]
+_NOTHING = np.zeros((0, 0))
 _SCORES_AT_ONCE = 2**22
 _STRIPE = 64
 
 
 @compiled
 def _add_rows(
-    sums: NDArray[np.float64], x: AnyRows, y: Codes, average: bool
-) -> NDArray[np.float64]:
+    sums: Doubles, x: AnyRows, y: Codes, average: bool, versions: Doubles, deviations: Doubles
+) -> None:
     """Add x (m, d) to the classes' sums (C, d + 1), whose last column counts rows.
 
-    Returns (m, d): the sum or mean of row j's class just after row j.
+    `versions` gets the sum or mean of row j's class just after row j. `deviations` gets the row
+    less that mean just before, times the factor in its own first column. Either may have no rows.
     """
-    versions, dim = np.empty(x.shape), x.shape[1]
+    dim = x.shape[1]
     for j in range(len(x)):
-        total, row, version = sums[y[j]], x[j], versions[j]
+        total, row = sums[y[j]], x[j]
+        if len(deviations):
+            deviation, factor, share = deviations[j], deviations[j, 0], 1 / max(total[dim], 1.0)
+            for i in range(dim):
+                deviation[i] = (row[i] - total[i] * share) * factor
         total[dim] += 1
-        factor = 1 / total[dim] if average else 1.0
         for i in range(dim):
             total[i] += row[i]
-            version[i] = total[i] * factor
-    return versions
+        if len(versions):
+            version, share = versions[j], 1 / total[dim] if average else 1.0
+            for i in range(dim):
+                version[i] = total[i] * share
 
 
 @compiled
@@ -83,24 +91,31 @@ class ClassSums(ArrayState):
         self._classes = 0
         self._sums = np.zeros((0, 0))
 
-    def _meet(self, y: Codes, dim: int) -> None:
+    def add(
+        self,
+        x: AnyRows,
+        y: Codes,
+        *,
+        versions: Doubles = _NOTHING,
+        average: bool = True,
+        deviations: Doubles = _NOTHING,
+    ) -> None:
+        """Add rows (m, d), and fill in those of `_add_rows`' two tables (m, d) that are given."""
         self._classes = classes_with(self._classes, y)
-        self._sums = with_room(self._sums, self._classes, dim + 1)
+        self._sums = with_room(self._sums, self._classes, x.shape[1] + 1)
+        _add_rows(self._sums, x, y, average, versions, deviations)
 
-    def add(self, x: AnyRows, y: Codes, *, average: bool) -> NDArray[np.float64]:
-        """(m, d): each row's class sum or mean, that row included."""
-        self._meet(y, x.shape[1])
-        return _add_rows(self._sums, x, y, average)
+    def totals(self) -> Doubles:
+        """(C, d), as a view."""
+        return self._sums[: self._classes, :-1]
 
-    def means(self) -> NDArray[np.float64]:
-        sums = self._sums[: self._classes]
-        return np.asarray(sums[:, :-1] / sums[:, -1:])
+    def counts(self) -> Doubles:
+        return self._sums[: self._classes, -1]
 
-    def means_before(self, y: Codes, dim: int) -> NDArray[np.float64]:
-        """(m, d): the means of the classes y as they are now; zero for a class with no rows."""
-        self._meet(y, dim)
-        sums = self._sums[y]
-        return np.asarray(sums[:, :-1] / np.maximum(sums[:, -1:], 1))
+    def means(self, classes: Codes | slice = slice(None)) -> Doubles:
+        """The same bits as the classes' last versions."""
+        sums = self._sums[: self._classes][classes]
+        return np.asarray(sums[:, :-1] * (1 / sums[:, -1:]))
 
 
 def in_steps(queries: AnyRows, classes: int) -> Iterator[AnyRows]:
@@ -109,20 +124,16 @@ def in_steps(queries: AnyRows, classes: int) -> Iterator[AnyRows]:
     return (queries[first : first + step] for first in range(0, len(queries), step))
 
 
-def last_of_each(y: Codes) -> Codes:
-    """The position of each class's last row. With no query between them, only those matter."""
-    return len(y) - 1 - np.unique(y[::-1], return_index=True)[1]
+def part(scores: Table, queries: slice) -> Table:
+    return None if scores is None else scores[queries]
 
 
-class InBlocks(ArrayState, ABC):
-    """`learn`, for a head that has `learn_between`."""
+def classes_in(y: Codes) -> Codes:
+    return np.flatnonzero(np.bincount(y))
+
+
+class InBlocks(ArrayState):
+    """A `BlockLearner` whose `learn` takes any number of rows at once."""
 
     block_rows = 256
-
-    @abstractmethod
-    def learn_between(self, x: Rows, y: Codes, queries: Rows, visible: Codes) -> Codes: ...
-
-    def learn(self, x: Rows, y: Codes) -> None:
-        for first in range(0, len(x), self.block_rows):
-            block = slice(first, first + self.block_rows)
-            self.learn_between(x[block], y[block], x[:0], y[:0])
+    mergeable = True

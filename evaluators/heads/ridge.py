@@ -8,28 +8,29 @@ That subtraction loses as many digits as the load has: the sum of P's diagonal, 
 inverse once the rows are added. Large or collinear columns raise it. Before it is too high, rows
 are instead multiplied by a basis T in which P is the identity again, and a row that is too heavy
 even then is learned by T itself. Ordinary features never need a basis.
+
+When rows come many at a time, it is quicker to add X'X to P's inverse, and solve with that for each
+query. The same load bounds the digits that a solve loses.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes
+from evaluators.heads.interface import Codes, Table
 from evaluators.heads.prototypes import (
     AnyRows,
     ClassSums,
+    Doubles,
     InBlocks,
     classes_with,
     in_steps,
-    keep_versions,
+    part,
     score_versions,
 )
-from evaluators.heads.state import with_room
 from stream import InputError
 from stream.runtime.compiler import compiled_loosely
 
-Doubles = NDArray[np.float64]
 _MOST_LOAD, _MOST_TERM = 1e10, 1e14
 
 
@@ -78,6 +79,12 @@ def _hide_later(weights: Doubles, visible: Codes) -> None:
         weights[r, visible[r] :] = 0
 
 
+def _inverse_root(matrix: Doubles) -> Doubles:
+    """W, for which W'W is the inverse. Unlike a plain inverse, that stays positive definite."""
+    scales = np.diag(matrix) ** -0.5
+    return np.asarray(np.linalg.inv(np.linalg.cholesky(matrix * scales * scales[:, None])) * scales)
+
+
 def _too_large() -> InputError:
     return InputError(
         "The features are too large beside the penalty for float64. "
@@ -96,10 +103,10 @@ class Ridge(InBlocks):
     def __post_init__(self) -> None:
         if self.penalty <= 0:
             raise InputError(f"penalty must be above 0, not {self.penalty}.")
-        self._sums, self._classes = ClassSums(), 0
-        self._kept = np.zeros((0, 0))  # The class sums as the next query sees them.
+        self._sums = ClassSums()
         self._basis = np.zeros((0, 0))  # T. It is empty while it is the identity.
         self._inverse = np.zeros((0, 0))  # P, in that basis.
+        self._gram = np.zeros((0, 0))  # P's inverse. While it has rows, P is older and larger.
         self._squares = np.zeros(0)  # The diagonal of P's inverse.
         self._whitened = False  # Whether P is the identity.
 
@@ -109,8 +116,16 @@ class Ridge(InBlocks):
     def _out_of_basis(self, z: Doubles) -> Doubles:
         return z @ self._basis.T if len(self._basis) else z
 
+    def _begin(self, dim: int) -> None:
+        if not len(self._inverse):
+            self._inverse = np.diag(np.full(dim, 1 / self.penalty))
+            self._squares = np.full(dim, float(self.penalty))
+
     def _whiten(self) -> None:
-        root = np.asarray(np.linalg.cholesky(self._inverse), np.float64)
+        if len(self._gram):
+            root, self._gram = _inverse_root(self._gram).T, np.zeros((0, 0))
+        else:
+            root = np.asarray(np.linalg.cholesky(self._inverse), np.float64)
         self._basis = self._basis @ root if len(self._basis) else root
         self._inverse, self._squares = np.eye(len(self._basis)), np.ones(len(self._basis))
         self._whitened = True
@@ -137,27 +152,54 @@ class Ridge(InBlocks):
         self._whitened = False
         return self._out_of_basis(qp)
 
-    def _times_inverse(self, queries: AnyRows) -> Doubles:
-        return self._out_of_basis(self._in_basis(queries) @ self._inverse)
+    def _learn_in_gram(self, x: AnyRows) -> bool:
+        """Whether the load allowed it."""
+        z = self._in_basis(x)
+        gram = z.T @ z
+        squares = self._squares + np.diag(gram)
+        if not squares @ np.diag(self._inverse) < _MOST_LOAD:
+            return False
+        if len(self._gram):
+            gram += self._gram
+        elif self._whitened or not len(self._sums.totals()):
+            gram[np.diag_indices_from(gram)] = squares
+        else:
+            root = _inverse_root(self._inverse)
+            gram += root.T @ root
+        self._gram, self._squares, self._whitened = gram, squares, False
+        return True
 
-    def _advance(self, x: AnyRows, y: Codes, qp: Doubles, visible: Codes) -> Codes:
-        versions, opening = self._sums.add(x, y, average=False), self._classes
-        self._classes = classes_with(opening, y)
-        self._kept = with_room(self._kept, self._classes, x.shape[1])
-        scores = qp @ self._kept[: self._classes].T
-        scores[:, opening:] = -np.inf
+    def _times_inverse(self, queries: AnyRows) -> Doubles:
+        z = self._in_basis(queries)
+        zp = np.linalg.solve(self._gram.T, z.T).T if len(self._gram) else z @ self._inverse
+        return self._out_of_basis(np.asarray(zp, np.float64))
+
+    def _advance(self, x: AnyRows, y: Codes, qp: Doubles, visible: Codes, table: Table) -> Codes:
+        sums, versions = self._sums.totals(), np.empty(x.shape)
+        scores = np.empty((len(qp), classes_with(len(sums), y))) if table is None else table
+        scores[:, len(sums) :] = -np.inf
+        if len(sums):
+            np.matmul(qp, sums.T, out=scores[:, : len(sums)])
+        self._sums.add(x, y, versions=versions, average=False)
         score_versions(scores, qp, versions, y, visible)
-        keep_versions(self._kept, versions, y)
         return np.asarray(scores.argmax(axis=1))
 
-    def learn_between(self, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes) -> Codes:
-        if not len(self._inverse):
-            self._inverse = np.eye(x.shape[1]) / self.penalty
-            self._squares = np.full(x.shape[1], float(self.penalty))
+    def learn(self, x: AnyRows, y: Codes) -> None:
+        self._begin(x.shape[1])
+        if (len(self._gram) or 2 * len(x) >= x.shape[1]) and self._learn_in_gram(x):
+            self._sums.add(x, y)
+            return
+        for first in range(0, len(x), self.block_rows):
+            block = slice(first, first + self.block_rows)
+            self.learn_between(x[block], y[block], x[:0], y[:0])
+
+    def learn_between(
+        self, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes, scores: Table = None
+    ) -> Codes:
+        self._begin(x.shape[1])
+        if len(self._gram):
+            self._whiten()
         found, first, answered = np.empty_like(visible), 0, 0
-        if len(visible) and not visible[0]:
-            answered = int(visible.searchsorted(0, "right"))
-            found[:answered] = self.predict(queries[:answered])
         while first < len(x):
             z = self._in_basis(x[first:])
             count = _take_on_load(z, self._squares, self._inverse)
@@ -166,15 +208,20 @@ class Ridge(InBlocks):
                 continue
             last = first + max(count, 1)
             now = slice(answered, int(visible.searchsorted(last, "right")))
+            seen = visible[now] - first
             if count:
-                qp = self._learn_in_inverse(z[:count], queries[now], visible[now] - first)
+                qp = self._learn_in_inverse(z[:count], queries[now], seen)
             else:
                 self._learn_in_basis(x[first], z[0])
                 qp = self._times_inverse(queries[now])
-            found[now] = self._advance(x[first:last], y[first:last], qp, visible[now] - first)
+            found[now] = self._advance(x[first:last], y[first:last], qp, seen, part(scores, now))
             first, answered = last, now.stop
         return found
 
     def predict(self, x: AnyRows) -> Codes:
-        sums, steps = self._kept[: self._classes], in_steps(self._times_inverse(x), self._classes)
+        sums = self._sums.totals()
+        steps = in_steps(self._times_inverse(x), len(sums))
         return np.concatenate([(qp @ sums.T).argmax(axis=1) for qp in steps])
+
+    def scores(self, x: AnyRows) -> Doubles:
+        return self._times_inverse(x) @ self._sums.totals().T

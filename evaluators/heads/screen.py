@@ -10,11 +10,11 @@ the answer, and may be fitted to rows that a query must not see.
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes, Rows
+from evaluators.heads.interface import Codes, Rows, Table
 from evaluators.heads.prototypes import (
     AnyRows,
+    Doubles,
     classes_with,
     in_steps,
     keep_versions,
@@ -23,7 +23,6 @@ from evaluators.heads.prototypes import (
 from evaluators.heads.state import ArrayState, with_room
 from stream.runtime.compiler import compiled_loosely
 
-Doubles = NDArray[np.float64]
 _LARGEST = 1e18  # In the frame. A product of two such lengths stays within float32.
 _UNDERFLOW = 1e-18  # Added to each length, this covers whatever underflows.
 _FITTED_ROWS = 63
@@ -201,6 +200,13 @@ class Screen(ArrayState):
             self._vectors[:count], self._biases[:count], self._singles[:count], self._slack[:count]
         )
 
+    def _make_room(self, classes: int, dim: int) -> None:
+        if classes > len(self._vectors):
+            self._vectors = with_room(self._vectors, classes, dim)
+            self._biases = with_room(self._biases, classes, 1)
+            self._singles = with_room(self._singles, classes, dim + 1)
+            self._slack = with_room(self._slack, classes, 2)
+
     def _framed(self, vectors: Doubles, biases: Doubles) -> _Framed:
         frame = self._centres, self._numbers, self._by_distance
         return _Framed(vectors, biases, *_framed_weights(vectors, biases, *frame))
@@ -218,6 +224,8 @@ class Screen(ArrayState):
 
     def replace(self, weights: Weights, means: Doubles) -> None:
         """Give every class new weights, with a bias. `means` (C, d) are typical rows."""
+        self._classes = len(means)
+        self._make_room(*means.shape)
         kept, self._by_distance = self._first(self._classes), False
         kept.vectors[:], kept.biases[:, 0] = weights
         self._fit(means, kept.vectors[:_FITTED_ROWS], kept.biases[:_FITTED_ROWS])
@@ -242,8 +250,25 @@ class Screen(ArrayState):
             found.append(self._best(rows, classes, classes, visible[:0], visible))
         return np.concatenate(found)
 
+    def _score_operands(self, queries: AnyRows, weights: _Framed) -> tuple[Doubles, Doubles]:
+        """(n, d + 1) and (m, d + 1). Their product is the scores, but for a term in each row."""
+        origin = self._centres[0] if self._by_distance else np.zeros(queries.shape[1])
+        vectors, biases = weights.vectors - origin, weights.biases
+        if self._by_distance:
+            biases = np.einsum("ij,ij->i", vectors, vectors)[:, None] / -2
+        rows = np.hstack([queries - origin, np.ones((len(queries), 1))])
+        return rows, np.hstack([vectors, biases])
+
+    def scores(self, queries: AnyRows) -> Doubles:
+        rows, weights = self._score_operands(queries, self._first(self._classes))
+        return rows @ weights.T
+
+    def keep(self, weights: Weights, x: AnyRows, y: Codes) -> None:
+        """Give the classes y new weights, which were learned from the rows x."""
+        self.advance(weights, x, y, x[:0], y[:0], None)
+
     def advance(
-        self, weights: Weights, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes
+        self, weights: Weights, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes, table: Table
     ) -> Codes:
         """The best class for each query, which sees `visible` versions; then keep the last ones.
 
@@ -252,17 +277,16 @@ class Screen(ArrayState):
         vectors, classes = weights.vectors, classes_with(self._classes, y)
         biases = np.zeros((len(y), 1)) if weights.biases is None else weights.biases.reshape(-1, 1)
         self._by_distance = weights.biases is None
-        if classes > len(self._vectors):
-            self._vectors = with_room(self._vectors, classes, x.shape[1])
-            self._biases = with_room(self._biases, classes, 1)
-            self._singles = with_room(self._singles, classes, x.shape[1] + 1)
-            self._slack = with_room(self._slack, classes, 2)
+        self._make_room(classes, x.shape[1])
         self._rows += len(x)
         if self._rows >= 2 * self._rows_at_fit:
             kept = self._first(min(self._classes, _FITTED_ROWS))
             self._fit(x, np.vstack([kept.vectors, vectors]), np.vstack([kept.biases, biases]))
         every, versions = self._first(classes), self._framed(vectors, biases)
         best = self._best(queries, every, versions, y, visible) if len(queries) else visible
+        if table is not None:
+            table[:, : self._classes] = self.scores(queries)
+            score_versions(table, *self._score_operands(queries, versions), y, visible)
         _keep(every, versions, y)
         self._classes = classes
         return best

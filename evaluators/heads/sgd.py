@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.linear import Linear, hinge_gradient, softmax_gradient
+import numpy as np
+
+from evaluators.heads.interface import Codes, Rows, Table
+from evaluators.heads.linear import Linear, Scores, hinge_gradient, softmax_gradient
+from evaluators.heads.prototypes import part
+from evaluators.heads.row_steps import BLOCK_ROWS, step_through
 from evaluators.heads.state import ArrayState
 
 
@@ -16,6 +20,8 @@ class Sgd(ArrayState):
     lr: float = 1.0
     weight_decay: float = 0.0
 
+    block_rows = BLOCK_ROWS
+
     def __post_init__(self) -> None:
         self._model, self.updates = Linear(self.lr, self.weight_decay), 0
 
@@ -24,6 +30,29 @@ class Sgd(ArrayState):
         self._model.meet(x, y)
         self._model.step((x, gradient(self._model.incoming_scores(x), y)))
         self.updates += 1
+
+    def learn_between(
+        self, x: Rows, y: Codes, queries: Rows, visible: Codes, scores: Table = None
+    ) -> Codes:
+        """One step for each row: together while the model is float32, and then one by one."""
+        found, quick = np.empty_like(visible), self._model.rows_in_float32(x, y)
+        if quick:
+            now = slice(visible.searchsorted(quick, "right"))
+            model = self._model.descent(x[:quick], y[:quick], hinge=self.loss == "hinge")
+            asked = queries[now], visible[now], part(scores, now)
+            found[now] = step_through(model, x[:quick], y[:quick], *asked)
+            self.updates += quick
+        for j in range(quick, len(x)):
+            self.learn(x[j : j + 1], y[j : j + 1])
+            now = slice(*visible.searchsorted([j + 1, j + 2]))
+            own = self.scores(queries[now])
+            found[now] = own.argmax(axis=1)
+            if scores is not None:
+                scores[now, : own.shape[1]] = own
+        return found
+
+    def scores(self, x: Rows) -> Scores:
+        return self._model.scores(x)
 
     def predict(self, x: Rows) -> Codes:
         return self._model.best(x)

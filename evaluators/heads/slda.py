@@ -2,19 +2,19 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes
-from evaluators.heads.prototypes import AnyRows, ClassSums, InBlocks, last_of_each
+from evaluators.heads.interface import Codes, Table
+from evaluators.heads.prototypes import AnyRows, ClassSums, Doubles, InBlocks, classes_in, part
 from evaluators.heads.screen import Screen, Weights
 from stream import InputError
 
 _MOST_INFLATION = 1e12  # Of a column's variance by the others. Beyond it, rounding decides scores.
 
 
-def _inverse(covariance: NDArray[np.float64]) -> NDArray[np.float64]:
+def _inverse(covariance: Doubles) -> Doubles:
     """Through the correlations, so that columns may be of any sizes. It overwrites its argument."""
     scales = np.diag(covariance) ** -0.5
     covariance *= scales
@@ -47,60 +47,82 @@ class Slda(InBlocks):
             raise InputError(f"shrinkage must be above 0 and at most 1, not {self.shrinkage}.")
         self._sums, self._screen = ClassSums(), Screen()
         self._scatter = self._precision = np.zeros((0, 0))
+        self._due = np.zeros((0, 0))  # The latest covariance, until a query needs its inverse.
         self._rows = 0
         self._unseen = 0  # Rows of the latest block that came after its last query.
 
-    def _weights(self, means: NDArray[np.float64]) -> Weights:
+    def _weights(self, means: Doubles) -> Weights:
         """x.P.mean - mean.P.mean / 2. While P is the identity, the distance ranks alike."""
         if not len(self._precision):
             return Weights(means)
         vectors = means @ self._precision
         return Weights(vectors, np.einsum("ij,ij->i", vectors, means) / -2)
 
-    def _absorb(self, x: AnyRows, y: Codes) -> NDArray[np.float64]:
-        """Update the means and the scatter, t times the covariance. Returns the means' versions."""
-        before = self._sums.means_before(y, x.shape[1])
-        after = self._sums.add(x, y, average=True)
-        order = np.argsort(y, kind="stable")
-        repeats = y[order[1:]] == y[order[:-1]]
-        before[order[1:][repeats]] = after[order[:-1][repeats]]
-        t = self._rows + np.arange(len(x))
-        deltas = (x - before) * np.sqrt(t / (t + 1))[:, None]
-        self._scatter += deltas.T @ deltas
+    def _absorb(self, x: AnyRows, y: Codes, **versions: Any) -> None:
+        """Update the means and the scatter, which is t times the covariance."""
+        t, deviations = self._rows + np.arange(len(x)), np.empty(x.shape)
+        deviations[:, 0] = np.sqrt(t / (t + 1))
+        self._sums.add(x, y, deviations=deviations, **versions)
+        if self._rows:
+            self._scatter += deviations.T @ deviations
+        else:
+            self._scatter = deviations.T @ deviations
         self._rows += len(x)
-        return after
 
-    def _invert(self) -> None:
-        shrunken = self._scatter * ((1 - self.shrinkage) / self._rows)
-        shrunken[np.diag_indices_from(shrunken)] += self.shrinkage
-        self._precision, means = _inverse(shrunken), self._sums.means()
-        self._screen.replace(self._weights(means), means)
+    def _refresh(self) -> None:
+        self._due = self._scatter * ((1 - self.shrinkage) / self._rows)
+        self._due[np.diag_indices_from(self._due)] += self.shrinkage
 
-    def learn_between(self, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes) -> Codes:
-        if not self._rows:
-            self._scatter = np.zeros((x.shape[1], x.shape[1]))
-        self._unseen = len(x) - int(visible[-1]) if len(visible) else 0
+    def _current(self) -> Screen:
+        if len(self._due):
+            self._precision, self._due = _inverse(self._due), np.zeros((0, 0))
+            means = self._sums.means()
+            self._screen.replace(self._weights(means), means)
+        return self._screen
+
+    def learn(self, x: AnyRows, y: Codes) -> None:
+        self._unseen = 0
+        before = max(0, len(x) - (self._rows + len(x)) % self.refresh)  # The last refresh.
+        if before:
+            self._absorb(x[:before], y[:before])
+            self._refresh()
+        if before < len(x):
+            self._absorb(x[before:], y[before:])
+        if not len(self._due):
+            changed = classes_in(y)
+            self._screen.keep(self._weights(self._sums.means(changed)), x, changed)
+
+    def learn_between(
+        self, x: AnyRows, y: Codes, queries: AnyRows, visible: Codes, scores: Table = None
+    ) -> Codes:
         found, first = np.empty_like(visible), 0
         while first < len(x):
             last = min(len(x), first + self.refresh - self._rows % self.refresh)
             due = (self._rows + last - first) % self.refresh == 0
             now = slice(*np.searchsorted(visible, [first, last if due else last + 1]))
             rows, classes = x[first:last], y[first:last]
-            means = self._absorb(rows, classes)
             if now.start == now.stop:
-                needed = last_of_each(classes)
-                means, classes = means[needed], classes[needed]
-            versions, seen = self._weights(means), visible[now] - first
-            found[now] = self._screen.advance(versions, rows, classes, queries[now], seen)
-            if due:
-                self._invert()
+                self.learn(rows, classes)
+            else:
+                screen, means = self._current(), np.empty(rows.shape)
+                self._absorb(rows, classes, versions=means)
+                asked = queries[now], visible[now] - first, part(scores, now)
+                found[now] = screen.advance(self._weights(means), rows, classes, *asked)
+                if due:
+                    self._refresh()
             first = last
-        if now.stop < len(queries):  # These come just after an inversion.
-            found[now.stop :] = self._screen.best(queries[now.stop :])
+        if len(late := queries[now.stop :]):  # These come just after a refresh.
+            found[now.stop :] = self.predict(late)
+            if scores is not None:
+                scores[now.stop :] = self.scores(late)
+        self._unseen = len(x) - int(visible[-1]) if len(visible) else 0
         return found
 
     def predict(self, x: AnyRows) -> Codes:
-        return self._screen.best(x)
+        return self._current().best(x)
+
+    def scores(self, x: AnyRows) -> Doubles:
+        return self._current().scores(x)
 
     def idle_options(self) -> dict[str, str]:
         """The options that have had no effect on the stream's predictions, each with the reason."""

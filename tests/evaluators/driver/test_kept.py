@@ -92,7 +92,7 @@ def interrupted(monkeypatch, tmp_path):
 )
 def test_a_resumed_run_equals_an_unbroken_one(interrupted, tmp_path, settings, caplog):
     heads = ["ncm", "slda:refresh=90", "ridge", "ranpac:width=20", "randumb:width=20,refresh=90"]
-    heads += ["sgd", "er:sampling=mir,cost=1.5", e.SavedSums, e.Sums]
+    heads += ["fecam", "sgd", "er:sampling=mir,cost=1.5", e.SavedSums, e.Sums]
     expected = replay(STORE, heads, **settings).results
     results, starts = interrupted(heads, **settings)
     assert list(map(outcome, results)) == list(map(outcome, expected))

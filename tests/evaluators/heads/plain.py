@@ -89,6 +89,43 @@ def RanDumb(width, gamma, seed=0, **slda):
     return Lifted(Slda(**slda), width, seed, waves)
 
 
+class Fecam:
+    def __init__(self, diagonal=1.0, off_diagonal=1.0, power=1.0, growth=0.1):
+        self.gammas, self.power, self.growth = (diagonal, off_diagonal), power, growth
+        self.rows, self.renewed_at, self.precisions = {}, {}, {}
+
+    def tukey(self, x):
+        return np.sign(x) * np.abs(x) ** self.power
+
+    def precision(self, rows):
+        eye = np.eye(len(rows[0]))
+        sigma = np.cov(self.tukey(np.array(rows)).T, bias=True)
+        if not sigma.any():
+            return eye
+        on, off = sigma[eye == 1].mean(), sigma[eye == 0].mean()
+        sigma = sigma + self.gammas[0] * on * eye + self.gammas[1] * off * (1 - eye)
+        return np.linalg.pinv(sigma / np.sqrt(np.outer(np.diag(sigma), np.diag(sigma))), 1e-10)
+
+    def learn(self, x, y):
+        for row, c in zip(x, y, strict=True):
+            self.rows.setdefault(c, []).append(row)
+            count, then = len(self.rows[c]), self.renewed_at.get(c, 0)
+            if count - then >= then * self.growth:
+                self.renewed_at[c], self.precisions[c] = count, self.precision(self.rows[c])
+
+    def scores(self, x):
+        def unit(row):
+            return self.tukey(row) / np.linalg.norm(self.tukey(row)).clip(1e-300)
+
+        means = {c: unit(np.mean(rows, axis=0)) for c, rows in self.rows.items()}
+        return np.array(
+            [
+                [-(q - m) @ self.precisions[c] @ (q - m) for c, m in means.items()]
+                for q in map(unit, x)
+            ]
+        )
+
+
 class Sgd:
     def __init__(self, loss="ce", lr=1.0, weight_decay=0.0):
         self.loss, self.lr, self.decay, self.w, self.b = loss, lr, weight_decay, [], []

@@ -17,6 +17,8 @@ HEADS = [
     ("ridge", plain.Ridge, {"penalty": 0.1}),
     ("ranpac", plain.RanPac, {"width": 30, "penalty": 5, "seed": 3}),
     ("randumb", plain.RanDumb, {"width": 30, "gamma": 0.2, "refresh": 70, "shrinkage": 0.001}),
+    ("fecam", plain.Fecam, {}),
+    ("fecam", plain.Fecam, {"diagonal": 0.3, "off_diagonal": 0.2, "power": 0.5, "growth": 0}),
     ("sgd", plain.Sgd, {"lr": 0.3, "weight_decay": 0.01}),
     ("sgd", plain.Sgd, {"loss": "hinge", "lr": 0.137}),
     ("er", plain.Er, {"lr": 0.2, "replay": 2, "seed": 1}),
@@ -99,7 +101,7 @@ def test_every_built_in_passes_check_head(spec):
 
 
 @pytest.mark.parametrize(
-    "name", ["ncm", "slda", "ridge", "ranpac:width=9", "randumb:width=9", "sgd", "er"]
+    "name", ["ncm", "slda", "ridge", "ranpac:width=9", "randumb:width=9", "fecam", "sgd", "er"]
 )
 def test_one_row_and_a_delay_beyond_the_stream(name):
     one = replay(from_arrays([[1, 2]], ["a"], test=([[3, 1]], ["a"])), name).results[0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from evaluators import Head, replay
-from evaluators.driver import pace
+from evaluators.driver import neighbourhood, pace
 from stream import from_arrays
 from stream.rows import Segment
 from tests import reference

@@ -55,9 +55,11 @@ HEADS = [  # With its reference, its options, and the data that it refuses, with
         "Raise the penalty",
     ),
     ("randumb", plain.RanDumb, {"width": 12, "gamma": 0.1, "refresh": 70}, HUGE, "Lower gamma"),
+    ("fecam", plain.Fecam, {}, set(), ""),
     ("sgd", plain.Sgd, {"lr": 0.1}, set(), ""),
     ("er", plain.Er, {"lr": 0.1, "sampling": "mir", "pool": 2}, set(), ""),
 ]
+BATCHES = {"sgd": (1, 10), "er": (10,)}
 ROWS = 300
 
 
@@ -82,11 +84,16 @@ def replayed(x, y, head, metric="euclidean", **options):
 
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize(
-    ("name", "reference", "options", "refused", "remedy"), HEADS, ids=[h[0] for h in HEADS]
+    ("name", "reference", "options", "refused", "remedy", "batch"),
+    [
+        pytest.param(*head, batch, id=f"{head[0]}-{batch}")
+        for head in HEADS
+        for batch in BATCHES.get(head[0], (1, 70))  # In blocks, and merged.
+    ],
 )
-def test_hard_data(data, name, reference, options, refused, remedy):
+def test_hard_data(data, name, reference, options, refused, remedy, batch):
     x, y = labelled(0, ROWS + 20)
-    x, batch = DATA[data](x).astype(np.float32), 10 if name in ("sgd", "er") else 1
+    x = DATA[data](x).astype(np.float32)
     run = replayed(x, y, Head(name, **options), batch=batch)
     if data in refused:
         assert remedy in run.results[0].error
@@ -110,7 +117,9 @@ def test_a_zero_first_row_under_cosine(name, reference):
     assert_equals_float64(replayed(x, y, name, "cosine"), reference(), unit, y)
 
 
-@pytest.mark.parametrize("head", ["ncm", "ncm:score=cosine", "slda:refresh=70", "ridge", "sgd"])
+@pytest.mark.parametrize(
+    "head", ["ncm", "ncm:score=cosine", "slda:refresh=70", "ridge", "fecam", "sgd"]
+)
 def test_a_later_outlier_changes_no_earlier_prediction_even_among_ties(head):
     x, y = features("ties", np.random.default_rng(0), ROWS + 20, 3), labelled(0, ROWS + 20)[1]
     clean = replayed(x, y, head).results[0].online
