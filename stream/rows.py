@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.runtime.compiler import compiled
+from stream.kernels.scalars import bits_of, larger
+from stream.runtime.compiler import compiled, compiled_in_place
 from stream.runtime.limits import MAX_MAGNITUDE, MAX_ROWS
 from stream.store.checks import checked_features, rows_of
 from stream.store.features import Features, RandomAccess
@@ -37,25 +38,29 @@ def read_only(rows: NDArray[Any]) -> NDArray[Any]:
     return rows
 
 
-@compiled
-def _widened(halves: NDArray[np.uint16]) -> NDArray[np.float32]:
-    """float16 bits (n,) -> float32 (n,). numba has no float16, and numpy's cast is slow."""
-    out = np.empty(len(halves), np.uint32)
+@compiled_in_place
+def _widen(halves: NDArray[np.uint16], out: NDArray[np.uint32]) -> None:
+    """float16 bits (n,) -> float32 bits (n,). numba has no float16, and numpy's cast is slow."""
     for i in range(len(halves)):
         size, sign = np.uint32(halves[i] & 0x7FFF), np.uint32(halves[i] & 0x8000)
         bias = np.uint32(0x70000000 if size >= 0x7C00 else 0x38000000)
-        subnormal = np.float32(np.float32(np.int32(size)) * np.float32(2.0**-24)).view(np.uint32)
+        subnormal = np.uint32(bits_of(np.float32(np.int32(size)) * np.float32(2.0**-24)))
         out[i] = (subnormal if size < 0x0400 else np.uint32((size << 13) + bias)) | (sign << 16)
-    return out.view(np.float32)
 
 
-@compiled
-def _largest_size(bits: NDArray[np.int32]) -> int:
+def _widened(halves: NDArray[np.float16]) -> NDArray[np.float32]:
+    out = np.empty(halves.shape, np.float32)
+    _widen(read_only(halves.view(np.uint16).reshape(-1)), out.view(np.uint32).reshape(-1))
+    return out
+
+
+@compiled_in_place
+def _largest_size(bits: NDArray[np.int32]) -> np.int32:
     """Of float32 values, as bits: NaN and infinity come above every number."""
     largest = np.int32(0)
     for i in range(len(bits)):
-        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
-    return int(largest)
+        largest = larger(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    return largest
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class Segment:
         self, rows: NDArray[Any], which: slice | NDArray[np.int64]
     ) -> NDArray[np.float32]:
         if rows.dtype == np.float16:
-            rows = _widened(read_only(rows.view(np.uint16).reshape(-1))).reshape(rows.shape)
+            rows = _widened(rows)
         if self.norms is None:
             return rows
         with np.errstate(over="ignore", invalid="ignore"):

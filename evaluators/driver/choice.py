@@ -4,33 +4,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Choice
-from stream.runtime.compiler import compiled
+from stream.runtime.compiler import compiled_in_place
 
 Int32s = NDArray[np.int32]
 
 
-@compiled
+@compiled_in_place
+def _count(hits: Int32s, candidates: Int32s, labels: Int32s) -> None:
+    for c in range(hits.shape[1]):
+        count = hits[0, c]
+        for i in range(len(labels)):
+            count += candidates[i, c] == labels[i]
+            hits[i + 1, c] = count
+
+
 def _extended(hits: Int32s, candidates: Int32s, labels: Int32s) -> Int32s:
     """Running counts (m, c) of each candidate's right answers, with those of n more rows."""
     longer = np.empty((len(hits) + len(labels), hits.shape[1]), np.int32)
-    for c in range(hits.shape[1]):
-        for i in range(len(hits)):
-            longer[i, c] = hits[i, c]
-        count, added = hits[-1, c], longer[len(hits) :]
-        for i in range(len(labels)):
-            count += candidates[i, c] == labels[i]
-            added[i, c] = count
+    longer[: len(hits)] = hits
+    _count(longer[len(hits) - 1 :], candidates, labels)
     return longer
 
 
-@compiled
-def _picked(candidates: Int32s, learned: NDArray[np.int64], winners: Int32s, period: int) -> Int32s:
-    picked, best, due = np.empty(len(candidates), np.int32), winners[0], period
+@compiled_in_place
+def _pick(
+    candidates: Int32s, learned: NDArray[np.int64], winners: Int32s, period: int, out: Int32s
+) -> None:
+    best, due = winners[0], period
     for r in range(len(candidates)):
         if learned[r] >= due:  # Dividing for every row would double the time.
-            best, due = winners[learned[r] // period], (learned[r] // period + 1) * period
-        picked[r] = candidates[r, best]
-    return picked
+            periods = learned[r] // period
+            best, due = winners[periods], (periods + 1) * period
+        out[r] = candidates[r, best]
 
 
 class Chooser:
@@ -57,4 +62,6 @@ class Chooser:
 
     def pick(self, candidates: Int32s, learned: NDArray[np.int64]) -> Int32s:
         """(n, c) -> (n,), for queries that come after these ascending counts of recorded rows."""
-        return _picked(candidates, learned, self._winners, self._choice.period)
+        picked = np.empty(len(candidates), np.int32)
+        _pick(candidates, learned, self._winners, self._choice.period, picked)
+        return picked

@@ -21,10 +21,9 @@ _PREPARED_AT_ONCE = 4096
 def _gathered(labels: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int32]:
     """The labels of `rows` (n, k), and NONE for row -1."""
     found = np.empty(rows.shape, np.int32)
-    flat_rows, flat = rows.reshape(-1), found.reshape(-1)
-    for i in range(len(flat)):
-        row = np.uint32(flat_rows[i])
-        flat[i] = labels[row] if row < len(labels) else NONE
+    for i in range(rows.size):
+        row = np.uint32(rows.flat[i])
+        found.flat[i] = labels[row] if row < len(labels) else NONE
     return found
 
 

@@ -6,13 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import NONE
+from stream.kernels.scalars import larger
 from stream.runtime.compiler import compiled
 
 
 @compiled
 def _modes(labels: NDArray[np.int32], window: int) -> NDArray[np.int32]:
-    modes = np.full(len(labels) + 1, NONE, np.int32)
-    counts = np.zeros(labels.max() + 1, np.int64)
+    modes = np.empty(len(labels) + 1, np.int32)
+    modes[0] = largest = NONE  # Plain loops compile much sooner than `max` and `zeros`.
+    for i in range(len(labels)):
+        largest = larger(largest, labels[i])
+    counts = np.empty(largest + 1, np.int32)
+    for i in range(len(counts)):
+        counts[i] = 0
     mode = labels[0]
     for i in range(len(labels)):
         counts[labels[i]] += 1

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.row_steps import LEAST_EXPONENT, Descent
+from evaluators.heads.row_steps import LEAST_EXPONENT, Descent, peak
 from evaluators.heads.state import ArrayState, with_room
 from stream import InputError
+from stream.kernels.scalars import larger, smaller
 from stream.runtime.compiler import compiled_loosely
 
 Scores = NDArray[Any]  # Of the weights' type.
@@ -30,7 +31,7 @@ def _survey(x: Rows, y: Codes, limit: float) -> tuple[int, int]:
         row, squared = x[r], np.float32(0)
         for i in range(len(row)):
             squared += row[i] * row[i]
-        short, last = min(short, r if squared > limit else len(x)), max(last, y[r])
+        short, last = smaller(short, r if squared > limit else len(x)), larger(last, y[r])
     return short, last
 
 
@@ -49,14 +50,11 @@ def _normalise(exponentials: Scores, y: Codes) -> None:
 @compiled_loosely
 def _lower(scores: Scores) -> None:
     """Take each row's peak from it, so that the exponentials cannot overflow."""
-    bits = scores.view(np.int32)  # With negatives' bits flipped they order as integers: vectorises.
     for r in range(len(scores)):
-        top = np.int32(-(2**31))
-        for c in range(scores.shape[1]):
-            top = max(top, np.int32(bits[r, c] ^ (bits[r, c] >> 31 & 0x7FFFFFFF)))
-        peak = np.int32(top ^ (top >> 31 & 0x7FFFFFFF)).view(np.float32)
-        for c in range(scores.shape[1]):
-            scores[r, c] = max(scores[r, c] - peak, np.float32(LEAST_EXPONENT))
+        row = scores[r]
+        top = peak(row)
+        for c in range(len(row)):
+            row[c] = larger(row[c] - top, np.float32(LEAST_EXPONENT))
 
 
 def softmax_gradient(scores: Scores, y: Codes) -> Scores:

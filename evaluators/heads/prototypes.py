@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Table
 from evaluators.heads.state import ArrayState, with_room
-from stream.runtime.compiler import compiled
+from stream.kernels.scalars import larger
+from stream.runtime.compiler import compiled_in_place
 
 AnyRows = NDArray[Any]  # float32, or float64 from a lift.
 Doubles = NDArray[np.float64]
@@ -23,7 +24,7 @@ _SCORES_AT_ONCE = 2**22
 _STRIPE = 64
 
 
-@compiled
+@compiled_in_place
 def _add_rows(
     sums: Doubles, x: AnyRows, y: Codes, average: bool, versions: Doubles, deviations: Doubles
 ) -> None:
@@ -36,7 +37,7 @@ def _add_rows(
     for j in range(len(x)):
         total, row = sums[y[j]], x[j]
         if len(deviations):
-            deviation, factor, share = deviations[j], deviations[j, 0], 1 / max(total[dim], 1.0)
+            deviation, factor, share = deviations[j], deviations[j, 0], 1 / larger(total[dim], 1.0)
             for i in range(dim):
                 deviation[i] = (row[i] - total[i] * share) * factor
         total[dim] += 1
@@ -48,7 +49,7 @@ def _add_rows(
                 version[i] = total[i] * share
 
 
-@compiled
+@compiled_in_place
 def _take_versions(scores: NDArray[Any], later: NDArray[Any], y: Codes, visible: Codes) -> None:
     for r in range(len(scores)):
         for j in range(visible[r]):
@@ -65,22 +66,11 @@ def score_versions(
         _take_versions(scores[stripe], queries[stripe] @ versions[: seen[-1]].T, y, seen)
 
 
-@compiled
-def keep_versions(weights: NDArray[Any], versions: NDArray[Any], y: Codes) -> None:
-    """Put into weights (C, d) each class's last version."""
-    kept = np.zeros(len(weights), np.bool_)
-    for j in range(len(y) - 1, -1, -1):
-        if not kept[y[j]]:
-            kept[y[j]], own, version = True, weights[y[j]], versions[j]
-            for i in range(len(version)):
-                own[i] = version[i]
-
-
-@compiled
+@compiled_in_place
 def classes_with(classes: int, y: Codes) -> int:
     """How many classes there are once y is met. For a few rows numpy's max is far slower."""
     for label in y:
-        classes = max(classes, label + 1)
+        classes = larger(classes, label + 1)
     return classes
 
 

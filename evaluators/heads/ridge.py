@@ -35,11 +35,8 @@ _MOST_LOAD, _MOST_TERM = 1e10, 1e14
 
 
 @compiled_loosely
-def _take_on_load(z: Doubles, squares: Doubles, inverse: Doubles) -> int:
+def _take_on_load(z: Doubles, squares: Doubles, diagonal: Doubles) -> int:
     """How many of the rows z (m, d) the load allows. Their squares are added to `squares` (d,)."""
-    diagonal = np.empty(len(squares))
-    for i in range(len(squares)):
-        diagonal[i] = inverse[i, i]
     for j in range(len(z)):
         row, load = z[j], 0.0
         for i in range(len(row)):
@@ -71,12 +68,6 @@ def _inverse_factor(gram: Doubles) -> Doubles:
                 row[c] -= factor * earlier[c]
         row[j] = scale
     return inverse
-
-
-@compiled_loosely
-def _hide_later(weights: Doubles, visible: Codes) -> None:
-    for r in range(len(weights)):
-        weights[r, visible[r] :] = 0
 
 
 def _inverse_root(matrix: Doubles) -> Doubles:
@@ -146,7 +137,7 @@ class Ridge(InBlocks):
         zp, qp = np.split(both @ self._inverse, [len(z)])
         gains = _inverse_factor(zp @ z.T) @ zp
         weights = both[len(z) :] @ gains.T
-        _hide_later(weights, visible)
+        weights[np.arange(len(z)) >= visible[:, None]] = 0
         qp -= weights @ gains
         self._inverse -= gains.T @ gains
         self._whitened = False
@@ -202,7 +193,7 @@ class Ridge(InBlocks):
         found, first, answered = np.empty_like(visible), 0, 0
         while first < len(x):
             z = self._in_basis(x[first:])
-            count = _take_on_load(z, self._squares, self._inverse)
+            count = _take_on_load(z, self._squares, self._inverse.diagonal().copy())
             if not count and not self._whitened:
                 self._whiten()
                 continue

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from evaluators.heads.interface import Codes, Rows, Table
-from stream.runtime.compiler import compiled_loosely
+from stream.kernels.scalars import bits_of, float_of, larger, smaller
+from stream.runtime.compiler import compiled_loosely, inlined
 
 BLOCK_ROWS = 64
 LEAST_EXPONENT = -60.0  # Any lower gives subnormal numbers, which CPUs multiply slowly.
@@ -39,7 +40,12 @@ def _score(row: Rows, product: Rows, steps: _Steps, taken: int, out: Rows) -> No
         out[c] += decay * product[c]
     for first in range(0, taken, 4):  # Four at a time, which saves loads and stores of `out`.
         last = taken - 1
-        a, b, e, f = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
+        a, b, e, f = (
+            first,
+            smaller(first + 1, last),
+            smaller(first + 2, last),
+            smaller(first + 3, last),
+        )
         wa = wb = we = wf = np.float32(0)
         for i in range(len(row)):
             wa += row[i] * x[a, i]
@@ -53,29 +59,40 @@ def _score(row: Rows, product: Rows, steps: _Steps, taken: int, out: Rows) -> No
             out[c] -= wa * slopes[a, c] + wb * slopes[b, c] + we * slopes[e, c] + wf * slopes[f, c]
 
 
-@compiled_loosely
-def _best(scores: Rows) -> int:
-    """argmax. With negatives' bits flipped, scores order as integers, and the loop vectorises."""
-    bits, top = scores.view(np.int32), np.int32(-(2**31))
-    for c in range(len(bits)):
-        top = max(top, np.int32(bits[c] ^ (bits[c] >> 31 & 0x7FFFFFFF)))
-    peak, best = np.int32(top ^ (top >> 31 & 0x7FFFFFFF)), np.int32(len(bits))
-    for c in range(len(bits)):
-        best = min(best, np.int32(c if bits[c] == peak else len(bits)))
+@inlined
+def _ordered(bits: np.int32) -> np.int32:
+    """With negatives' bits flipped, floats order as integers do. It is its own inverse."""
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@inlined
+def peak(scores: Rows) -> np.float32:
+    """The maximum, taken among integers, since only that vectorises."""
+    top = np.int32(-(2**31))
+    for c in range(len(scores)):
+        top = larger(top, _ordered(bits_of(scores[c])))
+    return float_of(_ordered(top))
+
+
+@inlined
+def _best(scores: Rows) -> np.int32:
+    top, best = bits_of(peak(scores)), np.int32(len(scores))
+    for c in range(len(scores)):
+        best = smaller(best, np.int32(c if bits_of(scores[c]) == top else len(scores)))
     return best
 
 
 @compiled_loosely
 def _softmax(scores: Rows, factor: np.float32, out: Rows) -> None:
     """`factor` times the softmax. numba's exp does not vectorise, so this is 2^n times a series."""
-    peak, total, one = scores[_best(scores)], np.float32(0), np.float32(1)
+    top, total, one = peak(scores), np.float32(0), np.float32(1)
     for c in range(len(scores)):
-        power = max(scores[c] - peak, np.float32(LEAST_EXPONENT)) * np.float32(1 / np.log(2))
+        power = larger(scores[c] - top, np.float32(LEAST_EXPONENT)) * np.float32(1 / np.log(2))
         whole = np.floor(power + np.float32(0.5))
         r, series = (power - whole) * np.float32(np.log(2)), one
         for term in range(7, 0, -1):
             series = one + series * r * np.float32(1 / term)
-        out[c] = series * np.int32(np.int32(whole) + 127 << 23).view(np.float32)
+        out[c] = series * float_of(np.int32(np.int32(whole) + 127 << 23))
         total += out[c]
     for c in range(len(scores)):
         out[c] *= factor / total
@@ -116,7 +133,7 @@ def _walk(
             best[r] = _best(out[:met])
             r += 1
         if j < len(y):
-            met = max(met, y[j] + 1)
+            met = larger(met, y[j] + 1)
             _score(steps.x[j], products[j], steps, j, scores[:met])
             _slope(scores[:met], y[j], rate, hinge, steps.slopes[j])
             for c in range(met):

@@ -7,9 +7,11 @@ several classes, they are scored in float64, with no frame. So the frame decides
 the answer, and may be fitted to rows that a query must not see.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Rows, Table
 from evaluators.heads.prototypes import (
@@ -17,11 +19,10 @@ from evaluators.heads.prototypes import (
     Doubles,
     classes_with,
     in_steps,
-    keep_versions,
     score_versions,
 )
 from evaluators.heads.state import ArrayState, with_room
-from stream.runtime.compiler import compiled_loosely
+from stream.runtime.compiler import compiled_in_place, compiled_loosely
 
 _LARGEST = 1e18  # In the frame. A product of two such lengths stays within float32.
 _UNDERFLOW = 1e-18  # Added to each length, this covers whatever underflows.
@@ -105,15 +106,11 @@ def _framed_weights(
     return out, slack
 
 
-@compiled_loosely
 def _widened(slack: Rows, versions: _Framed, y: Codes) -> Rows:
     """(C, 2) -> (2, C): each class's slack, made to cover its versions too."""
-    wide = np.empty((2, len(slack)), np.float32)
-    for c in range(len(slack)):
-        wide[0, c], wide[1, c] = slack[c, 0], slack[c, 1]
-    for j in range(len(y)):
-        for term in range(2):
-            wide[term, y[j]] = max(wide[term, y[j]], versions.slack[j, term])
+    wide = slack.T.copy()
+    for term, own in zip(wide, versions.slack[: len(y)].T, strict=True):
+        np.maximum.at(term, y, own)
     return wide
 
 
@@ -138,14 +135,15 @@ def _settle(
     y: Codes,
     visible: Codes,
     by_distance: bool,
+    slack: Rows,
+    latest: Codes,
 ) -> None:
     """Correct `best` (n,), the highest float32 scores, wherever another class is within reach.
 
     The first `opening` classes have weights already. The others exist once a version is visible.
+    `latest` (C,) comes full of -1, and follows each class's last visible version.
     """
-    slack = _widened(classes.slack, versions, y)
-    slopes, offsets = slack[0], slack[1]
-    latest, seen = np.full(scores.shape[1], -1), 0  # Each class's last visible version.
+    slopes, offsets, seen = slack[0], slack[1], 0
     for r in range(len(scores)):
         row, length = scores[r], lengths[r]
         floor = row[best[r]] - (length * slopes[best[r]] + offsets[best[r]])
@@ -157,7 +155,7 @@ def _settle(
         while seen < visible[r]:
             latest[y[seen]] = seen
             seen += 1
-        best[r], leader, leaders_bias = -1, np.zeros(0), 0.0
+        best[r], leader, leaders_bias = -1, classes.vectors[0], 0.0
         for c in range(len(row)):
             own, at = (versions, latest[c]) if latest[c] >= 0 else (classes, c)
             unmet = latest[c] < 0 and c >= opening
@@ -168,12 +166,25 @@ def _settle(
                 best[r], leader, leaders_bias = c, vector, bias
 
 
-@compiled_loosely
+@compiled_in_place
+def _keep_versions(
+    weights: NDArray[np.uint32], versions: NDArray[np.uint32], y: Codes, kept: NDArray[np.bool_]
+) -> None:
+    for j in range(len(y) - 1, -1, -1):
+        code = y[j]
+        if not kept[code]:
+            kept[code] = True
+            for i in range(versions.shape[1]):
+                weights[code, i] = versions[j, i]
+
+
 def _keep(classes: _Framed, versions: _Framed, y: Codes) -> None:
-    keep_versions(classes.vectors, versions.vectors, y)
-    keep_versions(classes.biases, versions.biases, y)
-    keep_versions(classes.singles, versions.singles, y)
-    keep_versions(classes.slack, versions.slack, y)
+    """Give each class its last version. As bits, so that one compiled loop serves every type."""
+    tables: Iterable[tuple[AnyRows, AnyRows]] = zip(classes, versions, strict=True)
+    for table, own in tables:
+        _keep_versions(
+            table.view(np.uint32), own.view(np.uint32), y, np.zeros(len(table), np.bool_)
+        )
 
 
 def _centre_and_scale(rows: AnyRows) -> tuple[Doubles, float]:
@@ -239,8 +250,9 @@ class Screen(ArrayState):
             scores[:, self._classes :] = -np.inf
             score_versions(scores, rows, versions.singles, y, visible)
         best: Codes = scores.argmax(axis=1)
-        block = versions, y, visible
-        _settle(best, scores, lengths, queries, classes, self._classes, *block, self._by_distance)
+        block = versions, y, visible, self._by_distance
+        room = _widened(classes.slack, versions, y), np.full(len(classes.slack), -1)
+        _settle(best, scores, lengths, queries, classes, self._classes, *block, *room)
         return best
 
     def best(self, queries: AnyRows) -> Codes:

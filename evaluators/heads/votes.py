@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import NONE, Neighbours
+from stream.kernels.scalars import larger, smaller
 from stream.runtime.compiler import compiled
 
 _LARGEST_PAIRWISE_K = 32
@@ -38,15 +39,16 @@ def _pairwise(
     """
     all_labels, distances = neighbours
     winners = np.empty((len(all_labels), len(ks)), np.int32)
-    labels, leaders = np.zeros(weights.shape, np.int32), np.empty(_TILE, np.int32)
+    labels, leaders = np.empty(weights.shape, np.int32), np.empty(_TILE, np.int32)
     totals, leads = np.empty(_TILE, weights.dtype), np.empty(_TILE, weights.dtype)
     for first in range(0, len(all_labels), _TILE):
-        tile, apart = all_labels[first : first + _TILE], distances[first : first + _TILE]
+        rows = smaller(_TILE, len(all_labels) - first)  # The lanes beyond these are never read out.
         for j in range(len(labels)):
-            for r in range(len(tile)):
-                labels[j, r] = tile[r, j]
-            for r in range(len(tile) if by_distance else 0):
-                weights[j, r] = _weight(apart[r, j], apart[r, 0])
+            for r in range(rows):
+                labels[j, r] = all_labels[np.uint64(first + r), j]
+            for r in range(rows if by_distance else 0):
+                row = np.uint64(first + r)
+                weights[j, r] = _weight(distances[row, j], distances[row, 0])
         for column in range(len(ks)):
             for r in range(_TILE):
                 leaders[r], leads[r] = NONE, 0
@@ -62,8 +64,8 @@ def _pairwise(
                     ahead = ((total > leads[r]) | wins_tie) & (label >= 0)
                     # Arithmetic, because a choice becomes a masked store, which AMD CPUs do slowly.
                     leaders[r] += ahead * (label - leader)
-                    leads[r] = max(leads[r], total)
-            for r in range(len(tile)):
+                    leads[r] = larger(leads[r], total)
+            for r in range(rows):
                 winners[first + r, column] = leaders[r]
     return winners
 

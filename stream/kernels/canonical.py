@@ -8,6 +8,7 @@ A neighbour is one uint64 key: the distance's bits above the row number. Keys so
 do, the earlier of equally near rows first. Each query keeps its k best in a max-heap.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from stream.kernels.llvm import F32, F64, I32, I64, Emitter, Value
-from stream.runtime.compiler import compiled
+from stream.kernels.scalars import bits_of, smaller
+from stream.runtime.compiler import compiled_in_place, inlined
 
 NO_NEIGHBOUR = np.uint64(0x7F800000_FFFFFFFF)  # Infinitely far, row -1.
 COSINE_NOISE = 2.0**-48  # Below this, 1 - similarity is float64 rounding: the rows are parallel.
@@ -64,35 +66,38 @@ dot = _summed(of_differences=False)
 squared_distance = _summed(of_differences=True)
 
 
-@compiled
-def inverse_lengths(values: NDArray[np.float32]) -> NDArray[np.float64]:
-    """(n, d) -> (n,): 1 / length, and 0 for a zero row, which makes its similarities 0."""
-    inverse = np.zeros(len(values))
+@compiled_in_place
+def _invert_lengths(values: NDArray[np.float32], out: NDArray[np.float64]) -> None:
     for row in range(len(values)):
         squared = dot(values, row, values, row)
-        if squared > 0:
-            inverse[row] = 1 / np.sqrt(squared)
+        out[row] = 1 / math.sqrt(squared) if squared > 0 else 0.0
+
+
+def inverse_lengths(values: NDArray[np.float32]) -> NDArray[np.float64]:
+    """(n, d) -> (n,): 1 / length, and 0 for a zero row, which makes its similarities 0."""
+    inverse = np.empty(len(values))
+    _invert_lengths(values, inverse)
     return inverse
 
 
-@compiled
+@inlined
 def cosine_distance(product: float, inverse_a: float, inverse_b: float) -> float:
     distance = 1 - product * (inverse_a * inverse_b)
     return distance if distance > COSINE_NOISE else 0.0
 
 
-@compiled
-def key_of(distance: float, row: int) -> np.uint64:
-    return np.uint64(np.float32(distance).view(np.uint32)) << np.uint64(32) | np.uint64(row)
+@inlined
+def key_of(distance: float, row: int | np.int64) -> np.uint64:
+    return np.uint64(np.uint32(bits_of(np.float32(distance)))) << np.uint64(32) | np.uint64(row)
 
 
-@compiled
+@inlined
 def replace_worst(best: NDArray[np.uint64], query: int, key: np.uint64) -> None:
     """Put `key` in the place of the root of the heap `best[query]`."""
     k = best.shape[1]
     at, child = 0, 1
     while child < k:
-        child += int(best[query, min(child + 1, k - 1)] > best[query, child])
+        child += best[query, smaller(child + 1, k - 1)] > best[query, child]
         if best[query, child] < key:
             break
         best[query, at] = best[query, child]

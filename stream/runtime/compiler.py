@@ -9,11 +9,14 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import entrypoints, event
+from numba.extending import register_jitable
 
 from stream.runtime.hashing import source_digest
 from stream.runtime.progress import log
 
 F = TypeVar("F", bound=Callable[..., Any])
+_COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}  # Nothing calls ours from C.
+_PLAIN = {"_nrt": False, "fastmath": False, "forceinline": False}
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
@@ -74,7 +77,7 @@ def _compile(function: F, **options: Any) -> F:
     # numba's cache notices edits to the function's own file only. Its entries are filed under the
     # function's name, so a digest there of all that its file imports covers the callees too.
     function.__qualname__ += "_" + source_digest(Path(function.__code__.co_filename))[:12]
-    options |= {"nogil": True, "error_model": "numpy"}
+    options |= {"nogil": True, **_COMMON}
     try:
         return cast(F, numba.njit(function, cache=True, **options))
     except RuntimeError:  # No writable folder for the cache: compile in every process.
@@ -95,3 +98,17 @@ def compiled_bare(function: F) -> F:
 def compiled_loosely(function: F) -> F:
     """Compile with sums in any order, for values that only propose candidates."""
     return _compile(function, fastmath={"reassoc", "contract", "nsz"})
+
+
+def compiled_in_place(function: F) -> F:
+    """As `compiled`, for a function that only fills the arrays that it is given.
+
+    With no allocation and no reference counts, it compiles in about half the time. A compiled
+    caller takes in its source, and does not wait for it to be compiled by itself first.
+    """
+    return _compile(function, inline="always", **_PLAIN)
+
+
+def inlined(function: F) -> F:
+    """A step of compiled functions that allocates nothing. Python calls it uncompiled."""
+    return cast(F, register_jitable(**_COMMON, **_PLAIN | {"forceinline": True})(function))

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stream.neighbours.exact.frame import SHORTEST, squared_length
-from stream.runtime.compiler import compiled_loosely
+from stream.kernels.scalars import bits_of, float_of, larger, plus_product, smaller
+from stream.neighbours.exact.frame import SHORTEST
+from stream.runtime.compiler import compiled_in_place, inlined
 
 
 class Int8Codes(NamedTuple):
@@ -44,71 +45,81 @@ def _signs(width: int) -> NDArray[np.float32]:
     return np.asarray(flips * 0.5**0.5, np.float32)
 
 
-@compiled_loosely
-def _butterfly(
-    x: NDArray[np.float32], signs: NDArray[np.float32], out: NDArray[np.float32]
-) -> None:
-    """One orthogonal pass. About log2(d) of them spread every column over all, for any even d."""
-    low, high = x[: len(signs)], x[len(signs) :]
-    for i in range(len(signs)):
-        a, b = low[i] * signs[i], high[i] * np.float32(0.5**0.5)
-        out[2 * i], out[2 * i + 1] = a + b, a - b
+@cache
+def _first_sum(width: int) -> NDArray[np.float32]:
+    """1 for the columns that go into the first of a lane's two 16-bit sums, else 0."""
+    return np.asarray(np.arange(width) % 4 < 2, np.float32)
 
 
-@compiled_loosely
+@inlined
+def _rotate(x: NDArray[np.float32], spare: NDArray[np.float32], signs: NDArray[np.float32]) -> None:
+    """About log2(d) orthogonal passes, which spread every column over all, for any even d.
+
+    They go to and fro between the two arrays, and being even in number, end in `x`.
+    """
+    half = np.uint64(signs.shape[1])
+    for p in range(len(signs)):
+        for i in range(signs.shape[1]):
+            a = x[i] * signs[p, i]
+            b = x[half + np.uint64(i)] * np.float32(0.5**0.5)
+            spare[2 * i] = a + b
+            spare[2 * i + 1] = a - b
+        x, spare = spare, x
+
+
+@inlined
 def _finest_scale(x: NDArray[np.float32], form: Format, first_sum: NDArray[np.float32]) -> float:
     """The smallest scale at which codes neither pass the largest nor overflow a 16-bit sum."""
-    magnitudes = x.view(np.int32)  # As integers, since only an integer maximum vectorises.
-    peak = np.int32(0)
+    peak = np.int32(0)  # As bits, since only an integer maximum vectorises.
     for i in range(len(x)):
-        peak = max(peak, np.int32(magnitudes[i] & 0x7FFFFFFF))
-    scale = max(float(np.int32(peak).view(np.float32)), SHORTEST) / form.largest
-    if form.run:
-        for first in range(0, len(x), form.run):
-            run = x[first : first + form.run]
-            squared = np.float32(0)
-            for i in range(len(run)):
-                squared += run[i] * run[i] * first_sum[i]
-            longest = np.sqrt(max(squared, squared_length(run) - squared))
-            # 181^2 < 32767, and rounding adds at most 1/2 to each of the sum's columns.
-            scale = max(scale, longest / (180.9 - np.sqrt(len(run) / 2) / 2))
+        peak = larger(peak, np.int32(bits_of(x[i]) & 0x7FFFFFFF))
+    scale = larger(SHORTEST, float_of(peak)) / form.largest
+    first = 0
+    while form.run and first < len(x):
+        last = smaller(first + form.run, len(x))
+        whole = part = np.float32(0)
+        for i in range(np.uint64(first), np.uint64(last)):
+            whole = plus_product(whole, x[i], x[i])
+            part = plus_product(part, x[i], x[i] * first_sum[i])
+        longest = math.sqrt(larger(part, whole - part))
+        # 181^2 < 32767, and rounding adds at most 1/2 to each of the sum's columns.
+        scale = larger(scale, longest / (180.9 - math.sqrt((last - first) / 2) / 2))
+        first = last
     return scale
 
 
-@compiled_loosely
+@compiled_in_place
 def _quantise(
     rows: NDArray[np.float32],
     signs: NDArray[np.float32],
+    first_sum: NDArray[np.float32],
     form: Format,
     usual_errors: tuple[float, float],
+    room: NDArray[np.float32],
     out: Int8Codes,
 ) -> None:
-    codes, scales, lows = out
     own, other = usual_errors
-    dim, width = rows.shape[1], codes.shape[1]
-    x, spare = np.empty(width, np.float32), np.empty(width, np.float32)
-    first_sum = np.empty(width, np.float32)
-    for i in range(width):
-        first_sum[i] = i % 4 < 2
+    x, spare = room[0], room[1]
     for r in range(len(rows)):
-        row, code = rows[r], codes[r]
-        for i in range(dim):
-            x[i] = row[i]
-        for i in range(dim, width):
+        for i in range(len(x)):
             x[i] = 0
-        for p in range(0, len(signs), 2):
-            _butterfly(x, signs[p], spare)
-            _butterfly(spare, signs[p + 1], x)
+        for i in range(rows.shape[1]):
+            x[i] = rows[r, i]
+        _rotate(x, spare, signs)
         scale = np.float32(_finest_scale(x, form, first_sum))
         inverse = np.float32(1) / scale
-        for i in range(width):
-            level = np.rint(x[i] * inverse)
-            code[i] = np.int32(level)
-            spare[i] = x[i] - level * scale
-        error = np.sqrt(squared_length(spare)) + SHORTEST
-        reach = np.sqrt(squared_length(x)) + error
-        scales[r] = scale
-        lows[r] -= (error**2 / own + other * reach**2) / 2
+        squared_error = squared_length = np.float32(0)
+        for i in range(len(x)):
+            value = x[i]
+            level = np.rint(value * inverse)
+            out.codes[r, i] = np.int32(level)
+            missed = value - level * scale
+            squared_error = plus_product(squared_error, missed, missed)
+            squared_length = plus_product(squared_length, value, value)
+        error = math.sqrt(squared_error) + SHORTEST
+        reach = math.sqrt(squared_length) + error
+        out.scales[r] = scale
+        out.lows[r] -= (error * error / own + other * reach * reach) / 2
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -132,5 +143,7 @@ def quantised(
     out = Int8Codes(np.zeros((n, width), np.int8), np.ones(n, np.float32), np.zeros(n, np.float32))
     out.lows[: len(rows)] = halves
     errors = form.usual_error(width), partner.usual_error(width)
-    _quantise(rows, _signs(width), form, errors, out)
+    _quantise(
+        rows, _signs(width), _first_sum(width), form, errors, np.empty((2, width), np.float32), out
+    )
     return out

@@ -6,6 +6,7 @@ and ranks only those still within the limit. Pairs are listed as query << 32 | r
 loop over them runs with few branches.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +20,15 @@ from stream.kernels.canonical import (
     squared_distance,
 )
 from stream.kernels.llvm import count_bits, int16_product, lowest_bit, prefetch_row
+from stream.kernels.scalars import bits_of, float_of, larger, smaller
+from stream.neighbours.exact.codes import round_up
 from stream.neighbours.exact.frame import Frame
-from stream.neighbours.exact.operands import HIGH, LOW, SCALE, WORD, Memory, QueryChunk
-from stream.runtime.compiler import compiled
+from stream.neighbours.exact.operands import HIGH, LOW, SCALE, WORD, EncodedRows, Memory, QueryChunk
+from stream.runtime.compiler import compiled_in_place, inlined
 
 WIDEST_SPAN = 256
-_AHEAD = np.uint64(4)
+Count = np.uint64  # Of pairs. An unsigned index needs no test for counting from the end.
+NO_PAIRS, _AHEAD, _ALL = np.uint64(0), np.uint64(4), ~np.uint64(0)
 _ONE, _SHIFT, _ROW = np.uint64(1), np.uint64(32), np.uint64(0xFFFFFFFF)
 
 
@@ -36,7 +40,6 @@ class Pending(NamedTuple):
     highs: NDArray[np.float32]
 
 
-@compiled
 def room_for_pairs(queries: QueryChunk) -> Pending:
     """Twice what one span can add."""
     size = 2 * (len(queries.limits) * WIDEST_SPAN + WORD)
@@ -45,42 +48,41 @@ def room_for_pairs(queries: QueryChunk) -> Pending:
     )
 
 
-@compiled
-def visible_rows(queries: QueryChunk, memory: Memory) -> int:
-    """How many of the memory's rows some query may see, rounded up to whole words."""
-    rows = min(queries.horizons.max() - memory.first, len(memory.rows.values))
-    return int((rows + WORD - 1) // WORD * WORD)
+def visible_rows(horizon: int, memory: Memory) -> int:
+    """How many of the memory's rows come before a horizon, rounded up to whole words."""
+    return round_up(min(horizon - memory.first, len(memory.rows.values)), WORD)
 
 
-@compiled
-def span_start(queries: QueryChunk, memory: Memory, stop: int) -> int:
-    """Where the next span of rows starts, going backwards from `stop`.
+@inlined
+def span_start(scanned: int, stop: int) -> int:
+    """Where the span of rows that ends at `stop` starts, after `scanned` later rows.
 
     A filter sees new limits only between spans. They fall quickly at first, so those are short.
     """
-    scanned = queries.horizons[0] - memory.first - stop
-    return int(max(0, stop - min(max(scanned // 8 // WORD, 1) * WORD, WIDEST_SPAN)))
+    return larger(0, stop - smaller(larger(scanned // 8 // WORD, 1) * WORD, WIDEST_SPAN))
 
 
-@compiled
+@inlined
 def _list(
-    queries: QueryChunk,
-    memory: Memory,
+    horizons: NDArray[np.int64],
+    first_row: int,
+    eligible: NDArray[np.uint64],
     bits: NDArray[np.uint64],
     span: tuple[int, int],
     pairs: NDArray[np.uint64],
-) -> int:
-    """List the eligible survivors before each query's horizon, and count them."""
+    count: Count,
+) -> Count:
+    """List the eligible survivors before each query's horizon, after the `count` pairs so far."""
     start, stop = span
-    horizons, eligible = queries.horizons, memory.eligible[start // WORD :]
-    count = np.uint64(0)
+    first_word = np.uint64(start // WORD)
     for q in range(len(horizons)):
-        visible = min(horizons[q] - memory.first, stop) - start
+        visible = smaller(horizons[q] - first_row, stop) - start
         for word in range((visible + WORD - 1) // WORD):
-            beyond = np.uint64(max(0, (word + 1) * WORD - visible))
-            survivors = bits[q, word] & eligible[word] & (~np.uint64(0) >> beyond)
+            beyond = np.uint64(larger(0, (word + 1) * WORD - visible))
+            survivors = bits[q, word] & eligible[first_word + np.uint64(word)] & (_ALL >> beyond)
             base = (np.uint64(q) << _SHIFT) + np.uint64(start + word * WORD)
-            at, count = count, count + count_bits(survivors)
+            at = count
+            count += count_bits(survivors)
             while True:  # Four at a time, whether they exist or not; spare ones are overwritten.
                 for _ in range(4):
                     pairs[at] = base + lowest_bit(survivors)
@@ -88,80 +90,102 @@ def _list(
                     at += _ONE
                 if not survivors:
                     break
-    return int(np.int64(count))
+    return count
 
 
-@compiled
+@inlined
 def _still_held(
-    queries: QueryChunk, memory: Memory, pending: Pending, first: int, last: int
-) -> int:
+    horizons: NDArray[np.int64],
+    ends: NDArray[np.int64],
+    pairs: NDArray[np.uint64],
+    first: Count,
+    last: Count,
+) -> Count:
     """Drop the pairs `first`..`last` whose row has left by their query's horizon."""
-    pairs, kept = pending.pairs, first
+    kept = first
     for i in range(first, last):
         pairs[kept] = pair = pairs[i]
-        kept += int(queries.horizons[pair >> _SHIFT] < memory.ends[pair & _ROW])
+        kept += np.uint64(horizons[pair >> _SHIFT] < ends[pair & _ROW])
     return kept
 
 
-@compiled
-def _bound(queries: QueryChunk, memory: Memory, pending: Pending, first: int, last: int) -> int:
-    """Bound pairs `first`..`last`, keep those within the limit, and return where they end."""
-    (_, _, q_codes, q_terms), (_, _, m_codes, m_terms) = queries.rows, memory.rows
-    pairs, lows, highs = pending
-    limits = queries.limits
-    for i in range(np.uint64(first), np.uint64(last)):
-        q, m = pairs[i] >> _SHIFT, pairs[i] & _ROW
-        prefetch_row(m_codes, pairs[i + _AHEAD] & _ROW)
-        product = np.float32(int16_product(q_codes, q, m_codes, m))
-        product *= q_terms[q, SCALE] * m_terms[m, SCALE]
-        lows[i] = q_terms[q, LOW] + m_terms[m, LOW] - product
-        highs[i] = q_terms[q, HIGH] + m_terms[m, HIGH] - product
-    # Apart from the products, which would otherwise wait for each other through `kept`.
-    kept = np.uint64(first)
-    for i in range(np.uint64(first), np.uint64(last)):
-        pair, low = pairs[i], lows[i]
-        pairs[kept], lows[kept], highs[kept] = pair, low, highs[i]
-        kept += np.uint64(low <= limits[pair >> _SHIFT])
-    return int(np.int64(kept))
-
-
-@compiled
-def _tighten(queries: QueryChunk, frame: Frame, pending: Pending, first: int, last: int) -> None:
-    """Merge the pairs' upper bounds into their queries' k least, with no branch."""
-    bounds, limits = queries.bounds, queries.limits
-    # Floats that are not negative order as their bits do, and integer loops vectorise.
-    ordered, highs = bounds.view(np.int32), pending.highs.view(np.int32)
+@inlined
+def _bound(
+    queries: EncodedRows, memory: EncodedRows, pending: Pending, first: Count, last: Count
+) -> None:
+    """Bound the gaps of pairs `first`..`last`."""
+    pairs, q_terms, m_terms = pending.pairs, queries.terms, memory.terms
     for i in range(first, last):
-        q, high = pending.pairs[i] >> _SHIFT, highs[i]
-        for j in range(ordered.shape[1] - 1):
-            ordered[q, j] = min(ordered[q, j], max(ordered[q, j + 1], high))
+        q, m = pairs[i] >> _SHIFT, pairs[i] & _ROW
+        prefetch_row(memory.codes, pairs[i + _AHEAD] & _ROW)
+        product = np.float32(int16_product(queries.codes, q, memory.codes, m))
+        product *= q_terms[q, SCALE] * m_terms[m, SCALE]
+        pending.lows[i] = q_terms[q, LOW] + m_terms[m, LOW] - product
+        pending.highs[i] = q_terms[q, HIGH] + m_terms[m, HIGH] - product
+
+
+@inlined
+def _within(limits: NDArray[np.float32], pending: Pending, first: Count, last: Count) -> Count:
+    """Keep those of pairs `first`..`last` that may be within the limit, and return their end.
+
+    This is apart from the products, which would otherwise wait for each other through `kept`.
+    """
+    pairs, lows, highs = pending
+    kept = first
+    for i in range(first, last):
+        pairs[kept] = pair = pairs[i]
+        lows[kept] = low = lows[i]
+        highs[kept] = highs[i]
+        kept += np.uint64(low <= limits[pair >> _SHIFT])
+    return kept
+
+
+@inlined
+def _tighten(
+    bounds: NDArray[np.float32],
+    limits: NDArray[np.float32],
+    frame: Frame,
+    pending: Pending,
+    first: Count,
+    last: Count,
+) -> None:
+    """Merge the pairs' upper bounds into their queries' k least, with no branch."""
+    for i in range(first, last):
+        # Floats that are not negative order as their bits do, and integer loops vectorise.
+        q, high = pending.pairs[i] >> _SHIFT, bits_of(pending.highs[i])
+        for j in range(bounds.shape[1] - 1):
+            moved_up = larger(bits_of(bounds[q, j + 1]), high)
+            bounds[q, j] = float_of(smaller(bits_of(bounds[q, j]), moved_up))
         limits[q] = bounds[q, 0] * (1 + frame.slack) + frame.grain
 
 
-@compiled
-def _rank(queries: QueryChunk, memory: Memory, cosine: bool, pending: Pending, count: int) -> None:
-    (q_values, q_weights, _, _), _, _, limits, best = queries
-    m_values, m_weights, _, _ = memory.rows
-    pairs, lows, _ = pending
-    kept = 0
+@inlined
+def _rank(
+    queries: EncodedRows,
+    memory: EncodedRows,
+    first_row: int,
+    cosine: bool,
+    pairs: NDArray[np.uint64],
+    count: Count,
+    best: NDArray[np.uint64],
+) -> None:
+    q_values, m_values = queries.values, memory.values
     for i in range(count):
-        pairs[kept] = pair = pairs[i]
-        kept += int(lows[i] <= limits[pair >> _SHIFT])
-    for i in range(kept):
-        ahead = pairs[min(i + 2, kept - 1)]  # Its rows are seldom in a cache.
+        ahead = pairs[smaller(i + _ONE + _ONE, count - _ONE)]  # Its rows are seldom in a cache.
         prefetch_row(m_values, ahead & _ROW)
         prefetch_row(q_values, ahead >> _SHIFT)
         q, m = pairs[i] >> _SHIFT, pairs[i] & _ROW
         if cosine:
-            distance = cosine_distance(dot(q_values, q, m_values, m), q_weights[q], m_weights[m])
+            product = dot(q_values, q, m_values, m)
+            distance = cosine_distance(product, queries.weights[q], memory.weights[m])
         else:
-            distance = np.sqrt(squared_distance(q_values, q, m_values, m))
-        key = key_of(distance, memory.first + int(np.int64(m)))
+            distance = math.sqrt(squared_distance(q_values, q, m_values, m))
+        key = key_of(distance, first_row + np.int64(m))
         if key < best[q, 0]:
             replace_worst(best, q, key)
 
 
-@compiled
+@compiled_in_place
 def confirm(
     queries: QueryChunk,
     memory: Memory,
@@ -169,18 +193,21 @@ def confirm(
     bits: NDArray[np.uint64],
     span: tuple[int, int],
     pending: Pending,
-    count: int,
-) -> int:
+    count: Count,
+) -> Count:
     """Take in one span's survivors, given `count` pending pairs, and return the new count.
 
     bits: (n or more, words). The span that starts at row 0 is the last, and leaves none pending.
     """
-    listed = count + _list(queries, memory, bits, span, pending.pairs[count:])
+    horizons, limits, pairs = queries.horizons, queries.limits, pending.pairs
+    listed = _list(horizons, memory.first, memory.eligible, bits, span, pairs, count)
     if len(memory.ends):
-        listed = _still_held(queries, memory, pending, count, listed)
-    kept = _bound(queries, memory, pending, count, listed)
-    _tighten(queries, frame, pending, count, kept)
-    if span[0] > 0 and 2 * kept <= len(pending.pairs):
-        return kept
-    _rank(queries, memory, frame.cosine, pending, kept)
-    return 0
+        listed = _still_held(horizons, memory.ends, pairs, count, listed)
+    _bound(queries.rows, memory.rows, pending, count, listed)
+    kept = _within(limits, pending, count, listed)
+    _tighten(queries.bounds, limits, frame, pending, count, kept)
+    if span[0] == 0 or 2 * np.int64(kept) > len(pairs):
+        kept = _within(limits, pending, NO_PAIRS, kept)
+        _rank(queries.rows, memory.rows, memory.first, frame.cosine, pairs, kept, queries.best)
+        kept = NO_PAIRS
+    return kept

@@ -4,6 +4,7 @@ The int8 filter has its own file. The one here runs on any CPU: a float32 produc
 a time, against the same limits.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,12 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.kernels.cpu import chosen_kernel_name, kernel_names
-from stream.neighbours.exact.confirm import confirm, room_for_pairs, span_start, visible_rows
+from stream.neighbours.exact.codes import round_up
+from stream.neighbours.exact.confirm import (
+    NO_PAIRS,
+    Count,
+    confirm,
+    room_for_pairs,
+    span_start,
+    visible_rows,
+)
 from stream.neighbours.exact.frame import Frame
 from stream.neighbours.exact.int8_filter import Int8Filter
 from stream.neighbours.exact.operands import WORD, Memory, QueryChunk
 from stream.neighbours.exact.register_tile import Avx2, Avx512, Vnni
-from stream.runtime.compiler import compiled
+from stream.runtime.compiler import compiled_in_place
 
 
 class Filter(Protocol):
@@ -33,9 +42,13 @@ class Filter(Protocol):
         """The same for memory rows."""
 
     def scan(
-        self, queries: QueryChunk, query_codes: Any, memory: Memory, rows: Any, frame: Frame
+        self,
+        queries: QueryChunk,
+        query_codes: Any,
+        tiles: Sequence[tuple[Memory, Any]],
+        frame: Frame,
     ) -> None:
-        """Update the queries' best with `memory`, recent rows first."""
+        """Update the queries' best with each tile of memory and its codes, recent rows first."""
 
 
 def available_kernels() -> dict[str, Filter]:
@@ -53,18 +66,26 @@ def choose_kernel() -> tuple[str, Filter]:
 Placed = tuple[NDArray[np.float32], NDArray[np.float32]]  # Rows (n, d) and their halves (n,).
 
 
-@compiled
+@compiled_in_place
+def _compare(
+    products: NDArray[np.float32],
+    halves: NDArray[np.float32],
+    floors: NDArray[np.float32],
+    survives: NDArray[np.bool_],
+) -> None:
+    for q in range(len(products)):
+        floor = floors[q]
+        for row in range(len(halves)):
+            survives[q, row] = not products[q, row] - halves[row] < floor
+
+
 def _survivors(
     products: NDArray[np.float32], halves: NDArray[np.float32], floors: NDArray[np.float32]
-) -> NDArray[np.bool_]:
-    """(n, m) products -> (n, m padded to whole words)."""
-    n, m = products.shape
-    survives = np.zeros((n, (m + WORD - 1) // WORD * WORD), np.bool_)
-    for q in range(n):
-        floor, scores, out = floors[q], products[q], survives[q]
-        for row in range(m):
-            out[row] = not scores[row] - halves[row] < floor
-    return survives
+) -> NDArray[np.uint64]:
+    """(n, m) products -> a bit for each, (n, words)."""
+    survives = np.zeros((len(products), round_up(len(halves), WORD)), np.bool_)
+    _compare(products, halves, floors, survives)
+    return np.packbits(survives, axis=1, bitorder="little").view(np.uint64)
 
 
 @dataclass(frozen=True)
@@ -77,15 +98,18 @@ class BlasFilter:
     encode_memory = encode_queries
 
     def scan(
-        self, queries: QueryChunk, query_codes: Placed, memory: Memory, rows: Placed, frame: Frame
+        self,
+        queries: QueryChunk,
+        query_codes: Placed,
+        tiles: Sequence[tuple[Memory, Placed]],
+        frame: Frame,
     ) -> None:
-        codes, halves = rows
-        pending, count = room_for_pairs(queries), 0
-        stop = visible_rows(queries, memory)
-        while stop > 0:
-            start = span_start(queries, memory, stop)
-            products = query_codes[0] @ codes[start:stop].T
-            survives = _survivors(products, halves[start:stop], query_codes[1] - queries.limits)
-            bits = np.packbits(survives, axis=1, bitorder="little").view(np.uint64)
-            count = confirm(queries, memory, frame, bits, (start, stop), pending, count)
-            stop = start
+        pending, horizons = room_for_pairs(queries), queries.horizons
+        for memory, (codes, halves) in tiles:
+            stop, count = visible_rows(int(horizons.max()), memory), NO_PAIRS
+            while stop > 0:
+                start = span_start(int(horizons[0]) - memory.first - stop, stop)
+                products = query_codes[0] @ codes[start:stop].T
+                bits = _survivors(products, halves[start:stop], query_codes[1] - queries.limits)
+                count = Count(confirm(queries, memory, frame, bits, (start, stop), pending, count))
+                stop = start

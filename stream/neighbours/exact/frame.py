@@ -10,12 +10,14 @@ rest. By Cauchy-Schwarz the product of narrowed rows is at least q.m, so it filt
 Nothing here can change a result: every frame is valid, and a poor one only leaves more survivors.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.runtime.compiler import compiled, compiled_loosely
+from stream.kernels.scalars import larger, plus_product
+from stream.runtime.compiler import compiled_in_place, inlined
 
 SHORTEST, _LONGEST = 1e-15, 1e15  # Beyond these lengths, squares leave float32's range.
 _WIDTHS = (16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -56,15 +58,27 @@ def gaps_at(distances: NDArray[np.float32], frame: Frame) -> NDArray[np.float64]
         return unrounded_gaps(distances, frame) * (1 + frame.slack) + frame.grain
 
 
-@compiled_loosely
-def squared_length(x: NDArray[np.float32]) -> np.float32:
-    total = np.float32(0)
-    for i in range(len(x)):
-        total += x[i] * x[i]
-    return total
+@compiled_in_place
+def _place(
+    values: NDArray[np.float32],
+    weights: NDArray[np.float64],
+    frame: Frame,
+    rows: NDArray[np.float32],
+    halves: NDArray[np.float32],
+) -> None:
+    centre, zoom = frame.centre, frame.zoom
+    for r in range(len(values)):
+        weight, squared = weights[r], np.float32(0)
+        for i in range(len(centre)):
+            rows[r, i] = x = np.float32((values[r, i] * weight - centre[i]) * zoom)
+            squared = plus_product(squared, x, x)
+        halves[r] = squared / 2
+        if not squared < _LONGEST * _LONGEST:
+            halves[r] = -np.inf
+            for i in range(len(centre)):
+                rows[r, i] = 0
 
 
-@compiled
 def placed(
     values: NDArray[np.float32], weights: NDArray[np.float64], frame: Frame
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
@@ -72,28 +86,26 @@ def placed(
 
     A row too long for float32 becomes zero with a half of -inf, and so passes every filter.
     """
-    centre, zoom = frame.centre, frame.zoom
     rows, halves = np.empty(values.shape, np.float32), np.empty(len(values), np.float32)
-    for r in range(len(values)):
-        value, weight, row = values[r], weights[r], rows[r]
-        for i in range(len(row)):
-            row[i] = (value[i] * weight - centre[i]) * zoom
-        squared = squared_length(row)
-        halves[r] = squared / 2
-        if not squared < _LONGEST**2:
-            halves[r] = -np.inf
-            for i in range(len(row)):
-                row[i] = 0
+    _place(values, weights, frame, rows, halves)
     return rows, halves
 
 
-@compiled
+@inlined
+def _squared_length(rows: NDArray[np.float32], r: int) -> np.float32:
+    total = np.float32(0)
+    for i in range(rows.shape[1]):
+        total = plus_product(total, rows[r, i], rows[r, i])
+    return total
+
+
+@compiled_in_place
 def _set_rest(rows: NDArray[np.float32], narrow: NDArray[np.float32], slack: float) -> None:
     # A longer rest raises every product, here by more than the projection's rounding can lower it.
-    allowance = 1 + 2 * np.sqrt(narrow.shape[1]) * slack
+    allowance = 1 + 2 * math.sqrt(narrow.shape[1]) * slack
     for r in range(len(rows)):
-        rest = squared_length(rows[r]) * allowance - squared_length(narrow[r])
-        narrow[r, -1] = np.sqrt(max(rest, 0) + SHORTEST**2)
+        rest = _squared_length(rows, r) * allowance - _squared_length(narrow, r)
+        narrow[r, -1] = math.sqrt(larger(rest, 0) + SHORTEST**2)
 
 
 def narrowed(

@@ -1,14 +1,18 @@
 """The int8 filter: packs codes for the register tile, and drives it over a tile of memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.kernels.scalars import smaller
 from stream.neighbours.exact.codes import Format, aligned_zeros, quantised
 from stream.neighbours.exact.confirm import (
+    NO_PAIRS,
     WIDEST_SPAN,
+    Pending,
     confirm,
     room_for_pairs,
     span_start,
@@ -17,13 +21,13 @@ from stream.neighbours.exact.confirm import (
 from stream.neighbours.exact.frame import Frame
 from stream.neighbours.exact.operands import WORD, Memory, QueryChunk
 from stream.neighbours.exact.register_tile import QUERIES, UNROLL, Tile, filter_tile
-from stream.runtime.compiler import compiled
+from stream.runtime.compiler import compiled_in_place
 
 
 class QueryCodes(NamedTuple):
     groups: NDArray[np.uint32]  # (n / 6, d / 4, 6)
     starts: NDArray[np.uint32]  # (n, runs)
-    scales: NDArray[np.float32]  # (n,)
+    slopes: NDArray[np.float32]  # (n,): 1 / scale
     lows: NDArray[np.float32]  # (n,)
 
 
@@ -41,43 +45,47 @@ def _interleaved(codes: NDArray[np.int8], rows: int, flip: int) -> NDArray[np.ui
     return packed
 
 
-@compiled
+@compiled_in_place
+def _sum_runs(codes: NDArray[np.int8], tile: Tile, out: NDArray[np.uint32]) -> None:
+    for q in range(len(codes)):
+        for r in range(out.shape[1]):
+            first = r * tile.run
+            low = high = 0
+            for i in range(smaller(tile.run, codes.shape[1] - first) // 4):
+                at = np.uint64(first + 4 * i)
+                low -= 128 * (codes[q, at] + codes[q, at + np.uint64(1)])
+                high -= 128 * (codes[q, at + np.uint64(2)] + codes[q, at + np.uint64(3)])
+            out[q, r] = (low & 0xFFFF) | (high << 16) if tile.sums_per_lane == 2 else low + high
+
+
 def _starts(codes: NDArray[np.int8], tile: Tile) -> NDArray[np.uint32]:
     """-128 * sum(code) for each query and run, as one 32-bit sum or two 16-bit ones."""
-    starts = np.empty((len(codes), (codes.shape[1] + tile.run - 1) // tile.run), np.uint32)
-    for q in range(len(codes)):
-        for r in range(starts.shape[1]):
-            run = codes[q, r * tile.run : (r + 1) * tile.run]
-            low = high = 0
-            for i in range(len(run) // 4):
-                low -= 128 * (run[4 * i] + run[4 * i + 1])
-                high -= 128 * (run[4 * i + 2] + run[4 * i + 3])
-            starts[q, r] = (low & 0xFFFF) | (high << 16) if tile.sums_per_lane == 2 else low + high
+    starts = np.empty((len(codes), -(-codes.shape[1] // tile.run)), np.uint32)
+    _sum_runs(codes, tile, starts)
     return starts
 
 
-@compiled
+@compiled_in_place
 def _scan(
     tile: Tile,
     queries: QueryChunk,
     query_codes: QueryCodes,
     memory: Memory,
     rows: RowCodes,
+    stop: int,
     frame: Frame,
+    offsets: NDArray[np.float32],
+    bits: NDArray[np.uint64],
+    pending: Pending,
 ) -> None:
-    groups, starts, query_scales, query_lows = query_codes
+    """Search the memory's rows before `stop`. The last three arguments are room to work in."""
+    groups, starts, slopes, query_lows = query_codes
     panels, scales, lows = rows
-    offsets, slopes = np.empty(len(starts), np.float32), np.empty(len(starts), np.float32)
-    for q in range(len(starts)):
-        offsets[q], slopes[q] = 0, 1 / query_scales[q]
-    words = np.empty((len(starts), WIDEST_SPAN // WORD), np.uint64)
-    bits = words.view(np.uint8)
-    pending, count = room_for_pairs(queries), int(np.int64(0))  # A literal 0 would compile twice.
-    stop = visible_rows(queries, memory)
+    limits, count = queries.limits, NO_PAIRS
     while stop > 0:
-        start = span_start(queries, memory, stop)
-        for q, limit in enumerate(queries.limits):
-            offsets[q] = (query_lows[q] - limit) * slopes[q]
+        start = span_start(queries.horizons[0] - memory.first - stop, stop)
+        for q in range(len(limits)):
+            offsets[q] = (query_lows[q] - limits[q]) * slopes[q]
         for panel in range(start // tile.rows, stop // tile.rows):  # A panel stays in L1.
             byte = (panel * tile.rows - start) // 8
             for group in range(len(groups)):
@@ -85,7 +93,7 @@ def _scan(
                     tile, groups, starts, offsets, slopes, panels, scales, lows, bits,
                     group, panel, byte,
                 )  # fmt: skip
-        count = confirm(queries, memory, frame, words, (start, stop), pending, count)
+        count = confirm(queries, memory, frame, bits, (start, stop), pending, count)
         stop = start
 
 
@@ -105,8 +113,9 @@ class Int8Filter:
         return queries, queries._replace(row_multiple=WORD, largest=127)
 
     def encode_queries(self, rows: NDArray[np.float32], halves: NDArray[np.float32]) -> QueryCodes:
-        codes, *terms = quantised(rows, halves, *self._formats)
-        return QueryCodes(_interleaved(codes, QUERIES, flip=0), _starts(codes, self.tile), *terms)
+        codes, scales, lows = quantised(rows, halves, *self._formats)
+        groups = _interleaved(codes, QUERIES, flip=0)
+        return QueryCodes(groups, _starts(codes, self.tile), np.reciprocal(scales), lows)
 
     def encode_memory(self, rows: NDArray[np.float32], halves: NDArray[np.float32]) -> RowCodes:
         codes, *terms = quantised(rows, halves, *self._formats[::-1])
@@ -116,8 +125,12 @@ class Int8Filter:
         self,
         queries: QueryChunk,
         query_codes: QueryCodes,
-        memory: Memory,
-        rows: RowCodes,
+        tiles: Sequence[tuple[Memory, RowCodes]],
         frame: Frame,
     ) -> None:
-        _scan(self.tile, queries, query_codes, memory, rows, frame)
+        padded, horizon = len(query_codes.starts), int(queries.horizons.max())
+        bits = np.empty((padded, WIDEST_SPAN // WORD), np.uint64)
+        room = np.zeros(padded, np.float32), bits, room_for_pairs(queries)
+        for memory, rows in tiles:
+            stop = visible_rows(horizon, memory)
+            _scan(self.tile, queries, query_codes, memory, rows, stop, frame, *room)

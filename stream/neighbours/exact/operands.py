@@ -5,6 +5,7 @@ Each row has an int16 code of length 32,000, which pins a pair's gap between two
     low_q + low_m  <=  gap + scale_q scale_m (code_q . code_m)  <=  high_q + high_m.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 
 from stream.kernels.canonical import NO_NEIGHBOUR, inverse_lengths, key_of
 from stream.kernels.llvm import INT16_STEP
+from stream.kernels.scalars import larger
 from stream.neighbours.exact.codes import aligned_zeros, round_up
 from stream.neighbours.exact.frame import SHORTEST, Frame, gaps_at, placed
-from stream.runtime.compiler import compiled_loosely
+from stream.runtime.compiler import compiled_in_place
 
 WORD = 64  # Survivors are bits, in words of this many rows.
 SCALE, LOW, HIGH = range(3)
@@ -53,19 +55,19 @@ def weights_of(values: NDArray[np.float32], cosine: bool) -> NDArray[np.float64]
     return inverse_lengths(values) if cosine else np.ones(len(values))
 
 
-@compiled_loosely
+@compiled_in_place
 def _encode(
     rows: NDArray[np.float32], halves: NDArray[np.float32], slack: float, out: EncodedRows
 ) -> None:
     _, weights, codes, terms = out
     # Rounding moves a row by at most sqrt(d) / 2 steps, and 2 |q| |m| <= 2 (half_q + half_m).
-    margin = slack + 1.01 * np.sqrt(rows.shape[1]) / _CODE_LENGTH
+    margin = slack + 1.01 * math.sqrt(rows.shape[1]) / _CODE_LENGTH
     for r in range(len(rows)):
-        row, code, half = rows[r], codes[r], halves[r]
-        scale = np.float32(max(np.sqrt(2 * max(half, 0)), SHORTEST) / _CODE_LENGTH)
+        half = halves[r]
+        scale = np.float32(larger(math.sqrt(2 * larger(0.0, half)), SHORTEST) / _CODE_LENGTH)
         inverse = np.float32(1) / scale
-        for i in range(len(row)):
-            code[i] = np.int32(np.rint(row[i] * inverse))
+        for i in range(rows.shape[1]):
+            codes[r, i] = np.int32(np.rint(rows[r, i] * inverse))
         terms[r, SCALE] = scale
         terms[r, LOW] = half * (1 - margin) - margin * SHORTEST**2
         # The frame misplaces zero rows and overlong ones, so their gaps have no upper bound.
@@ -92,7 +94,7 @@ def as_queries(rows: EncodedRows, horizons: NDArray[np.int64], k: int) -> QueryC
     zero = rows.weights == 0
     if zero.any():  # Under cosine a zero row is equally near to all: the earliest rows win.
         earliest = np.arange(k, dtype=np.uint64)[::-1]  # Descending keys are a heap.
-        keys = np.uint64(key_of(1.0, 0)) + earliest
+        keys = key_of(1.0, 0) + earliest
         best[zero] = np.where(earliest < horizons[zero, None], keys, NO_NEIGHBOUR)
     return QueryChunk(rows, np.where(zero, 0, horizons), bounds, bounds[:, 0].copy(), best)
 

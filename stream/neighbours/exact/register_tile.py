@@ -169,7 +169,8 @@ class _TileEmitter(Emitter):
                 excess = self.call(fma, self.floats, b.fneg(product), scales, offset)
                 excess = self.call(fma, self.floats, slope, lows, excess)
                 signs = b.icmp_signed("<", b.bitcast(excess, self.integers), self.integers(None))
-                place = self.at("bits", query, self.plus(self.bit_byte, v * lanes // 8))
+                row_bits = b.bitcast(self.at("bits", query, 0), I8.as_pointer())
+                place = b.gep(row_bits, [self.plus(self.bit_byte, v * lanes // 8)])
                 self.store(b.bitcast(signs, ir.IntType(lanes)), place)
 
     def emit(self) -> None:
@@ -200,7 +201,7 @@ def filter_tile(
     panel: Any,
     bit_byte: Any,
 ) -> Any:
-    """Filter one group of queries against one panel, into `bits[queries, bit_byte:]`.
+    """Filter one group of queries against one panel, into its rows of `bits` from `bit_byte` on.
 
     The type of `tile` selects the instructions. codes: (groups, dim / 4, 6) and panels:
     (panels, dim / 4, rows), four bytes an element; starts: (queries, runs).

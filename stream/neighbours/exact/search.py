@@ -176,11 +176,14 @@ class Scan:
 
     def _scan(self, tiles: list[tuple[Memory, Any]], index: int) -> None:
         first_query, (queries, query_codes) = self._parts[index].start, self._chunks[index]
-        start, end = self._starts[first_query], queries.horizons.max()
-        for memory, codes in tiles:
+        start, end = int(self._starts[first_query]), int(queries.horizons.max())
+
+        def is_seen(memory: Memory) -> bool:
             all_left = len(memory.ends) and memory.ends.max() <= self._horizons[first_query]
-            if start <= memory.first < end and not all_left:
-                self._search.kernel.scan(queries, query_codes, memory, codes, self._frame)
+            return start <= memory.first < end and not all_left
+
+        if seen := [tile for tile in tiles if is_seen(tile[0])]:
+            self._search.kernel.scan(queries, query_codes, seen, self._frame)
 
     def cover(self, stop: int, advance: Callable[[int], None]) -> None:
         """Search the further rows before `stop`, newest first."""

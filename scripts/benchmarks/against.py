@@ -1,0 +1,127 @@
+"""Whole commands of this checkout and of another, which take turns, on synthetic 256-d rows."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import click
+
+from scripts.benchmarks import datasets
+from scripts.benchmarks.measuring import machine, seconds
+
+_OURS = Path(__file__).resolve().parents[2]
+_THEIRS = click.argument(
+    "checkout", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+)
+_REPEATS = click.option("--repeats", type=click.IntRange(1), default=3)
+Figures = Mapping[str, float]
+
+
+def _command(checkout: Path, module: str, *arguments: object, **environment: str) -> float:
+    """The seconds of a command from that checkout."""
+    line = [sys.executable, "-c", f"from {module} import main; main()", *map(str, arguments)]
+    settings = os.environ | environment | {"PYTHONPATH": str(checkout)}
+    return seconds(
+        partial(subprocess.run, line, cwd=checkout, env=settings, check=True, capture_output=True)
+    )
+
+
+def _compare(measure: Callable[[Path, Path], Figures], checkout: Path, repeats: int) -> None:
+    """`measure` is given a checkout and an empty folder."""
+    rounds: dict[Path, list[Figures]] = {_OURS: [], checkout: []}
+    for _ in range(repeats):
+        for place, figures in rounds.items():
+            with tempfile.TemporaryDirectory() as folder:
+                figures.append(measure(place, Path(folder)))
+    for name in rounds[_OURS][0]:
+        ours, theirs = ([own[name] for own in rounds[p] if name in own] for p in (_OURS, checkout))
+        beside = ""
+        if theirs:
+            ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
+            beside = f" against {median(theirs):.3g}, ratio {ratio:.3g}"
+        click.echo(f"{name}: {median(ours):.3g}{beside}")
+
+
+def _synthetic(rows: int) -> Path:
+    folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+    datasets.synthetic(store := Path(folder, "store"), rows)
+    return store
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    click.echo(machine())
+
+
+@main.command("first-run")
+@_THEIRS
+@_REPEATS
+def first_run(checkout: Path, repeats: int) -> None:
+    """Seconds on 4,000 rows, from nothing compiled. Each step finds what those before it left."""
+    store, usual = _synthetic(4000), ["--head=acm", "--head=blind"]
+    steps = {
+        "acm and blind": [*usual, "--no-report"],
+        "the same again": [*usual, "--no-report"],
+        "with the report": usual,
+        "ncm, slda, ridge and er": ["--head=ncm", "--head=slda", "--head=ridge", "--head=er"],
+    }
+
+    def measure(place: Path, folder: Path) -> Figures:
+        replay = partial(_command, place, "evaluators.cli", store, NUMBA_CACHE_DIR=str(folder))
+        return {
+            name: replay("--no-cache", *options, f"--out={folder / name}")
+            for name, options in steps.items()
+        }
+
+    _compare(measure, checkout, repeats)
+
+
+@main.command()
+@_THEIRS
+@_REPEATS
+def report(checkout: Path, repeats: int) -> None:
+    """Seconds of replay-report, on 20 and more kNN heads. The other checkout takes only 20."""
+    store = _synthetic(4000)
+
+    def measure(place: Path, folder: Path) -> Figures:
+        figures = {}
+        for count in (20, 100, 200, 400) if place == _OURS else (20,):
+            heads = [f"--head=knn:k={k + 1}" for k in range(count)]
+            run = folder / str(count)
+            _command(place, "evaluators.cli", store, *heads, "--no-report", f"--out={run}")
+            figures[f"{count} heads"] = _command(place, "evaluators.report.cli", run, "--out", run)
+        return figures
+
+    _compare(measure, checkout, repeats)
+
+
+@main.command()
+@_THEIRS
+@click.argument("specs", metavar="HEAD...", nargs=-1, required=True)
+@click.option("--rows", type=click.IntRange(1000), default=100_000)
+@_REPEATS
+def heads(checkout: Path, specs: list[str], rows: int, repeats: int) -> None:
+    """Microseconds a row of some heads, by each run's own count, with any search."""
+    store = _synthetic(rows)
+
+    def measure(place: Path, folder: Path) -> Figures:
+        figures, options = {}, ["--no-cache", "--no-report", "--no-audit", f"--out={folder}"]
+        for spec in specs:
+            _command(place, "evaluators.cli", store, "--head", spec, "--rows=1000", *options)
+            _command(place, "evaluators.cli", store, "--head", spec, *options)
+            summary = json.loads((folder / "summary.json").read_text())
+            searching = (summary["search"] or {}).get("seconds", 0)
+            figures[spec] = 1e6 * (summary["results"][0]["seconds"] + searching) / rows
+        return figures
+
+    _compare(measure, checkout, repeats)
+
+
+if __name__ == "__main__":
+    main()
