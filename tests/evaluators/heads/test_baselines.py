@@ -3,7 +3,7 @@ import pytest
 
 from evaluators import Head, check_head, replay
 from evaluators.heads.catalogue import BUILT_IN
-from stream import from_arrays
+from stream import InputError, from_arrays
 from tests import reference
 from tests.evaluators.heads import plain
 from tests.streams import labelled, named, stored
@@ -150,3 +150,56 @@ def test_a_pool_is_idle_without_mir():
     assert list(learner("er", {"pool": 3}).idle_options()) == ["pool"]
     assert not learner("er", {"pool": 3, "sampling": "mir"}).idle_options()
     assert not learner("er", {}).idle_options()
+
+
+MERGING = [head for head in HEADS if head[0] not in ("sgd", "er")]
+
+
+@pytest.mark.parametrize(("name", "plain_head", "options"), MERGING, ids=[h[0] for h in MERGING])
+def test_blocks_of_any_size_and_kind_may_follow_each_other(name, plain_head, options):
+    ours, theirs, first = learner(name, options), plain_head(**options), 0
+    for turn, size in enumerate([1, 2, 90, 1, 40, 3, 130, 1, 60, 2, 70]):
+        x, y, first = X[first : first + size], Y[first : first + size], first + size
+        theirs.learn(x.astype(float), y)
+        if turn % 4 == 1:
+            ours.learn_between(x, y, X[:1], np.array([size]))
+        else:
+            ours.learn(x, y)
+        if turn % 3 != 1:
+            found, expected = ours.scores(X[:9]), theirs.scores(X[:9].astype(float))
+            expected *= 0.5 if (name, options) == ("ncm", {}) else 1
+            np.testing.assert_allclose(
+                found - found[:, :1], expected - expected[:, :1], rtol=1e-4, atol=1e-4
+            )
+
+
+@pytest.mark.parametrize("loss", ["ce", "hinge"])
+def test_sgd_scores_the_same_bits_wherever_its_block_is_cut(loss):
+    x, y = labelled(1, 128, dim=70, classes=50)
+    y = np.argsort(np.argsort(np.unique(y, return_index=True)[1]))[
+        np.unique(y, return_inverse=True)[1]
+    ]
+
+    def scores(rows):
+        head, table = learner("sgd", {"loss": loss}), np.full((rows, 50), -np.inf)
+        head.learn_between(x[:64], y[:64], x[:0], y[:0])
+        head.learn_between(x[64:][:rows], y[64:][:rows], x[:rows], np.arange(rows) + 1, table)
+        return table
+
+    for rows in (1, 5, 31):
+        np.testing.assert_array_equal(scores(rows), scores(64)[:rows])
+
+
+@pytest.mark.parametrize("spec", ["fecam:power=2", "fecam:power=0", "fecam:off_diagonal=3"])
+def test_fecam_refuses_options_that_give_no_distance(spec):
+    with pytest.raises(InputError, match="must be"):
+        replay(from_arrays(X, Y), spec)
+
+
+def test_fecam_takes_singular_correlations():
+    x = np.array([[1, 1], [2, 2], [1, -1], [3, -3], [4, 4], [2, -2], [5, 4]] * 3, np.float32)
+    y = np.array([0, 0, 1, 1, 0, 1, 0] * 3)
+    ours, theirs = learner("fecam", {}), plain.Fecam()
+    ours.learn(x[:6], y[:6])
+    theirs.learn(x[:6].astype(float), y[:6])
+    np.testing.assert_allclose(ours.scores(x), theirs.scores(x.astype(float)), atol=1e-9)
