@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from evaluators.heads.interface import Codes, Table
+from evaluators.heads.inverse import inverse_root
 from evaluators.heads.prototypes import (
     AnyRows,
     ClassSums,
@@ -70,12 +71,6 @@ def _inverse_factor(gram: Doubles) -> Doubles:
     return inverse
 
 
-def _inverse_root(matrix: Doubles) -> Doubles:
-    """W, for which W'W is the inverse. Unlike a plain inverse, that stays positive definite."""
-    scales = np.diag(matrix) ** -0.5
-    return np.asarray(np.linalg.inv(np.linalg.cholesky(matrix * scales * scales[:, None])) * scales)
-
-
 def _too_large() -> InputError:
     return InputError(
         "The features are too large beside the penalty for float64. "
@@ -114,7 +109,7 @@ class Ridge(InBlocks):
 
     def _whiten(self) -> None:
         if len(self._gram):
-            root, self._gram = _inverse_root(self._gram).T, np.zeros((0, 0))
+            root, self._gram = inverse_root(self._gram).T, np.zeros((0, 0))
         else:
             root = np.asarray(np.linalg.cholesky(self._inverse), np.float64)
         self._basis = self._basis @ root if len(self._basis) else root
@@ -155,7 +150,7 @@ class Ridge(InBlocks):
         elif self._whitened or not len(self._sums.totals()):
             gram[np.diag_indices_from(gram)] = squares
         else:
-            root = _inverse_root(self._inverse)
+            root = inverse_root(self._inverse)
             gram += root.T @ root
         self._gram, self._squares, self._whitened = gram, squares, False
         return True

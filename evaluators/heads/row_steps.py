@@ -6,7 +6,7 @@ after j steps a row q scores
     keep^j W q + b - sum over i < j of keep^(j-1-i) (q . x_i) s_i.
 
 The products with the opening W are one call to BLAS, and so are all the steps, at the end. Only the
-sums are taken row by row. BLAS is always given `BLOCK_ROWS` rows and the opening classes, so later
+sums are taken row by row. BLAS is always given as many rows, and only the opening classes, so later
 rows and labels cannot change how a score is rounded.
 """
 
@@ -18,7 +18,10 @@ from evaluators.heads.interface import Codes, Rows, Table
 from stream.kernels.scalars import bits_of, float_of, larger, smaller
 from stream.runtime.compiler import compiled_loosely, inlined
 
-BLOCK_ROWS = 64
+_PADDED = 64
+BLOCK_ROWS = (
+    _PADDED - 1
+)  # With no delay, a block's queries are its rows from the second on, and one more.
 LEAST_EXPONENT = -60.0  # Any lower gives subnormal numbers, which CPUs multiply slowly.
 
 
@@ -117,24 +120,26 @@ def _walk(
     steps: _Steps,
     y: Codes,
     products: Rows,
-    queries: tuple[Rows, Rows, Codes],
+    queries: tuple[Rows, Rows, Codes, bool],
     rate: np.float32,
     hinge: bool,
     best: Codes,
     table: Rows,
 ) -> None:
     """Work out each row's step in turn, and answer each query after those that it may see."""
-    (rows, their_products, visible), met, r = queries, products.shape[1], 0
+    (rows, their_products, visible, follow), met, r = queries, products.shape[1], 0
     scores = np.empty(len(steps.biases), np.float32)
     for j in range(len(y) + 1):
         while r < len(visible) and visible[r] == j:
-            out = table[r] if len(table) else scores
-            _score(rows[r], their_products[r], steps, j, out[:met])
-            best[r] = _best(out[:met])
+            _score(rows[r], their_products[r], steps, j, scores[:met])
+            best[r] = _best(scores[:met])
+            for c in range(met if len(table) else 0):
+                table[r, c] = scores[c]
             r += 1
         if j < len(y):
-            met = larger(met, y[j] + 1)
-            _score(steps.x[j], products[j], steps, j, scores[:met])
+            if not (follow and j and y[j] < met):  # Or else it has just been scored, as a query.
+                met = larger(met, y[j] + 1)
+                _score(steps.x[j], products[j], steps, j, scores[:met])
             _slope(scores[:met], y[j], rate, hinge, steps.slopes[j])
             for c in range(met):
                 steps.biases[c] -= steps.slopes[j, c]
@@ -142,9 +147,9 @@ def _walk(
 
 def _products(rows: Rows, weights: Rows) -> Rows:
     """(n, d) and (C, d) -> (n or more, C)."""
-    padded = np.zeros((-(-len(rows) // BLOCK_ROWS), BLOCK_ROWS, rows.shape[1]), np.float32)
+    padded = np.zeros((-(-len(rows) // _PADDED), _PADDED, rows.shape[1]), np.float32)
     padded.reshape(-1, rows.shape[1])[: len(rows)] = rows
-    return (padded @ weights.T).reshape(len(padded) * BLOCK_ROWS, len(weights))
+    return (padded @ weights.T).reshape(len(padded) * _PADDED, len(weights))
 
 
 class Descent(NamedTuple):
@@ -166,8 +171,14 @@ def step_through(
     decays = np.float32(model.keep) ** np.arange(len(x) + 1, dtype=np.float32)
     steps = _Steps(x, np.zeros((len(x), len(weights)), np.float32), model.biases, decays)
     table = np.full((0 if scores is None else len(queries), len(weights)), -np.inf, np.float32)
-    asked, best = (queries, _products(queries, opening), visible), np.empty_like(visible)
-    _walk(steps, y, _products(x, opening), asked, np.float32(model.rate), model.hinge, best, table)
+    follow = np.array_equal(queries[: len(x) - 1], x[1:])
+    if follow := follow and np.array_equal(visible, 1 + np.arange(len(queries))):
+        products = _products(np.concatenate([x[:1], queries]), opening)
+        theirs = products[1:]
+    else:
+        products, theirs = _products(x, opening), _products(queries, opening)
+    asked, best = (queries, theirs, visible, follow), np.empty_like(visible)
+    _walk(steps, y, products, asked, np.float32(model.rate), model.hinge, best, table)
     if scores is not None:
         scores[:, : len(weights)] = table
     if decays[-1] < 1:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from evaluators.heads.interface import Codes, Table
+from evaluators.heads.inverse import inverse_root
 from evaluators.heads.prototypes import AnyRows, ClassSums, Doubles, InBlocks, classes_in, part
 from evaluators.heads.screen import Screen, Weights
 from stream import InputError
@@ -15,15 +16,10 @@ _MOST_INFLATION = 1e12  # Of a column's variance by the others. Beyond it, round
 
 
 def _inverse(covariance: Doubles) -> Doubles:
-    """Through the correlations, so that columns may be of any sizes. It overwrites its argument."""
-    scales = np.diag(covariance) ** -0.5
-    covariance *= scales
-    covariance *= scales[:, None]
     with suppress(np.linalg.LinAlgError):
-        inverse = np.asarray(np.linalg.inv(covariance), np.float64)
-        if ((np.diag(inverse) > 0.5) & (np.diag(inverse) < _MOST_INFLATION)).all():
-            inverse *= scales
-            inverse *= scales[:, None]
+        root = inverse_root(covariance)
+        inverse = root.T @ root
+        if (np.diag(inverse) * np.diag(covariance) < _MOST_INFLATION).all():
             return inverse
     raise InputError(
         "The covariance is too near singular for float64: columns repeat one another, or a few "

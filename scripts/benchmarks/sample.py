@@ -40,7 +40,8 @@ class ClassMeans:
         self.add(x, y)
 
     def add(self, x: Array, y: Array) -> None:
-        np.add.at(self.sums, y, x)
+        for row, label in zip(x, y, strict=True):
+            self.sums[label] += row
 
     def means(self, x: Array) -> Array:
         return np.asarray(x @ self.sums.T / np.sqrt(np.einsum("cd,cd->c", self.sums, self.sums)))
@@ -103,7 +104,7 @@ def _bare_products(store: Path, dtype: type) -> float:
 @_STORE
 def learners(rows: int, count: int, store: Path | None) -> None:
     """Mergeable learners beside a plain pass, and then one whole command under a 12 GB cap."""
-    heads = {"ncm": "ncm", "means, np.add.at": ClassMeans, "means, sparse": SparseMeans}
+    heads = {"ncm": "ncm", "means, a loop": ClassMeans, "means, sparse": SparseMeans}
     heads |= {"slda": "slda", "ridge": "ridge"}
     with _stream(rows, store) as path:
         _replayed(path, list(heads.values()), rows=20_000, sample=10)  # Compiles.

@@ -173,21 +173,23 @@ def test_blocks_of_any_size_and_kind_may_follow_each_other(name, plain_head, opt
             )
 
 
+@pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("loss", ["ce", "hinge"])
-def test_sgd_scores_the_same_bits_wherever_its_block_is_cut(loss):
-    x, y = labelled(1, 128, dim=70, classes=50)
+def test_sgd_scores_the_same_bits_wherever_its_block_is_cut(loss, delay):
+    x, y = labelled(1, 130, dim=70, classes=50)
     y = np.argsort(np.argsort(np.unique(y, return_index=True)[1]))[
         np.unique(y, return_inverse=True)[1]
     ]
 
     def scores(rows):
         head, table = learner("sgd", {"loss": loss}), np.full((rows, 50), -np.inf)
-        head.learn_between(x[:64], y[:64], x[:0], y[:0])
-        head.learn_between(x[64:][:rows], y[64:][:rows], x[:rows], np.arange(rows) + 1, table)
+        head.learn_between(x[:63], y[:63], x[:0], y[:0])
+        queries = x[64 + delay :][:rows]
+        head.learn_between(x[63:][:rows], y[63:][:rows], queries, np.arange(rows) + 1, table)
         return table
 
     for rows in (1, 5, 31):
-        np.testing.assert_array_equal(scores(rows), scores(64)[:rows])
+        np.testing.assert_array_equal(scores(rows), scores(63)[:rows])
 
 
 @pytest.mark.parametrize("spec", ["fecam:power=2", "fecam:power=0", "fecam:off_diagonal=3"])
