@@ -1,4 +1,4 @@
-"""--sample, hybrids and sweeps on a synthetic stream, each beside the least that it could cost."""
+"""--sample, hybrids, sweeps and wide heads, on a synthetic stream."""
 
 import tempfile
 from collections.abc import Iterator
@@ -168,6 +168,17 @@ def sweep(rows: int) -> None:
             _replayed(path, heads, rows=1000)
             gains = [sum(timed([head]) for head in heads) / timed(heads) for _ in range(3)]
             click.echo(f"{spec.format('…')}: {median(gains):.2f} times as quick together")
+
+
+@main.command()
+@click.option("--width", type=click.IntRange(1), default=10_000)
+def wide(width: int) -> None:
+    """Random features as wide as their papers', as whole commands: every row, and a sample."""
+    with _stream(20_000, None) as path:
+        for head, rows in (("ranpac", 2000), ("randumb", 6000)):
+            options = f"--head={head}:width={width}", "--no-audit", "--no-cache"
+            click.echo(f"{rows:,} rows: {watched(path, *options, f'--rows={rows}')}")
+            click.echo(f"20,000 rows, one sampled: {watched(path, *options, '--sample=1')}")
 
 
 @main.command()

@@ -279,7 +279,7 @@ def test_the_list_of_heads_matches_the_docs(cli):
     entries = [line.split(": ") for line in cli("--list-heads").stdout.splitlines() if ": " in line]
     entries = [(name, options) for name, options, *_ in entries if name.isalpha()]
     table = (Path(__file__).parents[3] / "docs/heads.md").read_text().splitlines()
-    assert len(entries) == 10
+    assert len(entries) == 11
     for name, options in entries:
         row = next(line for line in table if line.startswith(f"| `{name}`"))
         assert all(f"`{option.split(' or ')[0]}`" in row for option in options.split(", ")), name
