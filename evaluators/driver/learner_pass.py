@@ -32,8 +32,8 @@ class _Learners:
         self._blas = ThreadpoolController().select(user_api="blas")
         self._sweeps: dict[object, list[Turns]] = {}
         for learner in every:
-            head = learner.trial.head
-            self._sweeps.setdefault(head.built_in or learner, []).append(learner)
+            name = None if learner.mostly_python else learner.trial.head.built_in
+            self._sweeps.setdefault(name or learner, []).append(learner)
 
     @property
     def unfailed(self) -> list[Turns]:

@@ -11,19 +11,23 @@ from evaluators.driver.trial import Trial
 from evaluators.heads.interface import NONE, Neighbours
 from stream.neighbours.cache import Block
 from stream.rows import read_only
-from stream.runtime.compiler import compiled
+from stream.runtime.compiler import compiled_in_place
 from stream.store.codes import ArrivalCodes
 
 _PREPARED_AT_ONCE = 4096
 
 
-@compiled
+@compiled_in_place
+def _gather(labels: NDArray[np.int32], rows: NDArray[np.int32], out: NDArray[np.int32]) -> None:
+    for i in range(len(rows)):
+        row = np.uint32(rows[i])
+        out[i] = labels[row] if row < len(labels) else NONE
+
+
 def _gathered(labels: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int32]:
     """The labels of `rows` (n, k), and NONE for row -1."""
     found = np.empty(rows.shape, np.int32)
-    for i in range(rows.size):
-        row = np.uint32(rows.flat[i])
-        found.flat[i] = labels[row] if row < len(labels) else NONE
+    _gather(labels, rows.reshape(-1), found.reshape(-1))
     return found
 
 

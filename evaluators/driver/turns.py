@@ -33,6 +33,7 @@ from stream.store.codes import ArrivalCodes
 
 PREDICTED_AT_ONCE = 2048
 MERGED_AT_ONCE = 8192
+_FEW_ROWS = 32
 
 
 class Turns:
@@ -253,6 +254,11 @@ class Turns:
                     )
             self._tested += 1
         self.out.unlearned = unlearned
+
+    @property
+    def mostly_python(self) -> bool:
+        """Whether its turns are so short that a second thread would only contend for the GIL."""
+        return self._turn is Turns._batch_turn and self.trial.head.batch < _FEW_ROWS
 
     @property
     def position(self) -> int:

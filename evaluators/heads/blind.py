@@ -6,19 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.heads.interface import NONE
-from stream.kernels.scalars import larger
-from stream.runtime.compiler import compiled
+from stream.runtime.compiler import compiled, compiled_in_place
 
 
-@compiled
-def _modes(labels: NDArray[np.int32], window: int) -> NDArray[np.int32]:
-    modes = np.empty(len(labels) + 1, np.int32)
-    modes[0] = largest = NONE  # Plain loops compile much sooner than `max` and `zeros`.
-    for i in range(len(labels)):
-        largest = larger(largest, labels[i])
-    counts = np.empty(largest + 1, np.int32)
-    for i in range(len(counts)):
-        counts[i] = 0
+@compiled_in_place
+def _modes(
+    labels: NDArray[np.int32], window: int, counts: NDArray[np.int32], modes: NDArray[np.int32]
+) -> None:
+    """Fills `modes` (n + 1,) from its second place on. `counts` (C,) holds 0."""
     mode = labels[0]
     for i in range(len(labels)):
         counts[labels[i]] += 1
@@ -32,7 +27,6 @@ def _modes(labels: NDArray[np.int32], window: int) -> NDArray[np.int32]:
         if counts[labels[i]] >= counts[mode]:
             mode = labels[i]
         modes[i + 1] = mode
-    return modes
 
 
 @compiled
@@ -80,7 +74,9 @@ class Blind:
     window: int = 1
 
     def after_each(self, labels: NDArray[np.int32]) -> NDArray[np.int32]:
-        return _modes(labels, self.window)
+        modes = np.full(len(labels) + 1, NONE, np.int32)
+        _modes(labels, self.window, np.zeros(labels.max() + 1, np.int32), modes)
+        return modes
 
     def ranking(
         self, labels: NDArray[np.int32], counts: NDArray[np.int64], top: int

@@ -27,6 +27,7 @@ def _command(checkout: Path, module: str, *arguments: object, **environment: str
     """The seconds of a command from that checkout."""
     line = [sys.executable, "-c", f"from {module} import main; main()", *map(str, arguments)]
     settings = os.environ | environment | {"PYTHONPATH": str(checkout)}
+    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     return seconds(
         partial(subprocess.run, line, cwd=checkout, env=settings, check=True, capture_output=True)
     )
