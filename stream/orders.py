@@ -90,8 +90,7 @@ def _checked_option(kind: str, key: str, value: Any) -> Any:
 def _listed_rows(path: str, total: int) -> Numbers:
     """`path` is FILE or FILE:COLUMN."""
     paths, name = address("order", path, [])
-    wanted = {name.lower()} if name and not name.lstrip("-").isdigit() else set()
-    files = [open_input(file, one_column=name is None, wanted=wanted) for file in paths]
+    files = [open_input(file, one_column=name is None, wanted=[name or ""]) for file in paths]
     rows = whole_column(file.column("order", name) for file in files)
     say_how_read(files)
     if rows.dtype.kind != "i":

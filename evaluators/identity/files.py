@@ -96,7 +96,7 @@ def column_from(text: str, role: str, home: Sequence[Path] = (), ids: Ids | None
     It comes in the order of `ids`, if its file has those too.
     """
     paths, name = address(role, text, list(home))
-    wanted = {name.lower()} if name else {"same", "issame", "identity"}
+    wanted = {name} if name else {"same", "issame", "identity"}
     files = [open_input(path, one_column=not name, wanted=wanted) for path in paths]
     return whole_column(column_by_ids(files, role, name, ids))
 

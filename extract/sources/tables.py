@@ -63,9 +63,8 @@ def _by_position(path: int, width: int) -> dict[str, int]:
 
 
 def _open_list(path: Path, chosen: Mapping[str, str], hints: Hints) -> _List:
-    wanted = {name.lower() for name in chosen.values() if name and not name.lstrip("-").isdigit()}
-    usual = set(chain.from_iterable(ROLE_NAMES.values()))
-    table = DelimitedFile(path, hints, False, wanted | usual, is_data=is_image_name)
+    wanted = [*chosen.values(), *chain.from_iterable(ROLE_NAMES.values())]
+    table = DelimitedFile(path, hints, False, wanted, is_data=is_image_name)
     names = {role: column_for(role, table.names, chosen) for role in ROLE_NAMES}
     columns = {role: table.position(name) for role, name in names.items() if name}
     cells = list(zip(*table.first_rows(), strict=False))

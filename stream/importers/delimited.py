@@ -58,7 +58,8 @@ class DelimitedFile:
         self.path, self._hints = path, hints
         lines = next(line_blocks(text_lines(path), _SAMPLED_ROWS), [])
         try:
-            layout = find_layout(lines, hints, set(wanted), is_data, one_column=one_column)
+            names = {name.lower() for name in wanted if name and not name.lstrip("-").isdigit()}
+            layout = find_layout(lines, hints, names, is_data, one_column=one_column)
         except csv.Error:
             raise InputError(
                 f"{path}: a quote opens in its first lines and never closes."

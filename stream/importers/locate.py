@@ -182,9 +182,8 @@ def locate(
     def opened(path: Path) -> InputFile:
         if (key := path.resolve()) not in files:
             names = [a.name for a in (home, *addresses.values()) if a.name and path in a.paths]
-            wanted = {name.lower() for name in names if not name.lstrip("-").isdigit()}
             one_column = path not in home.paths and not names
-            files[key] = open_input(path, hints, one_column=one_column, wanted=wanted)
+            files[key] = open_input(path, hints, one_column=one_column, wanted=names)
         return files[key]
 
     feature_files = [opened(path) for path in home.paths]

@@ -1,6 +1,6 @@
 """The engines that can run a search, and what `--engine auto` and `--search auto` stand for.
 
-To add an engine, write a class with the members of `Engine`, list it in `_REGISTRY`, and add its
+To add an engine, write a class with the members of `Engine`, list it in `_ENGINES`, and add its
 name to `settings.ENGINES`, from which `--help` offers it. No other code tests an engine's name.
 """
 
