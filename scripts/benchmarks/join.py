@@ -21,7 +21,7 @@ from stream.kernels.cpu import KERNEL_VARIABLE
 from stream.neighbours.digests import SETTLED_NANOSECONDS
 from stream.neighbours.exact.filters import available_kernels, choose_kernel
 
-ROWS = {"fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
+ROWS = {"deep": 100_000, "fashion": 60_000, "synthetic": 200_000, "isotropic": 60_000}
 
 
 def _recall(found: NDArray[np.int64], exact: NDArray[np.int32]) -> float:
@@ -83,23 +83,23 @@ def _cached_heads(store: Store, cache: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--data", type=click.Choice(list(ROWS)), multiple=True, default=list(ROWS))
+@click.option("--data", type=click.Choice(list(ROWS)), multiple=True, default=["deep"])
 @click.option("--rows", type=click.IntRange(8192), help="In place of each stream's usual size.")
 @click.option("--repeats", type=click.IntRange(0), default=1, help="Of the peers; 0 skips them.")
-@click.option("--fashion-mnist", type=click.Path(path_type=Path), default=datasets.FASHION_MNIST)
-def main(data: list[str], rows: int | None, repeats: int, fashion_mnist: Path) -> None:
+@datasets.CIFAR_OPTION
+@datasets.FASHION_OPTION
+def main(
+    data: list[str], rows: int | None, repeats: int, cifar: Path | None, fashion_mnist: Path
+) -> None:
     click.echo(f"{machine('faiss-cpu', 'hnswlib')}; kernel {choose_kernel()[0]}")
-    makers: dict[str, Callable[[Path, int], Store]] = {
-        "fashion": partial(datasets.fashion, source=fashion_mnist),
-        "synthetic": datasets.synthetic,
-        "isotropic": datasets.isotropic,
-    }
     for name in data:
         with tempfile.TemporaryDirectory() as folder:
-            store = makers[name](Path(folder, "store"), rows or ROWS[name])
+            store = datasets.named(
+                name, Path(folder, "s"), rows or ROWS[name], cifar, fashion_mnist
+            )
             click.echo(f"{name}, {len(store['train']):,} rows, k = {K}")
             if repeats:
-                _against_peers(store, repeats, with_hnswlib=name == "fashion")
+                _against_peers(store, repeats, with_hnswlib=name in ("deep", "fashion"))
                 _other_kernels(store)
             _cached_heads(store, Path(folder, "cache"))
 

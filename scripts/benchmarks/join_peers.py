@@ -40,8 +40,9 @@ def hnswlib_row_by_row(x: Rows, k: int) -> Neighbours:
     return found
 
 
-def own_block(queries: Rows, start: int) -> tuple[Rows, Neighbours]:
-    scores = queries @ queries.T
+def own_block(queries: Rows, start: int, rows: Rows | None = None) -> tuple[Rows, Neighbours]:
+    """Query r sees the first r `rows`, which are the queries themselves unless they are given."""
+    scores = queries @ (queries if rows is None else rows).T
     scores[np.triu_indices(len(queries))] = -np.inf
     return scores, np.broadcast_to(start + np.arange(len(queries)), scores.shape)
 

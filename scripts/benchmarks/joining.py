@@ -18,13 +18,17 @@ K = 16
 
 
 def neighbours(
-    store: Store, rows: int, search: Search | None = None, threads: int | None = None
+    store: Store,
+    rows: int,
+    search: Search | None = None,
+    threads: int | None = None,
+    delay: int = 0,
 ) -> NDArray[np.int32]:
-    """(rows, K), at batch 1 and delay 0."""
+    """(rows, K), at batch 1."""
     threads = threads or usable_threads()
     with ThreadPoolExecutor(threads) as pool:
         budget = Budget(pool, threads)
         join = Join(stream_rows(store), "cosine", K, search or Search(), None, budget)
-        graphs = join.graphs(Wanted(rows, 1, (0,)))
+        graphs = join.graphs(Wanted(rows, 1, (delay,)))
         with progress("Join", join.work(graphs)) as task:
             return np.concatenate([blocks[0].rows for _, blocks in join.blocks(graphs, task)])

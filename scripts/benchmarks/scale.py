@@ -5,16 +5,17 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
 from evaluators import replay
-from scripts.benchmarks import datasets
+from scripts.benchmarks import datasets, hard_streams
 from scripts.benchmarks.measuring import machine
 from scripts.benchmarks.watching import COMMAND, watched
 from stream import from_arrays
@@ -120,7 +121,7 @@ def delays(rows: int) -> None:
 
 @main.command()
 @click.option("--rows", type=click.IntRange(1), multiple=True, default=(250_000, 1_000_000))
-@click.option("--fashion-mnist", type=click.Path(path_type=Path), default=datasets.FASHION_MNIST)
+@datasets.FASHION_OPTION
 def hostile(rows: list[int], fashion_mnist: Path) -> None:
     """Fashion-MNIST, changed in ways that break partitions."""
     with tempfile.TemporaryDirectory() as folder:
@@ -144,6 +145,31 @@ def hostile(rows: list[int], fashion_mnist: Path) -> None:
                 f"{count:,} rows, {name}: {search['seconds']:.1f} s, recall "
                 f"{search['recall']:.4f}, and {worst:.4f} in the worst tenth"
             )
+
+
+@main.command()
+@click.option("--rows", type=click.IntRange(1), multiple=True, default=(100_000, 400_000))
+def moving(rows: list[int]) -> None:
+    """Streams that differ from the rows on which their lists were tuned."""
+    streams: dict[str, tuple[Callable[[np.random.Generator, int], hard_streams.Rows], int]] = {
+        "one-hot columns": (hard_streams.one_hot, 0),
+        "class after class": (hard_streams.class_after_class, 2000),
+        "clusters, then noise": (hard_streams.clusters_then_noise, 0),
+        "a random walk": (hard_streams.random_walk, 5000),
+    }
+    options: dict[str, Any] = {"engine": "cpu", "audit": False}
+    for mode in MODES:  # Compiles.
+        x = hard_streams.one_hot(np.random.default_rng(0), 40_000)
+        replay(from_arrays(x, np.zeros(len(x), int)), "knn", search=mode, **options)
+    for (name, (make, delay)), count in product(streams.items(), rows):
+        store = from_arrays(make(np.random.default_rng(0), count), np.zeros(count, int))
+        exact, near = (
+            replay(store, "knn", delays=delay, search=m, **options).search for m in MODES
+        )
+        click.echo(
+            f"{count:,} rows, {name}: recall {near['recall']:.4f} in {near['seconds']:.1f} s with "
+            f"its audit, exactly {exact['seconds']:.1f} s"
+        )
 
 
 @main.command()
