@@ -164,6 +164,8 @@ class Driver:
         }
         if search.mode == "approx":
             facts |= {"recall": audit and audit["recall"], "seed": search.seed, "audit": audit}
+        if join.earlier.used:
+            facts["earlier_graphs"] = sorted(join.earlier.used)
         return Passes(predictions, [facts])
 
     def run(self, stream: OrderedStream, trials: list[Trial]) -> Passes:

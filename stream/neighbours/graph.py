@@ -45,6 +45,7 @@ class Graph:
     name: str  # As `feature-store info` lists it.
     horizons: Horizons
     keys: list[tuple[str, ...]]
+    earlier: bool = False  # Whether an earlier approximate method made it. It cannot be searched.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class GraphKeys:
     method: str  # From `engines.method`.
     digests: Digests | None
     lifetimes: Lifetimes | None = None
+    version: int = APPROX_METHOD
 
     def _chain(self, split: str, rows: int | None = None) -> list[str]:
         """For each block of the split's first `rows` rows, a hash of all rows up to its end."""
@@ -101,7 +103,7 @@ class GraphKeys:
         narrower one, so neither the engine nor k is among them."""
         warm = self._chain("pretrain")[-1:] if self.inputs.warm_rows else []
         approx = self.search.mode == "approx"
-        mode = (self.method, APPROX_METHOD, self.k) if approx else self.method
+        mode = (self.method, self.version, self.k) if approx else self.method
         settings = FORMAT, mode, self.metric, self.inputs.options.scale, warm
         if self.lifetimes is None:
             return settings

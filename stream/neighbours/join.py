@@ -20,6 +20,7 @@ from stream.neighbours import graph as sizes
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
+from stream.neighbours.earlier import EarlierGraphs, require_searchable
 from stream.neighbours.exact.join import ExactJoin, GrowingJoin
 from stream.neighbours.exact.lifetimes import LifetimeJoin, check_room
 from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
@@ -83,6 +84,7 @@ class Join:
             digests = Digests(cache, place.pool)
         method = engines.method(search)
         self._keys = GraphKeys(inputs, metric, k, search, method, digests, lifetimes)
+        self.earlier = EarlierGraphs(self._keys, cache, place.pool)
         self._tested_until = 0  # The horizon after the last test point, if there are any.
         self.kernels: dict[str, None] = {}  # The names of those that have searched, in order.
         self.seconds = 0.0  # What this run has spent here.
@@ -122,7 +124,7 @@ class Join:
 
     def graphs(self, wanted: Wanted) -> Graphs:
         with self.timed():
-            return self._keys.graphs(wanted)
+            return self.earlier.substituted(self._keys.graphs(wanted))
 
     def passes(self, rows: int, timings: Iterable[tuple[int, int]]) -> list[Graphs]:
         """The graphs of `rows` rows at each (batch, delay), and of the test split, by pass.
@@ -211,6 +213,7 @@ class Join:
 
     def searched(self, graphs: Graphs, run: list[Gap], task: Task) -> Iterator[list[Block]]:
         """The lacking blocks of a run, which are cached as soon as they are whole."""
+        require_searchable(graphs, run[0].lacking)
         with self.timed():
             at_points = graphs.held_out and self._tested_until
             searcher = self._point_searcher if at_points else self.searcher

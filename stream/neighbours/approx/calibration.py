@@ -118,12 +118,13 @@ def _estimates(
     yield Sketcher(frame), whole
 
 
-def _length(gaps: NDArray[np.float32], truth: Truth, k: int, misses: float) -> int | None:
+def _length(
+    gaps: NDArray[np.float32], true: NDArray[np.bool_], k: int, misses: float
+) -> int | None:
     """The shortlist's length that keeps misses to that share, or None if the pool is too small.
 
-    A row as near as the k-th counts as a neighbour.
+    Any k of the pool's `true` rows will do.
     """
-    true = truth.distances <= truth.distances[:, [k - 1]]
     needed = np.sort(np.where(true, gaps, np.inf), axis=1)[:, :k]
     ranks = list(map(np.searchsorted, np.sort(gaps, axis=1), needed))
     length = max(k, 1 + int(np.quantile(ranks, 1 - misses, method="higher")))
@@ -149,8 +150,11 @@ def sufficient(
     # Rows that differ by less than float32 can tell in the frame have the same sketch.
     lengths = np.linalg.norm(Sketcher(widest.frame)(truth.queries).values, axis=1, keepdims=True)
     noise *= np.float32(_CODE_NOISE) * residuals + (lengths * np.float32(2**-22)) ** 2 + _FAINTEST
+    tied = truth.distances <= truth.distances[:, [k - 1]]
+    # Ties can fill the pool, and then hide the rows that a narrow sketch would mistake for them.
+    first = (np.arange(tied.shape[1]) < k) | (truth.distances == 0)
     return [
         (sketcher, length)
         for sketcher, gaps in _estimates(memory, truth, widest, pool)
-        if (length := _length(gaps + noise, truth, k, misses))
+        if (length := _length(gaps + noise, tied if sketcher.basis is None else first, k, misses))
     ]

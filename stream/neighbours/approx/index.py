@@ -37,13 +37,14 @@ class Index(Protocol):
         queries: NDArray[np.float32],
         first: int | None,
         cuts: list[NDArray[np.int64]],
+        level: int,
         advance: Callable[[float], None],
     ) -> list[NDArray[np.int32]]:
         """For each set of cuts (n,), the shortlists (n, length) among the rows before them.
 
         Cuts never decrease, along a set or from one to the next. -1 fills a list that is short.
-        `first` is the first query's number, if they are learned rows. `advance` is told of each
-        further share of the work.
+        `first` is the first query's number, if they are consecutive learned rows. `level` is that
+        of the effort. `advance` is told of each further share of the work.
         """
 
 
@@ -80,6 +81,7 @@ class ListIndex:
         self._volume_rows = max(1, room)
         self._closed: list[_Volume] = []
         self._open: list[Residuals] = []
+        self._last: Lists | None = None  # The open volume, if it is packed.
         self._first = self._rows = 0
 
     def _coded(self, start: int, sketches: Sketches, lists: NDArray[np.int32]) -> Residuals:
@@ -103,6 +105,7 @@ class ListIndex:
         """Rows that follow the last ones. The open volume is packed when a search needs it."""
         for part in parts:
             self._open.append(part)
+            self._last = None
             self._rows += len(part.rows)
             if self._rows - self._first >= self._volume_rows:
                 self._closed.append((self._first, self._rows, self._packed(self._place.scratch)))
@@ -118,16 +121,22 @@ class ListIndex:
     def _packed(self, scratch: Scratch | None = None) -> Lists:
         partition = self._partition
         self._open = [joined(self._open, self._place.pool)]
-        self._open = [_without_copies(self._open[0], len(partition.centres), partition.length)]
+        self._open = [_without_copies(self._open[0], len(partition.centres), partition.longest)]
         lists = packed(self._open[0], partition.means, self._place.pool)
         return _on_disk(lists, scratch) if scratch else lists
 
-    def _chunks(self, queries: int) -> list[slice]:
+    def _volumes(self) -> list[_Volume]:
+        if not self._open:
+            return self._closed
+        self._last = self._last or self._packed()
+        return [*self._closed, (self._first, self._rows, self._last)]
+
+    def _chunks(self, queries: int, probes: int, length: int) -> list[slice]:
         """Large enough for several queries to share a list, and few enough to fit in memory."""
         partition, threads = self._partition, self._place.threads
-        each = 16 * partition.length + 8 * partition.probes + 4 * partition.sketcher.width + 600
+        each = 16 * length + 8 * probes + 4 * partition.sketcher.width + 600
         lists = len(partition.centres)
-        size = min(_SHARING * lists // partition.probes, _MOST_QUERIES)
+        size = min(_SHARING * lists // probes, _MOST_QUERIES)
         size = min(max(size, _FEWEST_QUERIES, 4 * lists), self._place.task_bytes // each)
         size = -(-queries // (threads * -(-queries // (threads * size))))
         return [slice(first, first + size) for first in range(0, queries, size)]
@@ -137,19 +146,20 @@ class ListIndex:
         queries: NDArray[np.float32],
         first: int | None,
         cuts: list[NDArray[np.int64]],
+        level: int,
         advance: Callable[[float], None],
     ) -> list[NDArray[np.int32]]:
         partition, pool, count = self._partition, self._place.pool, len(queries)
         self._read_up_to(int(cuts[-1][-1]) if first is None else first)
         joining = first == self._rows
-        probes = np.empty((count, partition.probes), np.int32)
-        kept = np.empty((count, partition.length), np.uint64)
+        probes = np.empty((count, partition.probes_at(level)), np.int32)
+        kept = np.empty((count, partition.length_at(level)), np.uint64)
         found = [np.full(kept.shape, -1, np.int32) for _ in cuts]
 
         def prepare(start: int) -> list[Residuals]:
             part = slice(start, start + _ROWS_PER_TASK)
             sketches, places = partition.sketched(queries[part])
-            probes[part], kept[part] = partition.probed(places), EMPTY
+            probes[part], kept[part] = partition.probed(places, level), EMPTY
             if first is None or not joining:
                 return []
             return [self._coded(first + start, sketches, probes[part, 0].copy())]
@@ -162,7 +172,7 @@ class ListIndex:
                 return 0
             values = self._sketched(queries[part])
             # The nearest lists go first, so that few rows of the others survive.
-            phases = np.split(probes[part], [max(1, partition.probes // 16)], axis=1)
+            phases = np.split(probes[part], [max(1, probes.shape[1] // 16)], axis=1)
             begins = np.zeros(len(values), np.int64)
             for limits, rows in zip(cuts, found, strict=True):
                 ends = limits[part]
@@ -176,8 +186,8 @@ class ListIndex:
         for own in pool.map(prepare, range(0, count, _ROWS_PER_TASK)):
             self._add(own)
         self._read_up_to(int(cuts[-1][-1]))
-        volumes = self._closed + ([(self._first, self._rows, self._packed())] if self._open else [])
-        for volume in volumes:
-            for pairs in pool.map(partial(search, volume), self._chunks(count)):
+        chunks = self._chunks(count, probes.shape[1], kept.shape[1])
+        for volume in self._volumes():
+            for pairs in pool.map(partial(search, volume), chunks):
                 advance(pairs / max(1, int(cuts[-1].sum())))
         return found

@@ -131,6 +131,18 @@ class Partition:
     reach: float  # ... if they are within this reach.
     length: int  # Of a shortlist.
     evened: bool  # Whether the placer's columns are rescaled.
+    levels: int  # Of effort, that cost less than an exact search. Level 0 is as tuned.
+
+    def probes_at(self, level: int) -> int:
+        return min(self.probes << level, len(self.centres))
+
+    def length_at(self, level: int) -> int:
+        return self.length * (1 + level)
+
+    @property
+    def longest(self) -> int:
+        """Of the shortlists at any level."""
+        return self.length_at(self.levels - 1)
 
     def sketched(self, values: NDArray[np.float32]) -> tuple[Sketches, NDArray[np.float32]]:
         """Rows (n, d) -> their sketches, and the columns that place them."""
@@ -143,7 +155,11 @@ class Partition:
             return sketches, self.placer(values).values
         return sketches, np.ascontiguousarray(sketches.values[:, :width])
 
-    def probed(self, places: NDArray[np.float32]) -> NDArray[np.int32]:
-        """The lists (n, probes) to probe, nearest first, then -1. A row joins its nearest."""
-        keys = self.centres.nearest(places, self.probes)
-        return np.where(reaches(keys) <= self.reach, rows_of(keys), np.int32(-1))
+    def probed(self, places: NDArray[np.float32], level: int) -> NDArray[np.int32]:
+        """The lists (n, probes) to probe, nearest first, then -1. A row joins its nearest.
+
+        Each level of effort doubles a query's lists.
+        """
+        keys = self.centres.nearest(places, self.probes_at(level))
+        counts = (reaches(keys[:, : self.probes]) <= self.reach).sum(axis=1, keepdims=True)
+        return np.where(np.arange(keys.shape[1]) < counts << level, rows_of(keys), np.int32(-1))

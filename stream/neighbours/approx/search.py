@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
+from stream.neighbours.approx.checks import Checks
 from stream.neighbours.approx.epochs import Epoch, EpochSchedule, Lengths
 from stream.neighbours.approx.gap_tile import GapTile, Portable
 from stream.neighbours.approx.index import Index, ListIndex, bytes_per_row
@@ -25,7 +27,7 @@ from stream.neighbours.exact.rerank import rescored
 from stream.neighbours.exact.search import Known
 from stream.neighbours.interface import Advance, Queries, Searcher
 from stream.neighbours.settings import Search
-from stream.rows import View, read_whole
+from stream.rows import View, read_only, read_whole
 from stream.runtime.progress import log
 
 LENGTHS = Lengths()
@@ -42,6 +44,12 @@ class _Fitted:
     index: Index
 
 
+def _cuts(epoch: Epoch, horizons: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where the lists end for queries with these horizons, and their recent rows begin."""
+    cuts = np.minimum(horizons - LENGTHS.recent, epoch.trusted) // LENGTHS.step * LENGTHS.step
+    return np.where(cuts < LENGTHS.exact // 2, 0, cuts)
+
+
 class ApproxJoin:
     """A `Searcher` that keeps the earlier rows in the lists of `make_index`."""
 
@@ -55,7 +63,7 @@ class ApproxJoin:
         may_even: bool,
     ) -> None:
         """`may_even`: whether the index lets the columns that place a row be rescaled."""
-        self._exact, self._make_index, self._cost = exact, make_index, wanted.cost
+        self._exact, self._make_index, self._wanted = exact, make_index, wanted
         self._memory, self._k, self._place = exact.memory, exact.k, exact.place
         self.kernel_name, kernel = kernel_name, choose_kernel()[1]
         self._tile: GapTile = kernel.tile if isinstance(kernel, Int8Filter) else Portable()
@@ -90,18 +98,22 @@ class ApproxJoin:
             self._fitted = _Fitted(rows, partition, index)
         return self._fitted
 
-    def _bytes_per_query(self, partition: Partition, graphs: int) -> int:
-        searching = 4 * (partition.probes + 2 * partition.length)
-        each = 4 * self._exact.dim + max(searching, 12 * partition.length) + 64
-        return each + graphs * (8 * partition.length + 24 * self._k + 16)
+    def _bytes_per_query(self, partition: Partition, graphs: int, level: int = 0) -> int:
+        length = partition.length_at(level)
+        searching = 4 * (partition.probes_at(level) + 2 * length)
+        each = 4 * self._exact.dim + max(searching, 12 * length) + 64
+        return each + graphs * (8 * length + 24 * self._k + 24)
+
+    def _room(self, partition: Partition, graphs: int, level: int = 0) -> int:
+        """The most queries that may be searched together."""
+        room = self._place.batch_bytes // self._bytes_per_query(partition, graphs, level)
+        return max(1, min(room, 2**31 // partition.length_at(level)))
 
     def batch_rows(self, learned: int, graphs: int) -> int:
         """Each batch reads all learned rows once, so it should not be a small share of them."""
         if self._fitted is None:
             return self._exact.batch_rows(learned, graphs)
-        partition = self._fitted.partition
-        room = self._place.batch_bytes // self._bytes_per_query(partition, graphs)
-        return max(1, min(room, 2**31 // partition.length, max(_LEAST_BATCH, learned // 8)))
+        return min(self._room(self._fitted.partition, graphs), max(_LEAST_BATCH, learned // 8))
 
     def bytes_held(self, learned: int, graphs: int) -> int:
         held = self._exact.bytes_held(learned, graphs)
@@ -114,35 +126,82 @@ class ApproxJoin:
         lists = min(self._place.index_bytes, 2 * learned * bytes_per_row(partition.sketcher.width))
         return held + lists + rows * self._bytes_per_query(partition, graphs)
 
-    def _batch(
+    def _far(
         self,
-        fitted: _Fitted,
-        epoch: Epoch,
-        queries: Queries,
-        start: int,
-        stop: int,
-        advance: Advance,
+        index: Index,
+        values: NDArray[np.float32],
+        cuts: list[NDArray[np.int64]],
+        level: int,
+        first: int | None = None,
+        advance: Advance = lambda _: None,
     ) -> list[Block]:
-        exact, step = self._exact, LENGTHS.step
-        values = read_whole(
-            queries.view, queries.first + start, queries.first + stop, exact.place.pool
-        )
-        horizons = [limits(start, stop) for limits in queries.horizons]
-        cuts = [np.minimum(h - LENGTHS.recent, epoch.trusted) // step * step for h in horizons]
-        cuts = [np.where(cut < LENGTHS.exact // 2, 0, cut) for cut in cuts]
-        cost, first = self._cost(horizons[-1]), None if queries.held_out else queries.first + start
-        proposals = fitted.index.proposals(values, first, cuts, lambda s: advance(s * cost))
+        """For each set of cuts, the neighbours that the lists give among the rows before them."""
+        proposals = index.proposals(values, first, cuts, level, advance)
         sets = range(len(cuts))
-        groups = [slice(None)] if fitted.index.nested else [slice(at, at + 1) for at in sets]
-        how = self._k, exact.cosine, exact.place.pool
-        far = [
+        groups = [slice(None)] if index.nested else [slice(at, at + 1) for at in sets]
+        how = self._k, self._exact.cosine, self._place.pool
+        return [
             block
             for group in groups
             for block in rescored(self._memory, values, proposals[group], cuts[group], *how)
         ]
-        del proposals
+
+    def _checks(self, fitted: _Fitted, epoch: Epoch, queries: Queries) -> Checks:
+        def search(
+            values: NDArray[np.float32], horizons: NDArray[np.int64], level: int
+        ) -> tuple[NDArray[np.int64], Block]:
+            cuts = _cuts(epoch, horizons)
+            return cuts, self._far(fitted.index, values, [cuts], level)[0]
+
+        first = 0 if queries.held_out else max(0, fitted.rows * 7 // 8 - queries.first)
+        allowed, levels = 1 - self._wanted.recall, fitted.partition.levels
+        return Checks(self._exact, queries, first, allowed, self._wanted.seed, search, levels)
+
+    def _search_harder(
+        self,
+        fitted: _Fitted,
+        values: NDArray[np.float32],
+        cuts: NDArray[np.int64],
+        levels: NDArray[np.int64],
+        far: Block,
+    ) -> None:
+        """Replace in `far` the neighbours of the queries whose level is above 0."""
+        for level in np.unique(levels[levels > 0]).tolist():
+            exactly = level == fitted.partition.levels
+            chosen = np.flatnonzero(levels == level)
+            size = (
+                self._exact.batch_rows(0, 1) if exactly else self._room(fitted.partition, 1, level)
+            )
+            for own in np.array_split(chosen, -(-len(chosen) // max(1, size // 4))):
+                some = read_only(values[own])
+                if exactly:
+                    found = self._exact.engine(some, cuts[own], self._k)
+                else:
+                    (found,) = self._far(fitted.index, some, [cuts[own]], level)
+                far.rows[own], far.distances[own] = found
+
+    def _batch(
+        self,
+        fitted: _Fitted,
+        epoch: Epoch,
+        checks: Checks,
+        queries: Queries,
+        span: tuple[int, int],
+        advance: Advance,
+    ) -> list[Block]:
+        start, stop = (queries.first + edge for edge in span)
+        values = read_whole(queries.view, start, stop, self._place.pool)
+        horizons = [limits(*span) for limits in queries.horizons]
+        cuts = [_cuts(epoch, limits) for limits in horizons]
+        cost, first = self._wanted.cost(horizons[-1]), None if queries.held_out else start
+        # All graphs share the search at level 0, which is nearly always enough.
+        far = self._far(fitted.index, values, cuts, 0, first, lambda share: advance(share * cost))
+        for cut, levels, block in zip(cuts, checks.levels(*span), far, strict=True):
+            if queries.held_out:  # Nothing comes before the first test rows to be checked.
+                levels[: max(0, LENGTHS.recent - start)] = fitted.partition.levels
+            self._search_harder(fitted, values, cut, levels, block)
         return [
-            exact.completed(values, limits, Known(cut, block), step)
+            self._exact.completed(values, limits, Known(cut, block), LENGTHS.step)
             for limits, cut, block in zip(horizons, cuts, far, strict=True)
         ]
 
@@ -161,15 +220,16 @@ class ApproxJoin:
                 done = begin
                 for blocks in self._exact.pieces(queries, begin, end, lambda _: None):
                     rows = len(blocks[0].rows)
-                    advance(self._cost(queries.horizons[-1](done, done + rows)))
+                    advance(self._wanted.cost(queries.horizons[-1](done, done + rows)))
                     done += rows
                     yield blocks
                 continue
             batches = -(-(end - begin) // self.batch_rows(fitted.rows, len(queries.horizons)))
             edges = [begin + (end - begin) * i // batches for i in range(batches + 1)]
-            for low, high in pairwise(edges):
-                yield self._batch(fitted, epoch, queries, low, high, advance)
-            del fitted
+            checks = self._checks(fitted, epoch, queries)
+            for span in pairwise(edges):
+                yield self._batch(fitted, epoch, checks, queries, span, advance)
+            del fitted, checks
 
 
 class OwnLists:

@@ -27,6 +27,8 @@ _WORTH_EVENING = 12  # Rows scanned for each list that there is.
 _WIDEST_FOR_PCA = 8192
 _SHORTLIST_SHARE = 0.25  # Of the misses.
 _CANDIDATE_COST = 45_000  # Of a place on the shortlist, in columns of one pair.
+_MOST_SCANNED = 0.6  # Of all rows. Beyond it an exact search is as quick.
+_MOST_LEVELS = 8
 _SAMPLED_VALUES = 2**27
 _ROWS_PER_TASK = 2048
 
@@ -126,14 +128,14 @@ class Tuner:
         hard = plain.scanned > _WORTH_EVENING * len(plain.centres)
         if hard and self.may_even and widest.basis is not None:
             # k-means follows the strongest directions, and may miss clusters that lie in the rest.
-            evened = self._placing(widest.narrowed(_EVENED).evened(truth.queries), rows, truth)
-            best = evened if evened.cost < plain.cost else plain
+            even = self._placing(widest.narrowed(_EVENED).evened(truth.queries), rows, truth)
+            best = even if even.cost < plain.cost else plain
         placer, centres, chosen, lists, probes, reach, scanned = best
         few = truth.some(256)
         residuals = gaps_of(plain.centres.nearest(plain.placer(few.queries).values, 1)).clip(0)
         misses = _SHORTLIST_SHARE * self.misses
         options = sufficient(self.memory, few, widest, residuals, self.k, misses, self.pool)
-        if not options or scanned > 0.6 * rows:
+        if not options or scanned > _MOST_SCANNED * rows:
             return None
         sketcher, length = min(
             options, key=lambda o: 1.5 * scanned * o[0].width + _CANDIDATE_COST * o[1]
@@ -144,4 +146,6 @@ class Tuner:
         means = list_means(
             wide, lists[::step].copy(), np.resize(wide, (len(centres), wide.shape[1]))
         )
-        return Partition(sketcher, placer, centres, means, probes, reach, length, best is not plain)
+        levels = int(np.clip(1 + np.log2(_MOST_SCANNED * rows / max(scanned, 1)), 1, _MOST_LEVELS))
+        evened = best is not plain
+        return Partition(sketcher, placer, centres, means, probes, reach, length, evened, levels)

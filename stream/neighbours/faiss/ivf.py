@@ -41,11 +41,11 @@ class IvfIndex:
             partition = replace(partition, sketcher=partition.placer)
         self._memory, self._partition, self._place = memory, partition, place
         self._width = partition.sketcher.width + _PADDING
-        self._on_gpu = volumes.on_gpu(max(partition.length, partition.probes))
+        most_probes = partition.probes_at(partition.levels - 1)
+        self._on_gpu = volumes.on_gpu(max(partition.longest, most_probes))
         self._quantizer = faiss.IndexFlatL2(self._width)
         self._quantizer.add(self._padded(self._centres()))
         index = faiss.IndexIVFFlat(self._quantizer, self._width, len(partition.centres))
-        index.nprobe = partition.probes
         self._index: Any = faiss.index_cpu_to_gpu(self._gpu(), 0, index) if self._on_gpu else index
 
     def _gpu(self) -> Any:
@@ -68,9 +68,11 @@ class IvfIndex:
         rows[:, -_PADDING] = np.sqrt(2 * sketches.extras)
         return rows, self._partition.centres.assigned(places).astype(np.int64)
 
-    def _asking(self, values: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    def _asking(
+        self, level: int, values: NDArray[np.float32]
+    ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
         sketches, places = self._partition.sketched(values)
-        return self._padded(sketches.values), self._partition.probed(places)
+        return self._padded(sketches.values), self._partition.probed(places, level)
 
     def _add(self, volume: list[NDArray[Any]], first: int, last: int) -> None:
         numbers = first + np.flatnonzero(volume[2][first:last])
@@ -85,11 +87,14 @@ class IvfIndex:
         queries: NDArray[np.float32],
         first: int | None,
         cuts: list[NDArray[np.int64]],
+        level: int,
         advance: Callable[[float], None],
     ) -> list[NDArray[np.int32]]:
-        pool, length, step = self._place.pool, self._partition.length, CHECKPOINT_ROWS
-        parts = pool.map(self._asking, np.split(queries, range(step, len(queries), step)))
-        values, probes = map(np.concatenate, zip(*parts, strict=True))
+        pool, length, step = self._place.pool, self._partition.length_at(level), CHECKPOINT_ROWS
+        parts = np.split(queries, range(step, len(queries), step))
+        asked = pool.map(partial(self._asking, level), parts)
+        values, probes = map(np.concatenate, zip(*asked, strict=True))
+        self._index.nprobe = probes.shape[1]
         best = [volumes.nothing_found(len(queries), length) for _ in cuts]
         size, end = max(1, VOLUME_VALUES // self._width), int(cuts[-1][-1])
 
@@ -107,5 +112,5 @@ class IvfIndex:
                 for ends, found in zip(cuts, best, strict=True):
                     self._index.reset()
                     volumes.search_volume(start, start + size, ends, add, search, found)
-            advance(float((cuts[-1] - start).clip(0, size).sum() / cuts[-1].sum()))
+            advance(float((cuts[-1] - start).clip(0, size).sum() / max(1, cuts[-1].sum())))
         return [rows.astype(np.int32) for _, rows in best]
