@@ -18,8 +18,8 @@ from math import isqrt
 import numpy as np
 from numpy.typing import NDArray
 
+from stream.neighbours.approx.centres import Centres
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.partition import Centres
 from stream.neighbours.approx.shortlist import gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketcher
 from stream.neighbours.exact.frame import frame_around

@@ -1,4 +1,4 @@
-"""The approximate join's inner kernel: estimated gaps of 6 queries to a panel of 64 rows.
+"""The approximate join's inner kernels: estimated gaps of 6 queries to 64 rows, or of one pair.
 
 Both sides are residuals from their list's centre, as scale * code. A code's values are within 63
 and its length within 181, so that a product fits 16 bits. Then
@@ -26,7 +26,7 @@ from stream.neighbours.exact.register_tile import QUERIES, Tile
 PANEL = 64
 START, SCALE, HALF = range(3)
 LARGEST_CODE, QUERY_OFFSET = 63, 64
-_UNROLL = 2
+FINE_STEP = 64  # Codes that are multiplied a pair at a time are padded to a multiple of this.
 _ARRAYS = ("codes", "scales", "thresholds", "panels", "terms", "gaps", "bits")
 
 
@@ -75,15 +75,14 @@ class _GapEmitter(Emitter):
         panel = self.at("panels", self.panel, 0, 0)
         queries = [self.at("codes", q, 0) for q in range(QUERIES)]
         steps = self.extent(*self.arrays["panels"], 1)
-        with cgutils.for_range_slice(b, I64(0), steps, I64(_UNROLL)) as (first, _):
-            for turn in range(_UNROLL):
-                step = b.add(first, I64(turn))
-                line = b.gep(panel, [b.mul(step, I64(PANEL))])
-                vectors = [self.load(b.gep(line, [row]), self.integers) for row in rows]
-                for query, slots in zip(queries, sums, strict=True):
-                    columns = self.splat(self.load(b.gep(query, [step]), I32), tile.lanes)
-                    for slot, vector in zip(slots, vectors, strict=True):
-                        b.store(tile.accumulate(self, b.load(slot), columns, vector), slot)
+        # Not unrolled: LLVM would reorder the sums of two steps, and run out of registers.
+        with cgutils.for_range(b, steps) as loop:
+            line = b.gep(panel, [b.mul(loop.index, I64(PANEL))])
+            vectors = [self.load(b.gep(line, [row]), self.integers) for row in rows]
+            for query, slots in zip(queries, sums, strict=True):
+                columns = self.splat(self.load(b.gep(query, [loop.index]), I32), tile.lanes)
+                for slot, vector in zip(slots, vectors, strict=True):
+                    b.store(tile.accumulate(self, b.load(slot), columns, vector), slot)
         totals = [[b.load(slot) for slot in slots] for slots in sums]
         if not halved:
             return totals
@@ -143,3 +142,36 @@ def gap_tile(
 
     arrays = codes, scales, thresholds, panels, terms, gaps, bits
     return types.void(tile, *arrays, types.int64, types.int64), emit
+
+
+@intrinsic
+def code_product(_typing: Any, tile: Any, queries: Any, query: Any, rows: Any, row: Any) -> Any:
+    """The product of two codes (n, width / 4) that lie in rows, modulo 2^16 and with no start."""
+
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Value:
+        e, kind = Emitter(context, b), signature.args[0].instance_class()
+        sides = [e.address(signature.args[at], *arguments[at : at + 2], 0) for at in (1, 3)]
+        integers, words = ir.VectorType(I32, kind.lanes), FINE_STEP // 4
+        sums, width = e.variable(integers(None)), e.extent(signature.args[1], arguments[1], 1)
+        with cgutils.for_range_slice(b, I64(0), width, I64(words)) as (first, _):
+            for at in (b.add(first, I64(word)) for word in range(0, words, kind.lanes)):
+                pair = (e.load(b.gep(side, [at]), integers) for side in sides)
+                b.store(kind.accumulate(e, b.load(sums), *pair), sums)
+        totals = b.load(sums)
+        if kind.sums_per_lane == 2:
+            totals = b.add(totals, b.lshr(totals, integers(16)))
+        return e.call(f"llvm.vector.reduce.add.v{kind.lanes}i32", I32, totals)
+
+    return types.int32(tile, queries, types.int64, rows, types.int64), emit
+
+
+@intrinsic
+def at_most(_typing: Any, values: Any, first: Any, bound: Any) -> Any:
+    """A bit for each of 64 float32 values from `first` on: whether it is within `bound`."""
+
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Value:
+        e = Emitter(context, b)
+        some = e.load(e.address(signature.args[0], *arguments[:2]), ir.VectorType(F32, PANEL))
+        return b.bitcast(b.fcmp_ordered("<=", some, e.splat(arguments[2], PANEL)), I64)
+
+    return types.uint64(values, types.int64, types.float32), emit

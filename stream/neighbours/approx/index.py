@@ -4,24 +4,34 @@ Only the last volume grows. The others go to scratch files, and a search reads t
 another. Where the volumes end changes no result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.lists import TERMS, Lists, Residuals, joined, packed, records_of
-from stream.neighbours.approx.partition import Partition
+from stream.neighbours.approx.centres import PHASES
+from stream.neighbours.approx.gap_tile import FINE_STEP, QUERY_OFFSET, GapTile
+from stream.neighbours.approx.lists import (
+    TERMS,
+    Coded,
+    Codes,
+    Lists,
+    fine_codes,
+    packed,
+    residual_codes,
+)
+from stream.neighbours.approx.partition import Estimator, Partition
 from stream.neighbours.approx.scan import Probing, scan
 from stream.neighbours.approx.shortlist import EMPTY, rows_of
 from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.budget import Budget
+from stream.neighbours.exact.codes import aligned_zeros, round_up
 from stream.rows import CHECKPOINT_ROWS, View
 from stream.runtime.scratch import Scratch
 
-_ROWS_PER_TASK, _ROWS_IN_CACHE = 2048, 256
+_ROWS_PER_TASK = 2048
 _FEWEST_QUERIES, _MOST_QUERIES = 8192, 32_768  # Of a task, ...
 _SHARING = 512  # ... so that up to this many share the reading of each list.
 _OVERSIZED = 8  # Times the mean list.
@@ -48,27 +58,36 @@ class Index(Protocol):
         """
 
 
-def _without_copies(coded: Residuals, lists: int, keep: int) -> Residuals:
-    """Rows with equal records tie, so only the `keep` earliest can ever reach a shortlist."""
-    sizes = np.bincount(coded.lists)
-    oversized = np.flatnonzero(sizes > max(keep, _OVERSIZED * len(coded.lists) // lists))
-    wanted = np.ones(len(coded.lists), bool)
-    for which in oversized:
-        members = np.flatnonzero(coded.lists == which)
-        records = coded.records[members]
-        records = records.view(f"V{records.strides[0]}")[:, 0]
-        order = records.argsort(kind="stable")
-        wanted[members[order[keep:]]] = records[order[keep:]] != records[order[:-keep]]
-    return coded if wanted.all() else Residuals._make(column[wanted] for column in coded)
+def _without_copies(parts: list[Coded], lists: int, keep: int) -> list[Coded]:
+    """Rows with equal codes tie, so only the `keep` earliest can ever reach a shortlist."""
+    homes = np.concatenate([part.lists for part in parts])
+    oversized = np.bincount(homes) > max(keep, _OVERSIZED * len(homes) // lists)
+    if not oversized.any():
+        return parts
+    suspects = (part.at(oversized[part.lists]) for part in parts)
+    records = np.concatenate([own.records() for own in suspects if len(own.rows)])
+    records = records.view(f"V{records.strides[0]}")[:, 0]
+    order, wanted = records.argsort(kind="stable"), np.ones(len(homes), bool)
+    members = np.flatnonzero(oversized[homes])
+    wanted[members[order[keep:]]] = records[order[keep:]] != records[order[:-keep]]
+    shares = np.split(wanted, np.cumsum([len(part.rows) for part in parts[:-1]], dtype=int))
+    return [part if own.all() else part.at(own) for part, own in zip(parts, shares, strict=True)]
 
 
 def _on_disk(lists: Lists, scratch: Scratch) -> Lists:
-    moved = {name: getattr(lists, name) for name in ("panels", "terms", "rows")}
-    return lists._replace(**{name: scratch.copy(array) for name, array in moved.items()})
+    moved = {name: scratch.copy(getattr(lists, name)) for name in ("panels", "terms", "rows")}
+    fine = Codes._make(map(scratch.copy, lists.fine)) if len(lists.fine.words) else lists.fine
+    return lists._replace(fine=fine, **moved)
 
 
-def bytes_per_row(width: int) -> int:
-    return width + 4 * TERMS + 8
+def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    return np.concatenate(arrays, out=aligned_zeros(shape, arrays[0].dtype))
+
+
+def bytes_per_row(estimator: Estimator) -> int:
+    fine = round_up(estimator.fine.width, FINE_STEP) + 4 * TERMS if estimator.fine else 0
+    return estimator.scanned.width + 4 * TERMS + 8 + fine
 
 
 class ListIndex:
@@ -77,31 +96,34 @@ class ListIndex:
     def __init__(self, memory: View, partition: Partition, tile: GapTile, place: Budget) -> None:
         self._memory, self._partition, self._tile, self._place = memory, partition, tile, place
         # The open volume is held twice: in time order, and in lists.
-        room = place.index_bytes // (2 * bytes_per_row(partition.sketcher.width))
+        room = place.index_bytes // (2 * bytes_per_row(partition.estimator))
         self._volume_rows = max(1, room)
         self._closed: list[_Volume] = []
-        self._open: list[Residuals] = []
+        self._open: list[Coded] = []
         self._last: Lists | None = None  # The open volume, if it is packed.
         self._first = self._rows = 0
 
-    def _coded(self, start: int, sketches: Sketches, lists: NDArray[np.int32]) -> Residuals:
-        records = records_of(*sketches, self._partition.means, lists)
-        return Residuals(records, lists, np.arange(start, start + len(lists), dtype=np.int32))
+    def _coded(
+        self, start: int, scanned: Sketches, fine: Sketches | None, lists: NDArray[np.int32]
+    ) -> Coded:
+        residuals = residual_codes(scanned, self._partition.means, lists)
+        rows = np.arange(start, start + len(lists), dtype=np.int32)
+        return Coded(residuals, fine_codes(fine), lists, rows)
 
-    def _read(self, start: int, stop: int) -> Residuals:
-        sketches, places = self._partition.sketched(self._memory.read(start, stop))
-        return self._coded(start, sketches, self._partition.centres.assigned(places))
+    def _read(self, start: int, stop: int) -> Coded:
+        partition, values = self._partition, self._memory.read(start, stop)
+        scanned, fine, (places,) = partition.estimator.sketched(values, partition.placer)
+        return self._coded(start, scanned, fine, partition.centres.assigned(places.values))
 
-    def _sketched(self, queries: NDArray[np.float32]) -> NDArray[np.float32]:
+    def _asking(self, queries: NDArray[np.float32]) -> tuple[Sketches, Codes]:
         """Again for each volume, which costs less than the memory to keep a batch's sketches."""
-        sketcher = self._partition.sketcher
-        values = np.empty((len(queries), sketcher.width), np.float32)
-        for first in range(0, len(queries), _ROWS_IN_CACHE):
-            part = slice(first, first + _ROWS_IN_CACHE)
-            values[part] = sketcher(queries[part]).values
-        return values
+        parts = np.split(queries, range(_ROWS_PER_TASK, len(queries), _ROWS_PER_TASK))
+        each = map(self._partition.estimator.sketched, parts)
+        pieces = [(*scanned, *fine_codes(fine, QUERY_OFFSET)) for scanned, fine, _ in each]
+        values, extras, words, terms = map(_joined, zip(*pieces, strict=True))
+        return Sketches(values, extras), Codes(words, terms)
 
-    def _add(self, parts: list[Residuals]) -> None:
+    def _add(self, parts: list[Coded]) -> None:
         """Rows that follow the last ones. The open volume is packed when a search needs it."""
         for part in parts:
             self._open.append(part)
@@ -120,9 +142,8 @@ class ListIndex:
 
     def _packed(self, scratch: Scratch | None = None) -> Lists:
         partition = self._partition
-        self._open = [joined(self._open, self._place.pool)]
-        self._open = [_without_copies(self._open[0], len(partition.centres), partition.longest)]
-        lists = packed(self._open[0], partition.means, self._place.pool)
+        self._open = _without_copies(self._open, len(partition.centres), partition.longest)
+        lists = packed(self._open, partition.means, self._place.pool)
         return _on_disk(lists, scratch) if scratch else lists
 
     def _volumes(self) -> list[_Volume]:
@@ -134,7 +155,7 @@ class ListIndex:
     def _chunks(self, queries: int, probes: int, length: int) -> list[slice]:
         """Large enough for several queries to share a list, and few enough to fit in memory."""
         partition, threads = self._partition, self._place.threads
-        each = 16 * length + 8 * probes + 4 * partition.sketcher.width + 600
+        each = 16 * length + 8 * probes + 6 * bytes_per_row(partition.estimator)
         lists = len(partition.centres)
         size = min(_SHARING * lists // probes, _MOST_QUERIES)
         size = min(max(size, _FEWEST_QUERIES, 4 * lists), self._place.task_bytes // each)
@@ -154,15 +175,17 @@ class ListIndex:
         joining = first == self._rows
         probes = np.empty((count, partition.probes_at(level)), np.int32)
         kept = np.empty((count, partition.length_at(level)), np.uint64)
-        found = [np.full(kept.shape, -1, np.int32) for _ in cuts]
+        found = [np.empty(kept.shape, np.int32) for _ in cuts]
 
-        def prepare(start: int) -> list[Residuals]:
+        def prepare(start: int) -> list[Coded]:
             part = slice(start, start + _ROWS_PER_TASK)
-            sketches, places = partition.sketched(queries[part])
-            probes[part], kept[part] = partition.probed(places, level), EMPTY
+            scanned, fine, (places,) = partition.estimator.sketched(queries[part], partition.placer)
+            probes[part], kept[part] = partition.probed(places.values, level), EMPTY
+            for rows in found:
+                rows[part] = -1
             if first is None or not joining:
                 return []
-            return [self._coded(first + start, sketches, probes[part, 0].copy())]
+            return [self._coded(first + start, scanned, fine, probes[part, 0].copy())]
 
         def search(volume: _Volume, part: slice) -> float:
             """Returns how many pairs of query and row this settles."""
@@ -170,14 +193,16 @@ class ListIndex:
             seen = cuts[-1][part].clip(start, stop) - start
             if not seen.any():
                 return 0
-            values = self._sketched(queries[part])
+            asking = *self._asking(queries[part]), partition.stretch_at(level)
             # The nearest lists go first, so that few rows of the others survive.
-            phases = np.split(probes[part], [max(1, probes.shape[1] // 16)], axis=1)
-            begins = np.zeros(len(values), np.int64)
+            phases = np.split(
+                probes[part], [edge for edge in PHASES if edge < probes.shape[1]], axis=1
+            )
+            begins = np.zeros(len(seen), np.int64)
             for limits, rows in zip(cuts, found, strict=True):
                 ends = limits[part]
                 if (ends.clip(start, stop) > begins.clip(start, stop)).any():
-                    scan(self._tile, lists, Probing(values, begins, ends), phases, kept[part])
+                    scan(self._tile, lists, Probing(*asking, begins, ends), phases, kept[part])
                 # Where a cut is before this volume, the shortlist has already moved on.
                 rows[part][ends > start] = rows_of(kept[part][ends > start])
                 begins = ends

@@ -1,20 +1,41 @@
-"""Queries through the lists that they probe: list by list, six queries at a time."""
+"""Queries through the lists that they probe: list by list, six queries at a time.
+
+A pair's estimate is its gap from residuals. Where the lists also hold fine codes, the residuals
+are only a screen of a few columns, and the estimate is
+
+    max(stretch * the gap from residuals, the gap from fine codes).
+
+So the fine codes are needed only for the few pairs that the screen leaves within the query's
+limit, and the shortlist is still the same in whatever order the rows are seen.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.kernels.llvm import count_bits, lowest_bit, prefetch_row
-from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, GapTile, gap_tile
-from stream.neighbours.approx.lists import Lists, grouped
+from stream.kernels.llvm import lowest_bit, prefetch_row
+from stream.kernels.scalars import float_of, larger, smaller
+from stream.neighbours.approx.gap_tile import (
+    HALF,
+    PANEL,
+    QUERY_OFFSET,
+    SCALE,
+    START,
+    GapTile,
+    code_product,
+    gap_tile,
+)
+from stream.neighbours.approx.lists import Codes, Lists, grouped
 from stream.neighbours.approx.residuals import encode_residual
-from stream.neighbours.approx.shortlist import Shortlists, close, key_of_gap, reopened, thin
+from stream.neighbours.approx.shortlist import Shortlists, close, offer, reopened
+from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.exact.codes import aligned_zeros
 from stream.neighbours.exact.register_tile import QUERIES
 from stream.runtime.compiler import compiled_bare
 
-_SPAN = 512  # Rows between looks at the survivors.
+_WORDS = 8
+_SPAN = _WORDS * PANEL  # Rows between looks at the survivors.
 _AHEAD = 6
 _ONE, _ALL = np.uint64(1), ~np.uint64(0)
 
@@ -22,7 +43,9 @@ _ONE, _ALL = np.uint64(1), ~np.uint64(0)
 class Probing(NamedTuple):
     """Queries, each to see the rows from its begin up to its cut. Neither ever decreases."""
 
-    values: NDArray[np.float32]  # (n, width)
+    sketches: Sketches
+    fine: Codes  # If the lists have them.
+    stretch: np.float32
     begins: NDArray[np.int64]  # (n,)
     cuts: NDArray[np.int64]  # (n,)
 
@@ -37,7 +60,15 @@ class _Group(NamedTuple):
     members: NDArray[np.int64]  # (6, 3): the query, and the places in the list that it sees
     gaps: NDArray[np.float32]  # (6, span)
     bits: NDArray[np.uint8]  # (6, span / 8)
-    words: NDArray[np.uint64]  # The same memory as `bits`.
+    words: NDArray[np.uint64]  # (6 span / 64,): the same memory as `bits`.
+
+
+class _Survivors(NamedTuple):
+    """Pairs that wait for one more turn of the kernel, while their fine codes are fetched."""
+
+    queries: NDArray[np.uint32]
+    places: NDArray[np.uint32]
+    gaps: NDArray[np.float32]
 
 
 def _empty_group(width: int) -> _Group:
@@ -45,102 +76,109 @@ def _empty_group(width: int) -> _Group:
     scales, halves, thresholds = np.zeros((3, QUERIES), np.float32)
     codes = aligned_zeros((QUERIES, width // 4), np.uint32)
     gaps, members = aligned_zeros((QUERIES, _SPAN), np.float32), np.zeros((QUERIES, 3), np.int64)
-    return _Group(codes, scales, halves, thresholds, members, gaps, bits, bits.view(np.uint64))
+    words = bits.view(np.uint64).reshape(-1)
+    return _Group(codes, scales, halves, thresholds, members, gaps, bits, words)
 
 
 @compiled_bare
 def _threshold(limit: np.float32, half: np.float32) -> np.float32:
-    """Passes every value that, plus `half`, rounds to `limit` or less."""
-    return np.float32(limit - half + (abs(limit) + half) * np.float32(2.0**-21))
+    """Passes every value that, plus `half`, rounds to within a few steps of `limit`, or less."""
+    return np.float32(limit - half + (abs(limit) + half) * np.float32(2.0**-20))
 
 
 @compiled_bare
-def _within(gaps: NDArray[np.float32], s: int, low: int, high: int, bound: np.float32) -> int:
-    count = np.int32(0)
-    for i in range(np.uint64(low), np.uint64(high)):
-        count = np.int32(count + (gaps[s, i] <= bound))
-    return int(count)
+def _words_to_visit(group: _Group, size: int, span: int) -> np.uint64:
+    """Clear the bits of rows that a member does not see. Returns a bit for each word with any."""
+    words, visited = group.words, np.uint64(0)
+    for s in range(size):
+        low, high = (
+            larger(group.members[s, 1] - span, 0),
+            smaller(group.members[s, 2] - span, _SPAN),
+        )
+        if low < high:
+            first, last = s * _WORDS + low // PANEL, s * _WORDS + (high - 1) // PANEL
+            words[np.uint64(first)] &= _ALL << np.uint64(low % PANEL)
+            words[np.uint64(last)] &= _ALL >> np.uint64(-high % PANEL)
+            visited |= (np.uint64(2) << np.uint64(last)) - (_ONE << np.uint64(first))
+    filled = np.uint64(0)
+    for word in range(np.uint64(QUERIES * _WORDS)):
+        filled |= np.uint64(words[word] != 0) << word
+    return visited & filled
 
 
 @compiled_bare
-def _narrow(group: _Group, s: int, low: int, high: int, length: int) -> None:
-    """Too many rows of a span passed: bisect for a threshold that few more than `length` pass."""
-    gaps, half = group.gaps, group.halves[s]
-    least, most = min(-half, np.float32(0)), group.thresholds[s]
-    if most == np.inf:
-        most = gaps[s, low]
-        for i in range(np.uint64(low), np.uint64(low + length)):
-            most = max(most, gaps[s, i])
-    for _ in range(12):
-        middle = np.float32(0.5) * (least + most)
-        count = _within(gaps, s, low, high, middle)
-        if count < length:
-            least = middle
-        else:
-            most = middle
-            if count <= length + length // 4 + 2:
-                break
-    bound = _threshold(most + half, half)
-    for word in range(low // PANEL, (high + PANEL - 1) // PANEL):
-        bits, first = np.uint64(0), np.uint64(word * PANEL)
-        for i in range(np.uint64(PANEL)):
-            bits |= np.uint64(gaps[s, first + i] <= bound) << i
-        group.words[s, word] &= bits
+def _gather(
+    lists: Lists, queries: Probing, group: _Group, visit: np.uint64, base: int, out: _Survivors
+) -> int:
+    """List the survivors in the span that begins at place `base`, in a loop with one branch."""
+    words, count, screened = group.words, 0 * base, len(lists.fine.words) > 0
+    while visit:
+        word = lowest_bit(visit)
+        bits, s = words[word], word // np.uint64(_WORDS)
+        at = word % np.uint64(_WORDS) * np.uint64(PANEL) + lowest_bit(bits)
+        words[word] = bits = bits & (bits - _ONE)
+        visit &= visit - np.uint64(bits == 0)
+        q, place, slot = group.members[s, 0], base + np.int64(at), np.uint64(count)
+        out.queries[slot], out.places[slot] = q, place
+        out.gaps[slot] = (group.gaps[s, at] + group.halves[s]) * queries.stretch
+        count += 1
+        if screened:
+            prefetch_row(lists.fine.words, place)
+            prefetch_row(lists.fine.terms, place)
+            prefetch_row(queries.fine.words, q)
+    return count
 
 
 @compiled_bare
-def _harvest(
-    group: _Group, s: int, span: int, rows: NDArray[np.int32], base: int, short: Shortlists
+def _fine_gap(tile: GapTile, queries: Codes, q: int, rows: Codes, place: int) -> np.float32:
+    own, other = queries.terms[q], rows.terms[place]
+    product = np.int16(code_product(tile, queries.words, q, rows.words, place) + other[START])
+    scale = float_of(np.int32(own[SCALE])) * float_of(np.int32(other[SCALE]))
+    halves = float_of(np.int32(own[HALF])) + float_of(np.int32(other[HALF]))
+    return np.float32(halves - scale * np.float32(product))
+
+
+@compiled_bare
+def _settle(
+    tile: GapTile, lists: Lists, fine: Codes, waiting: _Survivors, count: int, short: Shortlists
 ) -> None:
-    """Move member s's survivors in the span that begins at place `span` to its shortlist."""
-    q = group.members[s, 0]
-    low, high = max(group.members[s, 1] - span, 0), min(group.members[s, 2] - span, _SPAN)
-    if high <= low:
-        return
-    words, first, last = group.words, low // PANEL, (high - 1) // PANEL
-    words[s, first] &= _ALL << np.uint64(low % PANEL)
-    words[s, last] &= _ALL >> np.uint64(-high % PANEL)
-    passed = np.uint64(0)
-    for word in range(first, last + 1):
-        passed += count_bits(words[s, word])
-    if not passed:
-        return
-    if passed > short.length + short.length // 2 + 8:
-        _narrow(group, s, low, high, short.length)
-    half, count = group.halves[s], np.uint64(short.counts[q])
-    for word in range(first, last + 1):
-        survivors, place = words[s, word], np.uint64(word * PANEL)
-        while survivors:
-            at = place + lowest_bit(survivors)
-            row = rows[np.uint64(base + span) + at]
-            short.keys[q, count] = key_of_gap(group.gaps[s, at] + half, row)
-            count += _ONE
-            survivors &= survivors - _ONE
-        if count >= short.full:
-            short.counts[q] = count
-            thin(short, q)
-            count = np.uint64(short.length)
-    short.counts[q] = count
-    if count >= short.length and short.limits[q] == np.inf:
-        thin(short, q)
+    screened = len(lists.fine.words) > 0
+    for i in range(np.uint64(count)):
+        q, place, gap = waiting.queries[i], waiting.places[i], waiting.gaps[i]
+        if screened:
+            gap = larger(gap, _fine_gap(tile, fine, q, lists.fine, place))
+        if gap <= short.limits[q]:
+            offer(short, q, gap, lists.rows[place])
 
 
 @compiled_bare
 def _search(
-    tile: GapTile, lists: Lists, which: int, group: _Group, size: int, short: Shortlists
-) -> None:
+    tile: GapTile,
+    lists: Lists,
+    queries: Probing,
+    which: int,
+    group: _Group,
+    size: int,
+    waiting: _Survivors,
+    count: int,
+    short: Shortlists,
+) -> int:
+    """One group through list `which`. `count` pairs wait before it. Returns how many after."""
     codes, scales, halves, thresholds, members, gaps, bits, _ = group
     first, stop = lists.firsts[which], members[size - 1, 2]
+    shrink = np.float32(1) / queries.stretch
     for span in range(members[0, 1] // PANEL * PANEL, stop, _SPAN):
         for s in range(size):
-            thresholds[s] = _threshold(short.limits[members[s, 0]], halves[s])
-        for place in range(0, min(_SPAN, stop - span), PANEL):
+            thresholds[s] = _threshold(short.limits[members[s, 0]] * shrink, halves[s])
+        for place in range(0, smaller(_SPAN, stop - span), PANEL):
             panel = first + (span + place) // PANEL
             gap_tile(
                 tile, codes, scales, thresholds, lists.panels, lists.terms, gaps, bits, panel, place
             )
-        for s in range(size):
-            _harvest(group, s, span, lists.rows, first * PANEL, short)
+        _settle(tile, lists, queries.fine, waiting, count, short)
+        visit = _words_to_visit(group, size, span)
+        count = _gather(lists, queries, group, visit, first * PANEL + span, waiting)
+    return count
 
 
 @compiled_bare
@@ -160,28 +198,32 @@ def _sweep(
     queries: Probing,
     probers: tuple[NDArray[np.int64], NDArray[np.int32]],
     group: _Group,
+    waiting: _Survivors,
     short: Shortlists,
 ) -> None:
     bounds, entries = probers
-    values, begins, cuts = queries
+    values, extras = queries.sketches
+    count = 0 * short.length  # A literal 0 would have numba compile each callee twice.
     for which in range(len(lists.sizes)):
         base, rows = lists.firsts[which] * PANEL, lists.sizes[which]
-        low = high = size = 0 * which  # A literal 0 would have numba compile each callee twice.
+        low = high = size = 0 * which
         for entry in range(bounds[which], bounds[which + 1]):
             q = entries[entry]
-            low = _place_of(lists.rows, base, low, rows, begins[q])
-            high = _place_of(lists.rows, base, high, rows, cuts[q])
+            low = _place_of(lists.rows, base, low, rows, queries.begins[q])
+            high = _place_of(lists.rows, base, high, rows, queries.cuts[q])
             if low < high:
-                prefetch_row(values, entries[min(entry + _AHEAD, len(entries) - 1)])
-                group.scales[size], group.halves[size] = encode_residual(
+                prefetch_row(values, entries[smaller(entry + _AHEAD, len(entries) - 1)])
+                group.scales[size], half = encode_residual(
                     values, q, lists.centres, which, group.codes, size, QUERY_OFFSET
                 )
+                group.halves[size] = half + extras[q]
                 group.members[size, 0], group.members[size, 1] = q, low
                 group.members[size, 2] = high
                 size += 1
             if size == QUERIES or (size and entry + 1 == bounds[which + 1]):
-                _search(tile, lists, which, group, size, short)
+                count = _search(tile, lists, queries, which, group, size, waiting, count, short)
                 size = 0
+    _settle(tile, lists, queries.fine, waiting, count, short)
 
 
 def scan(
@@ -192,8 +234,9 @@ def scan(
     kept: NDArray[np.uint64],
 ) -> None:
     """Update the shortlists `kept` (n, length) from the lists that each phase (n, m) names."""
-    short, group = reopened(kept, PANEL), _empty_group(lists.centres.shape[1])
+    short, group = reopened(kept), _empty_group(lists.centres.shape[1])
+    waiting = _Survivors(*(np.empty(QUERIES * _SPAN, kind) for kind in ("u4", "u4", "f4")))
     for probes in phases:
         probers = grouped(np.ascontiguousarray(probes), len(lists.sizes))
-        _sweep(tile, lists, queries, probers, group, short)
+        _sweep(tile, lists, queries, probers, group, waiting, short)
     close(short, kept)

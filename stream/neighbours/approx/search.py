@@ -60,9 +60,9 @@ class ApproxJoin:
         make_index: MakeIndex,
         kernel_name: str,
         *,
-        may_even: bool,
+        own_lists: bool,
     ) -> None:
-        """`may_even`: whether the index lets the columns that place a row be rescaled."""
+        """`own_lists`: whether the index is ours, which gives the tuner more to choose from."""
         self._exact, self._make_index, self._wanted = exact, make_index, wanted
         self._memory, self._k, self._place = exact.memory, exact.k, exact.place
         self.kernel_name, kernel = kernel_name, choose_kernel()[1]
@@ -78,7 +78,7 @@ class ApproxJoin:
             LENGTHS.recent,
             self._tile,
             self._place.pool,
-            may_even=may_even,
+            own_lists=own_lists,
         )
         self._fitted: _Fitted | None = None
         self._unfit = {0}
@@ -123,7 +123,7 @@ class ApproxJoin:
             self._fitted.partition,
             min(learned // 2, self.batch_rows(learned, graphs)),
         )
-        lists = min(self._place.index_bytes, 2 * learned * bytes_per_row(partition.sketcher.width))
+        lists = min(self._place.index_bytes, 2 * learned * bytes_per_row(partition.estimator))
         return held + lists + rows * self._bytes_per_query(partition, graphs)
 
     def _far(
@@ -238,7 +238,7 @@ class OwnLists:
     approx_suffix = ""
 
     def approximate(self, exact: ExactJoin, search: Search) -> Searcher:
-        return ApproxJoin(exact, search, ListIndex, choose_kernel()[0], may_even=True)
+        return ApproxJoin(exact, search, ListIndex, choose_kernel()[0], own_lists=True)
 
     def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
         """Lists go to disk when they outgrow half of the index's memory."""

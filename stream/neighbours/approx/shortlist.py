@@ -2,7 +2,7 @@
 
 An entry is one uint64 key: the gap's bits, made to order as the gap does, above the row number.
 A shortlist is exactly the least keys offered, so the order in which they come changes nothing.
-Keys are appended as they come, and thinned when there are about twice too many.
+Keys are appended as they come, and thinned when there are half as many again as are kept.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,6 @@ class Shortlists(NamedTuple):
     counts: NDArray[np.int32]  # (n,)
     limits: NDArray[np.float32]  # (n,): no gap that will be kept is larger
     length: int
-    full: int  # The count at which to thin.
 
 
 @compiled_bare
@@ -32,7 +31,7 @@ def key_of_gap(gap: np.float32, row: int) -> np.uint64:
 
 
 @compiled_bare
-def _gap_of(key: np.uint64) -> np.float32:
+def gap_of(key: np.uint64) -> np.float32:
     ordered = np.uint32(key >> _SHIFT)
     return np.uint32(ordered ^ _SIGN if ordered & _SIGN else ~ordered).view(np.float32)
 
@@ -47,42 +46,57 @@ def gaps_of(keys: NDArray[np.uint64]) -> NDArray[np.float32]:
 
 
 @compiled_bare
-def thin(short: Shortlists, q: int) -> None:
-    """Keep the least `length` of query q's keys: quickselect, with no branch on a key."""
-    keys, last = short.keys, short.length - 1
-    low, high = 0, short.counts[q] - 1
+def select(keys: NDArray[np.uint64], count: int, wanted: int) -> None:
+    """Bring the least `wanted` of the first `count` keys to the front, the largest of them last.
+
+    This is quickselect, with no branch on a key.
+    """
+    low, high, last = 0, count - 1, wanted - 1
     while low < high:
         middle = (low + high) // 2
-        a, b, c = keys[q, low], keys[q, middle], keys[q, high]
+        a, b, c = keys[low], keys[middle], keys[high]
         pivot = max(min(a, b), min(max(a, b), c))
-        keys[q, low if pivot == a else middle if pivot == b else high] = c
+        keys[low if pivot == a else middle if pivot == b else high] = c
         below = np.uint64(low)
         for i in range(np.uint64(low), np.uint64(high)):
-            key = keys[q, i]
-            keys[q, i] = keys[q, below]
-            keys[q, below] = key
+            key = keys[i]
+            keys[i] = keys[below]
+            keys[below] = key
             below += np.uint64(key < pivot)
         at = int(np.int64(below))
-        keys[q, high] = keys[q, at]
-        keys[q, at] = pivot
+        keys[high] = keys[at]
+        keys[at] = pivot
         low, high = (at + 1 if at <= last else low), (at - 1 if at >= last else high)
+
+
+@compiled_bare
+def _thin(short: Shortlists, q: int) -> None:
+    select(short.keys[q], int(np.int64(short.counts[q])), short.length)
     short.counts[q] = short.length
-    short.limits[q] = _gap_of(keys[q, last])
+    short.limits[q] = gap_of(short.keys[q, short.length - 1])
+
+
+@compiled_bare
+def offer(short: Shortlists, q: int, gap: np.float32, row: int) -> None:
+    if gap <= short.limits[q]:
+        short.keys[q, np.uint64(short.counts[q])] = key_of_gap(gap, row)
+        short.counts[q] += 1
+        if short.counts[q] == short.keys.shape[1]:
+            _thin(short, q)
 
 
 @compiled
-def reopened(kept: NDArray[np.uint64], spare: int) -> Shortlists:
-    """From what `close` left in `kept` (n, length), with room for `spare` keys past `full`."""
+def reopened(kept: NDArray[np.uint64]) -> Shortlists:
+    """From what `close` left in `kept` (n, length)."""
     n, length = kept.shape
-    full = 2 * length + 4
-    keys = np.empty((n, full + spare), np.uint64)
+    keys = np.empty((n, length + length // 2 + 1), np.uint64)
     counts, limits = np.zeros(n, np.int32), np.empty(n, np.float32)
     for q in range(n):
-        limits[q] = _gap_of(kept[q, length - 1])
+        limits[q] = gap_of(kept[q, length - 1])
         while counts[q] < length and kept[q, counts[q]] != EMPTY:
             keys[q, counts[q]] = kept[q, counts[q]]
             counts[q] += 1
-    return Shortlists(keys, counts, limits, length, full)
+    return Shortlists(keys, counts, limits, length)
 
 
 @compiled_bare
@@ -90,6 +104,6 @@ def close(short: Shortlists, kept: NDArray[np.uint64]) -> None:
     """Write each shortlist to `kept`, its largest key last, and EMPTY where it is too short."""
     for q in range(len(kept)):
         if short.counts[q] >= short.length:
-            thin(short, q)
+            _thin(short, q)
         for i in range(short.counts[q]):
             kept[q, i] = short.keys[q, i]

@@ -5,6 +5,7 @@ first rounded to integers of length at most 4,096: every partial sum then fits f
 and any BLAS gives the exact product.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,17 +53,17 @@ def _to_integers(rows: NDArray[np.float32], longest: float) -> NDArray[np.float6
 
 
 @compiled
-def _restore(
-    products: NDArray[np.float32], lengths: NDArray[np.float64], longest: float
-) -> NDArray[np.float32]:
-    """Undo the stretching, and return half the squared length that each row has lost."""
-    rests = np.empty(len(products), np.float32)
+def _restored(
+    products: NDArray[np.float32], width: int, lengths: NDArray[np.float64], longest: float
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The first columns, no longer stretched, and half the squared length that each row loses."""
+    rows, rests = np.empty((len(products), width), np.float32), np.empty(len(products), np.float32)
     for r in range(len(products)):
-        row, shrink = products[r], np.float32(lengths[r] / longest**2)
+        row, product, shrink = rows[r], products[r], np.float32(lengths[r] / longest**2)
         for i in range(len(row)):
-            row[i] *= shrink
-        rests[r] = max(lengths[r] ** 2 - dot(products, r, products, r), 0) / 2
-    return rests
+            row[i] = product[i] * shrink
+        rests[r] = max(lengths[r] ** 2 - dot(rows, r, rows, r), 0) / 2
+    return rows, rests
 
 
 def _longest(dim: int) -> float:
@@ -79,6 +80,7 @@ class Sketcher:
     frame: Frame
     basis: NDArray[np.float32] | None = None  # (d padded, width) integers; None keeps all columns.
     rest_weight: float = 0.0
+    factors: NDArray[np.float32] | None = None  # (width,): they rescale the columns.
 
     @property
     def width(self) -> int:
@@ -88,32 +90,38 @@ class Sketcher:
         return self if self.basis is None else replace(self, basis=self.basis[:, :width].copy())
 
     def evened(self, sample: NDArray[np.float32]) -> "Sketcher":
-        """With each column divided by the fourth root of its deviation among these rows."""
+        """With each column divided by the eighth root of its deviation among these rows."""
         assert self.basis is not None
         deviations = self(sample).values.std(axis=0, dtype=np.float64)
         deviations = deviations.clip(max(deviations.max() / 64, 1 / _LARGEST))
-        factors = np.sqrt(np.sqrt(deviations.min() / deviations))
-        return replace(self, basis=np.rint(self.basis * factors).astype(np.float32))
+        factors = np.sqrt(np.sqrt(np.sqrt(deviations.min() / deviations)))
+        return replace(self, factors=factors.astype(np.float32))
 
     def __call__(self, values: NDArray[np.float32]) -> Sketches:
-        weights = weights_of(values, self.frame.cosine)
-        rows = _placed(values, weights, self.frame, round_up(values.shape[1], LANES))
-        # Under cosine a zero row is as far from all as a perpendicular one.
-        extras = np.where(weights == 0, min(self.frame.zoom, _LARGEST) ** 2 / 2, 0)
-        if self.basis is not None:
-            rows, rests = self.projected(rows)
-            extras += self.rest_weight * rests
-        return Sketches(rows, extras.astype(np.float32))
+        return sketched(values, [self])[0]
 
-    def projected(
-        self, whole: NDArray[np.float32]
-    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Sketches of all columns, which are overwritten -> short ones, and what each has lost."""
-        assert self.basis is not None
-        longest = _longest(len(self.basis))
-        lengths = _to_integers(whole, longest)
-        rows = whole @ self.basis
-        return rows, _restore(rows, lengths, longest)
+
+def sketched(values: NDArray[np.float32], sketchers: Sequence[Sketcher]) -> list[Sketches]:
+    """Rows (n, d) by sketchers that share a frame, and whose bases are the start of one basis."""
+    frame, dim = sketchers[0].frame, round_up(values.shape[1], LANES)
+    weights, longest = weights_of(values, frame.cosine), _longest(dim)
+    whole = _placed(values, weights, frame, dim)
+    # Under cosine a zero row is as far from all as a perpendicular one.
+    extras = np.where(weights == 0, min(frame.zoom, _LARGEST) ** 2 / 2, 0).astype(np.float32)
+    if bases := [own.basis for own in sketchers if own.basis is not None]:
+        integers = whole.copy() if len(bases) < len(sketchers) else whole
+        lengths = _to_integers(integers, longest)
+        products = integers @ max(bases, key=np.size)
+
+    def sketches(own: Sketcher) -> Sketches:
+        if own.basis is None:
+            return Sketches(whole, extras)
+        rows, rests = _restored(products, own.width, lengths, longest)
+        if own.factors is not None:
+            rows *= own.factors
+        return Sketches(rows, extras + np.float32(own.rest_weight) * rests)
+
+    return list(map(sketches, sketchers))
 
 
 def principal_basis(sample: NDArray[np.float32], frame: Frame, width: int) -> NDArray[np.float32]:

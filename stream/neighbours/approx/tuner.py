@@ -1,20 +1,29 @@
 """Fitting an epoch's lists, and choosing the least work that reaches the wanted recall.
 
-A neighbour is missed if its list is not probed, or if its sketch ranks it past the end of the
-shortlist. The allowed misses are shared between the two. Costs are fixed figures and not timings,
-so the choice is the same on every machine.
+A neighbour is missed if its list is not probed, if a screen stops it, or if its sketch ranks it
+past the end of the shortlist. The allowed misses are shared among the three. Costs are fixed
+figures and not timings, so the choice is the same on every machine.
 """
 
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.calibration import WIDTHS, Truth, sampled_truth, sufficient
+from stream.neighbours.approx.calibration import (
+    WIDTHS,
+    Truth,
+    enough,
+    estimates,
+    sampled_truth,
+    screens,
+    sufficient,
+)
+from stream.neighbours.approx.centres import Centres, k_means, list_means, reaches
 from stream.neighbours.approx.gap_tile import GapTile
-from stream.neighbours.approx.partition import Centres, Partition, k_means, list_means, reaches
+from stream.neighbours.approx.partition import Estimator, Partition
 from stream.neighbours.approx.shortlist import gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketcher, principal_basis
 from stream.neighbours.exact.frame import frame_around
@@ -25,8 +34,11 @@ from stream.rows import View, read_only, spread_rows, taken
 _LEADING, _EVENED = 64, 128  # Columns that place a row in a list, plainly or evened out.
 _WORTH_EVENING = 12  # Rows scanned for each list that there is.
 _WIDEST_FOR_PCA = 8192
-_SHORTLIST_SHARE = 0.25  # Of the misses.
-_CANDIDATE_COST = 45_000  # Of a place on the shortlist, in columns of one pair.
+_PROBES_SHARE, _SCREEN_SHARE = 0.8, 0.15  # Of the misses. The shortlist has the rest.
+# Costs, in columns of one pair: of a pair besides its columns, of one that passes a screen and of
+# each of its fine columns, of a place on the shortlist, and of a product in making a sketch.
+_PAIR_COST, _PASSING_COST, _FINE_COST, _CANDIDATE_COST, _SKETCH_COST = 16, 1500, 6, 45_000, 8
+_GROWTH = 1.5  # Of the lists, by the middle of their epoch.
 _MOST_SCANNED = 0.6  # Of all rows. Beyond it an exact search is as quick.
 _MOST_LEVELS = 8
 _SAMPLED_VALUES = 2**27
@@ -41,11 +53,12 @@ class _Placing(NamedTuple):
     probes: int
     reach: float
     scanned: float  # Rows, by the mean query.
+    found: NDArray[np.bool_]  # (n, k): whether each true neighbour is in a probed list.
 
     @property
     def cost(self) -> float:
         """In columns of one pair. A row meets the centres as a query, and in the next epoch."""
-        return 1.5 * _EVENED * self.scanned + 2 * self.placer.width * len(self.centres)
+        return _GROWTH * _EVENED * self.scanned + 2 * self.placer.width * len(self.centres)
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ class Tuner:
     burst: int
     tile: GapTile
     pool: Executor
-    may_even: bool
+    own_lists: bool  # Only ours can have a screen, or rescale the columns that place a row.
 
     def _sketched(self, sketcher: Sketcher, rows: NDArray[np.int64]) -> NDArray[np.float32]:
         out = np.empty((len(rows), sketcher.width), np.float32)
@@ -82,26 +95,21 @@ class Tuner:
 
     def _probing(
         self, sketcher: Sketcher, centres: Centres, truth: Truth
-    ) -> tuple[int, float, NDArray[np.int32]]:
-        """The most probes and the reach, and the lists (n, probes) that those give the queries."""
+    ) -> tuple[int, float, NDArray[np.int32], NDArray[np.bool_]]:
+        """The most probes, the reach, the lists (n, probes) in it, and the neighbours in them."""
         keys = centres.nearest(sketcher(truth.queries).values, len(centres))
         order, ranks = rows_of(keys), np.empty(keys.shape, np.int32)
         np.put_along_axis(ranks, order, np.arange(len(centres), dtype=np.int32), 1)
         wanted, places = np.unique(truth.rows[:, : self.k], return_inverse=True)
         lists = centres.assigned(self._sketched(sketcher, wanted.astype(np.int64)), self.pool)
         ranks = np.take_along_axis(ranks, lists[places].reshape(-1, self.k), 1)
-        misses = (1 - _SHORTLIST_SHARE) * self.misses
-
-        def enough(needs: NDArray[Any], share: float) -> float:
-            """Neither the old queries nor the recent ones may fall far behind."""
-            groups = (needs, share), (needs[::2], 1.3 * share), (needs[1::2], 1.3 * share)
-            return max(float(np.quantile(part, 1 - s, method="higher")) for part, s in groups)
-
+        misses = _PROBES_SHARE * self.misses
         probes = min(len(centres), max(8, 1 + int(enough(ranks, misses / 3))))
         beyond = reaches(keys[:, :probes])
         needed = np.take_along_axis(beyond, ranks.clip(max=probes - 1), 1)
         reach = enough(np.where(ranks < probes, needed, np.inf), misses)
-        return probes, reach, np.where(beyond <= reach, order[:, :probes], -1)
+        found = (ranks < probes) & (needed <= reach)
+        return probes, reach, np.where(beyond <= reach, order[:, :probes], -1), found
 
     def _placing(self, placer: Sketcher, rows: int, truth: Truth) -> _Placing:
         rng, count = np.random.default_rng([self.seed, rows, 4]), max(2, int(rows**0.625 / 2.5))
@@ -114,10 +122,42 @@ class Tuner:
         centres = k_means(sample, count, self.tile, self.pool)
         lists = centres.assigned(sample, self.pool)
         del sample
-        probes, reach, probed = self._probing(placer, centres, truth)
+        probes, reach, probed, found = self._probing(placer, centres, truth)
         sizes = np.append(np.bincount(lists, minlength=len(centres)) * rows / len(chosen), 0)
         scanned = float(sizes[probed].sum(axis=1).mean())
-        return _Placing(placer, centres, chosen[distinct], lists, probes, reach, scanned)
+        return _Placing(placer, centres, chosen[distinct], lists, probes, reach, scanned, found)
+
+    def _estimator(
+        self, rows: int, truth: Truth, widest: Sketcher, plain: _Placing, best: _Placing
+    ) -> Estimator | None:
+        """The cheapest that keeps to its share of the misses, with a screen or without."""
+        few, dim = truth.some(256), truth.queries.shape[1]
+        estimated, misses = estimates(self.memory, few, widest, self.pool), self.misses
+        residuals = gaps_of(plain.centres.nearest(plain.placer(few.queries).values, 1))
+        left = (1 - _PROBES_SHARE) * misses
+        alone = sufficient(few, estimated, residuals, self.k, left, self.pool)
+        options = [(Estimator(*option), 0.0) for option in alone]
+
+        def cost(estimator: Estimator, passing: float) -> float:
+            scanning = best.scanned * (estimator.scanned.width + _PAIR_COST)
+            refining = passing * (_PASSING_COST + _FINE_COST * estimator.final.width)
+            sketchers = estimator.scanned, estimator.final, best.placer
+            products = dim * max(0 if own.basis is None else own.width for own in sketchers)
+            rest = _CANDIDATE_COST * estimator.length + _SKETCH_COST * products
+            return float(_GROWTH * (scanning + refining) + rest)
+
+        if self.own_lists and widest.basis is not None:
+            left -= _SCREEN_SHARE * misses
+            fine = sufficient(few, estimated, None, self.k, left, self.pool)
+            if fine:
+                final, length = min(fine, key=lambda o: cost(Estimator(best.placer, o[1], o[0]), 0))
+                rng = np.random.default_rng([self.seed, rows, 6])
+                others = taken(self.memory, spread_rows(rng, 0, rows, min(rows // 8, 8192)))
+                how = widest, length, _SCREEN_SHARE * misses, self.pool
+                for screen in screens(self.memory, truth, best.found, others, *how):
+                    estimator = Estimator(screen.sketcher, length, final, screen.stretch)
+                    options.append((estimator, min(screen.passing * rows, best.scanned)))
+        return min(options, key=lambda option: cost(*option))[0] if options else None
 
     def fit(self, rows: int) -> Partition | None:
         """Lists fitted on the first `rows` rows, or None if only an exact search will do."""
@@ -126,26 +166,20 @@ class Tuner:
         widest = self._widest(rng, rows)
         best = plain = self._placing(widest.narrowed(_LEADING), rows, truth)
         hard = plain.scanned > _WORTH_EVENING * len(plain.centres)
-        if hard and self.may_even and widest.basis is not None:
+        if hard and self.own_lists and widest.basis is not None:
             # k-means follows the strongest directions, and may miss clusters that lie in the rest.
             even = self._placing(widest.narrowed(_EVENED).evened(truth.queries), rows, truth)
             best = even if even.cost < plain.cost else plain
-        placer, centres, chosen, lists, probes, reach, scanned = best
-        few = truth.some(256)
-        residuals = gaps_of(plain.centres.nearest(plain.placer(few.queries).values, 1)).clip(0)
-        misses = _SHORTLIST_SHARE * self.misses
-        options = sufficient(self.memory, few, widest, residuals, self.k, misses, self.pool)
-        if not options or scanned > _MOST_SCANNED * rows:
+        placer, centres, chosen, lists, probes, reach, scanned, _ = best
+        if scanned > _MOST_SCANNED * rows:
             return None
-        sketcher, length = min(
-            options, key=lambda o: 1.5 * scanned * o[0].width + _CANDIDATE_COST * o[1]
-        )
+        if (estimator := self._estimator(rows, truth, widest, plain, best)) is None:
+            return None
         step = -(-len(chosen) // (16 * len(centres)))
-        wide = self._sketched(sketcher, chosen[::step])
+        wide = self._sketched(estimator.scanned, chosen[::step])
         # A list that the sample missed takes any row's place: that costs only precision.
         means = list_means(
             wide, lists[::step].copy(), np.resize(wide, (len(centres), wide.shape[1]))
         )
         levels = int(np.clip(1 + np.log2(_MOST_SCANNED * rows / max(scanned, 1)), 1, _MOST_LEVELS))
-        evened = best is not plain
-        return Partition(sketcher, placer, centres, means, probes, reach, length, evened, levels)
+        return Partition(estimator, placer, centres, means, probes, reach, levels)

@@ -45,7 +45,7 @@ class FaissEngine:
 
         name = exact.kernel_name.replace("flat", "ivf")
         # On a GPU faiss places rows by their sketches, so the placing columns cannot be evened.
-        return ApproxJoin(exact, search, IvfIndex, name, may_even=False)
+        return ApproxJoin(exact, search, IvfIndex, name, own_lists=False)
 
     def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
         """Its volumes are filled anew for each search, and never go to disk."""

@@ -6,7 +6,6 @@ no list numbers there.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from stream.neighbours.approx.gap_tile import GapTile
 from stream.neighbours.approx.partition import Partition
+from stream.neighbours.approx.sketch import Sketches, sketched
 from stream.neighbours.budget import Budget
 from stream.neighbours.faiss import volumes
 from stream.rows import CHECKPOINT_ROWS, View
@@ -37,10 +37,9 @@ class IvfIndex:
     nested = False  # faiss breaks ties by the order of scanning.
 
     def __init__(self, memory: View, partition: Partition, _: GapTile, place: Budget) -> None:
-        if partition.sketcher.width < partition.placer.width:
-            partition = replace(partition, sketcher=partition.placer)
+        self._sketcher = max(partition.estimator.scanned, partition.placer, key=lambda s: s.width)
         self._memory, self._partition, self._place = memory, partition, place
-        self._width = partition.sketcher.width + _PADDING
+        self._width = self._sketcher.width + _PADDING
         most_probes = partition.probes_at(partition.levels - 1)
         self._on_gpu = volumes.on_gpu(max(partition.longest, most_probes))
         self._quantizer = faiss.IndexFlatL2(self._width)
@@ -55,15 +54,20 @@ class IvfIndex:
     def _centres(self) -> NDArray[np.float32]:
         """In the sketches' columns."""
         centres, basis = self._partition.centres.values, self._partition.placer.basis
-        if self._partition.sketcher.basis is None and basis is not None:
+        if self._sketcher.basis is None and basis is not None:
             return np.asarray(centres @ (basis / np.linalg.norm(basis, axis=0)).T)
         return centres
 
     def _padded(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         return np.pad(rows, ((0, 0), (0, self._width - rows.shape[1])))
 
+    def _sketched(self, values: NDArray[np.float32]) -> tuple[Sketches, NDArray[np.float32]]:
+        """Rows (n, d) -> their sketches, and the columns that place them."""
+        sketches, places = sketched(values, [self._sketcher, self._partition.placer])
+        return sketches, places.values
+
     def _learned(self, start: int, stop: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        sketches, places = self._partition.sketched(self._memory.read(start, stop))
+        sketches, places = self._sketched(self._memory.read(start, stop))
         rows = self._padded(sketches.values)
         rows[:, -_PADDING] = np.sqrt(2 * sketches.extras)
         return rows, self._partition.centres.assigned(places).astype(np.int64)
@@ -71,7 +75,7 @@ class IvfIndex:
     def _asking(
         self, level: int, values: NDArray[np.float32]
     ) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
-        sketches, places = self._partition.sketched(values)
+        sketches, places = self._sketched(values)
         return self._padded(sketches.values), self._partition.probed(places, level)
 
     def _add(self, volume: list[NDArray[Any]], first: int, last: int) -> None:

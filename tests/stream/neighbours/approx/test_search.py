@@ -4,15 +4,11 @@ import numpy as np
 import pytest
 
 from stream.kernels.cpu import KERNEL_VARIABLE
-from stream.neighbours.approx import index, scan, search
-from stream.neighbours.approx.gap_tile import Portable
-from stream.neighbours.approx.lists import Residuals, packed, records_of
-from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
+from stream.neighbours.approx import index, search
 from stream.neighbours.approx.tuner import Tuner
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact import filters
-from stream.neighbours.exact.int8_filter import Int8Filter
 from stream.neighbours.sample import recalls
 from tests import reference
 from tests.stream.neighbours.joining import EVERY_KIND, assert_same, graphs, manifold
@@ -21,7 +17,6 @@ from tests.streams import features
 pytestmark = pytest.mark.usefixtures("short_epochs")
 X = manifold(np.random.default_rng(0), 3300, 48)
 X, TEST = X[:3000], X[3000:]
-TILES = [k.tile for k in filters.available_kernels().values() if isinstance(k, Int8Filter)]
 
 
 @pytest.fixture(params=["cpu", "faiss"])
@@ -106,25 +101,6 @@ def test_every_kernel_gives_the_same_graph(monkeypatch):
     for name in filters.available_kernels():
         monkeypatch.setenv(KERNEL_VARIABLE, name)
         assert_same(graphs(X, mode="approx", recall=0.8), usual)
-
-
-@pytest.mark.parametrize("tile", [*TILES, Portable()], ids=lambda tile: type(tile).__name__)
-def test_a_scan_keeps_the_nearest_rows_of_its_lists(tile):
-    rng = np.random.default_rng(0)
-    x, queries, centres = (rng.normal(size=(n, 32)).astype("f") for n in (4000, 50, 5))
-    lists = rng.integers(5, size=4000, dtype=np.int32)
-    records = records_of(x, np.zeros(4000, "f"), centres, lists)
-    coded = packed(Residuals(records, lists, np.arange(4000, dtype=np.int32)), centres)
-    begins, cuts = np.sort(rng.integers(4000, size=100)).reshape(2, 50)
-    probes = np.array([rng.permutation(5)[:3] for _ in range(50)], np.int32)
-    kept = np.full((50, 10), EMPTY)
-    scan.scan(tile, coded, scan.Probing(queries, begins, cuts), [probes], kept)
-    for q, keys in enumerate(kept):
-        seen = [row for row in range(begins[q], cuts[q]) if lists[row] in probes[q]]
-        gaps = ((x - queries[q]) ** 2).sum(axis=1) / 2
-        assert set(rows_of(keys)) <= set(seen)
-        np.testing.assert_allclose(gaps_of(keys), gaps[rows_of(keys)], rtol=0.05)
-        assert gaps[rows_of(keys)].max() <= 1.05 * np.sort(gaps[seen])[9]
 
 
 def _half_identical(rng, x):

@@ -1,0 +1,114 @@
+"""Centres, lists and the scan, beside plain numpy. All rows are synthetic."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from stream.neighbours.approx.centres import PHASES, Centres, reaches
+from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, Portable
+from stream.neighbours.approx.lists import Coded, fine_codes, packed, residual_codes
+from stream.neighbours.approx.scan import Probing, scan
+from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
+from stream.neighbours.approx.sketch import Sketches
+from stream.neighbours.exact import filters
+from stream.neighbours.exact.int8_filter import Int8Filter
+
+TILES = [k.tile for k in filters.available_kernels().values() if isinstance(k, Int8Filter)]
+every_tile = pytest.mark.parametrize("tile", [*TILES, Portable()], ids=lambda t: type(t).__name__)
+
+
+def gaps(queries, rows):
+    return ((queries[:, None] - rows) ** 2).sum(axis=2) / 2
+
+
+def sketches(x, width):
+    return Sketches(x[:, :width].copy(), np.zeros(len(x), "f"))
+
+
+def coded(x, centres, lists, screened, first=0):
+    residuals = residual_codes(sketches(x, centres.shape[1]), centres, lists)
+    fine = fine_codes(sketches(x, x.shape[1]) if screened else None)
+    return Coded(residuals, fine, lists, np.arange(first, first + len(x), dtype=np.int32))
+
+
+@every_tile
+@pytest.mark.parametrize("screened", [False, True])
+def test_a_scan_keeps_the_rows_of_least_estimate_in_its_lists(tile, screened):
+    rng = np.random.default_rng(0)
+    x, queries, centres = (rng.normal(size=(n, 80)).astype("f") for n in (4000, 50, 5))
+    homes, stretch = rng.integers(5, size=4000, dtype=np.int32), np.float32(2.2 if screened else 1)
+    lists = packed([coded(x, centres[:, :32].copy(), homes, screened)], centres[:, :32].copy())
+    begins, cuts = np.sort(rng.integers(4000, size=100)).reshape(2, 50)
+    probes = np.array([rng.permutation(5)[:3] for _ in range(50)], np.int32)
+    fine = fine_codes(sketches(queries, 80) if screened else None, QUERY_OFFSET)
+
+    def shortlists(length, phases):
+        kept = np.full((50, length), EMPTY)
+        scan(tile, lists, Probing(sketches(queries, 32), fine, stretch, begins, cuts), phases, kept)
+        return np.sort(kept, axis=1)
+
+    plain = stretch * gaps(queries[:, :32], x[:, :32])
+    if screened:
+        plain = np.maximum(plain, gaps(queries, x))
+    whole = shortlists(4000, [probes])
+    for q, keys in enumerate(whole):
+        keys = keys[keys != EMPTY]
+        seen = [row for row in range(begins[q], cuts[q]) if homes[row] in probes[q]]
+        assert sorted(rows_of(keys)) == seen
+        np.testing.assert_allclose(gaps_of(keys), plain[q, rows_of(keys)], rtol=0.07)
+    for phases in ([probes], [probes[:, 2:], probes[:, :2]]):
+        np.testing.assert_array_equal(shortlists(10, phases), whole[:, :10])
+
+
+def test_lists_are_in_time_order_however_they_are_packed():
+    rng = np.random.default_rng(1)
+    x, centres = (rng.normal(size=(n, 16)).astype("f") for n in (30_000, 7))
+    homes = rng.integers(6, size=len(x), dtype=np.int32)  # The last list stays empty.
+    parts = [
+        coded(x[at : at + 3000], centres, homes[at : at + 3000], True, at)
+        for at in range(0, len(x), 3000)
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        lists = packed(parts, centres, pool)
+    whole = coded(x, centres, homes, True)
+    for which in range(7):
+        rows = np.flatnonzero(homes == which)
+        places = PANEL * lists.firsts[which] + np.arange(lists.sizes[which])
+        panels, lanes = divmod(places, PANEL)
+        np.testing.assert_array_equal(lists.rows[places], rows)
+        np.testing.assert_array_equal(lists.panels[panels, :, lanes], whole.residuals.words[rows])
+        np.testing.assert_array_equal(lists.terms[panels, :, lanes], whole.residuals.terms[rows])
+        np.testing.assert_array_equal(lists.fine.words[places], whole.fine.words[rows])
+        np.testing.assert_array_equal(lists.fine.terms[places], whole.fine.terms[rows])
+
+
+@every_tile
+@pytest.mark.parametrize("spread", [0, 300], ids=["one cloud", "far clumps"])
+def test_the_nearest_centres(tile, spread):
+    rng = np.random.default_rng(2)
+    clumps = spread * rng.normal(size=(4, 32))
+    values, rows = (rng.normal(size=(n, 32)) + rng.choice(clumps, n) for n in (333, 41))
+    centres, rows = Centres(values.astype("f"), tile), rows.astype("f")
+    whole = centres.nearest(rows, 333)
+    assert (np.sort(rows_of(whole), axis=1) == np.arange(333)).all()
+    plain = np.take_along_axis(gaps(rows, values), rows_of(whole), 1)
+    np.testing.assert_allclose(gaps_of(whole), plain, rtol=0.06)
+    for count in (1, 2, 60):
+        np.testing.assert_array_equal(centres.nearest(rows, count), whole[:, :count])
+
+
+@pytest.mark.parametrize(
+    ("reach", "most", "level"), [(-9, 8, 0), (1, 200, 0), (2, 60, 0), (1, 200, 1), (2, 60, 3)]
+)
+def test_a_row_probes_the_centres_in_its_reach(reach, most, level):
+    rng = np.random.default_rng(3)
+    values, rows = (rng.normal(size=(n, 32)).astype("f") for n in (333, 41))
+    centres = Centres(values, Portable())
+    whole = centres.nearest(rows, 333)
+    counts = (reaches(whole) <= reach).sum(axis=1).clip(max=most) << level
+    probed = centres.probed(rows, reach, most, level)
+    for own, order, count in zip(probed, rows_of(whole), counts, strict=True):
+        assert (own[count:] == -1).all()
+        for edge in (edge for edge in (1, *PHASES, count) if edge <= count):
+            assert set(own[:edge]) == set(order[:edge])
