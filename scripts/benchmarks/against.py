@@ -1,4 +1,4 @@
-"""Whole commands of this checkout and of another, which take turns, on synthetic 256-d rows."""
+"""Whole commands of this checkout and of another, in turn, by default on synthetic 256-d rows."""
 
 import json
 import os
@@ -120,6 +120,27 @@ def heads(checkout: Path, specs: list[str], rows: int, repeats: int) -> None:
             searching = (summary["search"] or {}).get("seconds", 0)
             figures[spec] = 1e6 * (summary["results"][0]["seconds"] + searching) / rows
         return figures
+
+    _compare(measure, checkout, repeats)
+
+
+@main.command()
+@_THEIRS
+@click.option("--store", type=click.Path(resolve_path=True, path_type=Path), help="A ready store.")
+@click.option("--rows", type=click.IntRange(100_000), default=4_000_000, help="Without --store.")
+@click.option("--delay", type=click.IntRange(0), default=0)
+@_REPEATS
+def approx(checkout: Path, store: Path | None, rows: int, delay: int, repeats: int) -> None:
+    """Seconds of the approximate search, with its audit, and the recall that the audit finds."""
+    stream = store or _synthetic(rows)
+    options = "--head=acm", "--search=approx", "--no-cache", "--no-report", "--no-audit"
+
+    def measure(place: Path, folder: Path) -> Figures:
+        replay = partial(_command, place, "evaluators.cli", stream, *options, f"--delay={delay}")
+        replay("--rows=70000", f"--out={folder / 'compiling'}")
+        replay(f"--out={folder / 'run'}")
+        search = json.loads((folder / "run" / "summary.json").read_text())["search"]
+        return {name: search[name] for name in ("seconds", "recall")}
 
     _compare(measure, checkout, repeats)
 

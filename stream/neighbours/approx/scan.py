@@ -145,7 +145,7 @@ def _settle(
     screened = len(lists.fine.words) > 0
     for i in range(np.uint64(count)):
         q, place, gap = waiting.queries[i], waiting.places[i], waiting.gaps[i]
-        if screened:
+        if screened and gap <= short.limits[q]:
             gap = larger(gap, _fine_gap(tile, fine, q, lists.fine, place))
         if gap <= short.limits[q]:
             offer(short, q, gap, lists.rows[place])
