@@ -21,7 +21,7 @@ from stream.runtime.compiler import compiled
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 384, 512)
 _FAINTEST = 1e-30
-_CODE_NOISE = 0.008  # Of a gap from codes, relative to the query's gap from its centre.
+_CODE_NOISE = 0.005  # Of a gap from codes, relative to the query's gap from its centre.
 _REST_WEIGHTS = 0.0, 0.2, 0.4  # Of a screen.
 _SCREENED_QUERIES = 96
 

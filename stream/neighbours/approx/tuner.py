@@ -34,7 +34,7 @@ from stream.rows import View, read_only, spread_rows, taken
 _LEADING, _EVENED = 64, 128  # Columns that place a row in a list, plainly or evened out.
 _WORTH_EVENING = 12  # Rows scanned for each list that there is.
 _WIDEST_FOR_PCA = 8192
-_PROBES_SHARE, _SCREEN_SHARE = 0.8, 0.15  # Of the misses. The shortlist has the rest.
+_PROBES_SHARE, _SCREEN_SHARE = 0.7, 0.15  # Of the misses. The shortlist has the rest.
 # Costs, in columns of one pair: of a pair besides its columns, of one that passes a screen and of
 # each of its fine columns, of a place on the shortlist, and of a product in making a sketch.
 _PAIR_COST, _PASSING_COST, _FINE_COST, _CANDIDATE_COST, _SKETCH_COST = 16, 1500, 6, 45_000, 8
