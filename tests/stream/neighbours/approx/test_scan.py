@@ -56,7 +56,8 @@ def test_a_scan_keeps_the_rows_of_least_estimate_in_its_lists(tile, screened):
         keys = keys[keys != EMPTY]
         seen = [row for row in range(begins[q], cuts[q]) if homes[row] in probes[q]]
         assert sorted(rows_of(keys)) == seen
-        np.testing.assert_allclose(gaps_of(keys), plain[q, rows_of(keys)], rtol=0.07)
+        np.testing.assert_allclose(gaps_of(keys), plain[q, rows_of(keys)], rtol=0.05)
+        assert plain[q, rows_of(keys[:10])].max() <= 1.05 * np.sort(plain[q, seen])[9]
     for phases in ([probes], [probes[:, 2:], probes[:, :2]]):
         np.testing.assert_array_equal(shortlists(10, phases), whole[:, :10])
 
