@@ -184,27 +184,19 @@ def list_means(
     return means
 
 
-def _grouped(
-    values: NDArray[np.float32], count: int, tile: GapTile
-) -> tuple[NDArray[np.int32], NDArray[np.float32], float]:
-    """Each row's group, the groups' middles, and the mean squared distance from them."""
-    if count < 2:
-        groups = np.zeros(len(values), np.int32)
-        middles = list_means(values, groups, values[:1])
-    else:
-        above = k_means(values, count, tile, rounds=3)
-        groups, middles = above.assigned(values), above.values
-    return groups, middles, float(np.square(values - middles[groups], dtype=np.float64).mean())
-
-
 def _groups_of(values: NDArray[np.float32], tile: GapTile) -> NDArray[np.int32]:
-    """Few groups, unless finer ones are much tighter: codes blur rows far from their middle."""
-    groups, _, spread = _grouped(values, 1, tile)
-    if len(values) > 2 * _LEAST_GROUPS:
-        finer = _grouped(values, max(len(values) // 64, _LEAST_GROUPS), tile)
-        if finer[2] < spread / 8:
-            return finer[0]
-    return groups
+    """One group, unless several are much tighter: codes blur rows far from their middle."""
+    one = np.zeros(len(values), np.int32)
+    if len(values) <= 2 * _LEAST_GROUPS:
+        return one
+
+    def spread(middles: NDArray[np.float32]) -> float:
+        return float(np.square(values - middles, dtype=np.float64).mean())
+
+    above = k_means(values, max(len(values) // 64, _LEAST_GROUPS), tile, rounds=3)
+    several = above.assigned(values)
+    tighter = spread(above.values[several]) < spread(list_means(values, one, values[:1])) / 8
+    return several if tighter else one
 
 
 class Centres:

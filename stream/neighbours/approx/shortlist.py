@@ -78,11 +78,11 @@ def _thin(short: Shortlists, q: int) -> None:
 
 @compiled_bare
 def offer(short: Shortlists, q: int, gap: np.float32, row: int) -> None:
-    if gap <= short.limits[q]:
-        short.keys[q, np.uint64(short.counts[q])] = key_of_gap(gap, row)
-        short.counts[q] += 1
-        if short.counts[q] == short.keys.shape[1]:
-            _thin(short, q)
+    """Add a row whose gap is within the query's limit."""
+    short.keys[q, np.uint64(short.counts[q])] = key_of_gap(gap, row)
+    short.counts[q] += 1
+    if short.counts[q] == short.keys.shape[1]:
+        _thin(short, q)
 
 
 @compiled
