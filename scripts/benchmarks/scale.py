@@ -57,7 +57,7 @@ def _long(store: Path, recall: float) -> None:
 @click.option("--recall", default=USUAL_RECALL)
 @click.option("--store", type=click.Path(path_type=Path), help="A ready store with no graph.")
 def cloc(rows: int, recall: float, store: Path | None) -> None:
-    """CLOC's size under a 12 GB cap, and then further heads. It needs 40 GB of disk."""
+    """CLOC's size under a 12 GB cap, and then further heads. It needs 50 GB of disk."""
     if store:
         _long(store, recall)
         return

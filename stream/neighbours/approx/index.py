@@ -85,9 +85,13 @@ def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(arrays, out=aligned_zeros(shape, arrays[0].dtype))
 
 
+def bytes_at_widths(scanned: int, fine: int) -> int:
+    """Of a row in the lists. `fine` is 0 where there is no screen."""
+    return scanned + 4 * TERMS + 8 + (round_up(fine, FINE_STEP) + 4 * TERMS if fine else 0)
+
+
 def bytes_per_row(estimator: Estimator) -> int:
-    fine = round_up(estimator.fine.width, FINE_STEP) + 4 * TERMS if estimator.fine else 0
-    return estimator.scanned.width + 4 * TERMS + 8 + fine
+    return bytes_at_widths(estimator.scanned.width, estimator.fine.width if estimator.fine else 0)
 
 
 class ListIndex:

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from stream.neighbours.approx.checks import Checks
 from stream.neighbours.approx.epochs import Epoch, EpochSchedule, Lengths
 from stream.neighbours.approx.gap_tile import GapTile, Portable
-from stream.neighbours.approx.index import Index, ListIndex, bytes_per_row
+from stream.neighbours.approx.index import Index, ListIndex, bytes_at_widths, bytes_per_row
 from stream.neighbours.approx.partition import Partition
-from stream.neighbours.approx.tuner import Tuner
+from stream.neighbours.approx.tuner import Tuner, widest_basis
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.filters import choose_kernel
@@ -242,5 +242,5 @@ class OwnLists:
 
     def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
         """Lists go to disk when they outgrow half of the index's memory."""
-        lists = rows * (dim + 36) * 5 // 4
+        lists = rows * bytes_at_widths(widest_basis(dim), dim) * 5 // 4
         return lists if 2 * lists > budget.index_bytes else 0

@@ -45,6 +45,11 @@ _SAMPLED_VALUES = 2**27
 _ROWS_PER_TASK = 2048
 
 
+def widest_basis(dim: int) -> int:
+    """The most principal components that a sketch or a screen keeps. With 0, rows stay whole."""
+    return max((w for w in WIDTHS if w <= 0.75 * dim and dim <= _WIDEST_FOR_PCA), default=0)
+
+
 class _Placing(NamedTuple):
     placer: Sketcher
     centres: Centres
@@ -90,8 +95,8 @@ class Tuner:
         sample = taken(self.memory, spread_rows(rng, 0, rows, 4096))
         few, dim = read_only(sample[::4].copy()), sample.shape[1]
         frame = frame_around(few, weights_of(few, self.cosine), self.cosine)
-        widths = [width for width in WIDTHS if width <= 0.75 * dim and dim <= _WIDEST_FOR_PCA]
-        return Sketcher(frame, principal_basis(sample, frame, widths[-1]) if widths else None)
+        width = widest_basis(dim)
+        return Sketcher(frame, principal_basis(sample, frame, width) if width else None)
 
     def _probing(
         self, sketcher: Sketcher, centres: Centres, truth: Truth

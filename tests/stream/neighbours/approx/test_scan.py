@@ -9,8 +9,11 @@ from stream.neighbours.approx.centres import PHASES, Centres, reaches
 from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, Portable
 from stream.neighbours.approx.lists import Coded, fine_codes, packed, residual_codes
 from stream.neighbours.approx.scan import Probing, scan
+from stream.neighbours.approx.search import OwnLists
 from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
 from stream.neighbours.approx.sketch import Sketches
+from stream.neighbours.approx.tuner import widest_basis
+from stream.neighbours.budget import Budget
 from stream.neighbours.exact import filters
 from stream.neighbours.exact.int8_filter import Int8Filter
 
@@ -82,6 +85,14 @@ def test_lists_are_in_time_order_however_they_are_packed():
         np.testing.assert_array_equal(lists.terms[panels, :, lanes], whole.residuals.terms[rows])
         np.testing.assert_array_equal(lists.fine.words[places], whole.fine.words[rows])
         np.testing.assert_array_equal(lists.fine.terms[places], whole.fine.terms[rows])
+
+
+@pytest.mark.parametrize("dim", [48, 256, 768])
+def test_the_disk_reserved_holds_lists_with_the_widest_screen(dim):
+    x, centres = np.ones((1000, dim), "f"), np.zeros((1, widest_basis(dim)), "f")
+    lists = packed([coded(x, centres, np.zeros(1000, np.int32), True)], centres)
+    written = sum(own.nbytes for own in (lists.panels, lists.terms, lists.rows, *lists.fine))
+    assert written <= OwnLists().working_bytes(1000, dim, Budget(None, 1, memory=1000))
 
 
 @every_tile
