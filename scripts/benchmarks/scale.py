@@ -41,9 +41,9 @@ def _stream(rows: int, classes: int = 712) -> Iterator[Path]:
 def _long(store: Path, recall: float) -> None:
     approx = "--search=approx", f"--recall={recall}", "--no-audit"
     started = time.time()
-    click.echo(f"whole: {(whole := watched(store, '--head=acm', *approx))}")
-    click.echo(json.dumps(whole.summary["search"]["audit"]))
-    written = sorted(path.stat().st_mtime for path in (store / "graphs").glob("train*.graph"))
+    whole = watched(store, "--head=acm", "--delay=0", "--delay=1000", *approx)
+    click.echo(f"whole: {whole}\n{json.dumps(whole.summary['search']['audit'])}")
+    written = sorted(path.stat().st_mtime for path in store.glob("graphs/train*-delay0-*.graph"))
     for blocks in [2**power for power in range(len(written).bit_length())] + [len(written)]:
         click.echo(f"  {blocks:,} blocks cached after {written[blocks - 1] - started:,.0f} s")
     for head in ("knn:k=1", "knn:k=16", "acm"):
@@ -57,7 +57,7 @@ def _long(store: Path, recall: float) -> None:
 @click.option("--recall", default=USUAL_RECALL)
 @click.option("--store", type=click.Path(path_type=Path), help="A ready store with no graph.")
 def cloc(rows: int, recall: float, store: Path | None) -> None:
-    """CLOC's size under a 12 GB cap, and then further heads. It needs 50 GB of disk."""
+    """CLOC's size at two delays under a 12 GB cap, then further heads. It needs 55 GB of disk."""
     if store:
         _long(store, recall)
         return

@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
-from stream.neighbours.exact.search import Known
 from stream.neighbours.graph import Graphs
 from stream.neighbours.interface import Advance, HeldRows, Horizons, Queries, joined_blocks
 from stream.neighbours.join import Join
-from stream.rows import read_only, spread_rows, taken
+from stream.rows import spread_rows, taken
 from stream.runtime.compiler import work_clock
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import Task, progress
@@ -50,20 +49,13 @@ def _among_held(
 
 
 def _searched(join: Join, graphs: Graphs, chosen: Int64s, advance: Advance) -> list[Block]:
-    """The chosen queries' neighbours in each graph, in two passes however many the delays."""
-    queries, exact = graphs.queries(tuple(range(len(graphs.each)))), join.exact
+    """The chosen queries' neighbours in each graph."""
+    queries = graphs.queries(tuple(range(len(graphs.each))))
     values = taken(queries.view, queries.first + chosen)
-    least, *others = (_horizons_at(limits, chosen) for limits in queries.horizons)
+    horizons = [_horizons_at(limits, chosen) for limits in queries.horizons]
     if join.lifetimes:
-        return _among_held(join, values, [least, *others], advance)
-    first = exact.engine(values, least, join.k, advance)
-    count = len(others)
-    if not count:
-        return [first]
-    known = Known(least.repeat(count), first.at(np.arange(len(least)).repeat(count)))
-    repeated = read_only(values.repeat(count, axis=0))
-    rest = exact.completed(repeated, np.stack(others, axis=1).reshape(-1), known)
-    return [first, *(rest.at(slice(at, None, count)).copy() for at in range(count))]
+        return _among_held(join, values, horizons, advance)
+    return join.exact.scattered(values, horizons, advance)
 
 
 class SomeQueries:

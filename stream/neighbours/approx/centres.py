@@ -21,7 +21,7 @@ from stream.neighbours.exact.codes import aligned_zeros, round_up
 from stream.neighbours.exact.register_tile import QUERIES
 from stream.runtime.compiler import compiled, compiled_bare
 
-PHASES = 2, 8, 48  # A query's nearest so many lists come before its others.
+PHASES = 1, 8  # A query's nearest so many lists come before its others.
 _LEAST_GROUPS = 24
 _PAIRS_PER_TASK = 2**21
 _ROUNDS = 6
@@ -145,7 +145,7 @@ def _probed(
             if count != reached:
                 _least(room, s, count)
             unordered = count
-            for edge in (PHASES[2], PHASES[1], PHASES[0], 1):
+            for edge in (PHASES[1], PHASES[0]):
                 if edge < unordered:
                     select(room.keys, unordered, edge)
                     unordered = edge

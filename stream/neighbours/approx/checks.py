@@ -11,16 +11,18 @@ a part that starts in mid-stream comes to the same levels.
 """
 
 from collections.abc import Callable
-from itertools import accumulate, count
+from functools import cached_property
+from itertools import accumulate
+from math import isqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.join import ExactJoin
-from stream.neighbours.exact.search import Known
-from stream.neighbours.interface import Queries, joined_blocks
-from stream.rows import read_only, spread_rows, taken
+from stream.neighbours.interface import Queries
+from stream.neighbours.settings import Search
+from stream.rows import spread_rows, taken
 
 _MISSES_SEEN = 160  # Among the rows checked while the stream doubles, if the recall is as asked.
 _FEWEST, _MOST = 256, 4096  # Such rows.
@@ -37,12 +39,10 @@ SearchLists = Callable[
 def checked_rows(seed: int, per_doubling: int, start: int, stop: int) -> NDArray[np.int64]:
     """Those from `start` to `stop` of an endless seeded series, which thins out as it goes."""
     first, found = _CLOSEST * per_doubling, []
-    for doubling in count():
+    for doubling in range(1 + (max(stop - 1, 0) // first).bit_length()):
         low, high = (first << doubling - 1 if doubling else 0), first << doubling
         rows = spread_rows(np.random.default_rng([seed, doubling, 5]), low, high, per_doubling)
         found.append(rows[(start <= rows) & (rows < stop)])
-        if high >= stop:
-            break
     return np.concatenate(found)
 
 
@@ -57,26 +57,27 @@ def barred(misses: NDArray[np.float64], allowed: float, most: float) -> NDArray[
 
 
 class Checks:
-    """The checks of one epoch's queries. They begin at query `first`, a little before it."""
+    """The checks of one epoch's queries, from a little before it up to query `stop`."""
 
     def __init__(
         self,
         exact: ExactJoin,
         queries: Queries,
-        first: int,
-        allowed: float,
-        seed: int,
+        stop: int,
+        fitted: int,
+        wanted: Search,
         search: SearchLists,
         levels: int,
     ) -> None:
-        """`allowed` is the share of neighbours that may be missed, and `levels` the lists'."""
+        """The lists were fitted on `fitted` rows, and have so many `levels`."""
         self._exact, self._queries, self._search = exact, queries, search
-        self._allowed, self._seed, self._levels = allowed, seed, levels
-        self._per_doubling = int(np.clip(_MISSES_SEEN / (exact.k * allowed), _FEWEST, _MOST))
-        self._most_debt = _TOLERANCE * self._per_doubling * allowed
-        self._checked_to, self._rows = first, np.zeros(0, np.int64)
-        nothing = Block(np.zeros((0, exact.k), np.int32), np.zeros((0, exact.k), np.float32))
-        self._true = [nothing for _ in queries.horizons]
+        self._allowed, self._levels = 1 - wanted.recall, levels
+        # A long epoch can afford more, and then a chance run of misses raises no effort.
+        enough = max(_MISSES_SEEN / (exact.k * self._allowed), isqrt(fitted) / 2)
+        per_doubling = int(np.clip(enough, _FEWEST, _MOST))
+        self._most_debt = _TOLERANCE * per_doubling * self._allowed
+        first = 0 if queries.held_out else max(0, fitted * 7 // 8 - queries.first)
+        self._rows = checked_rows(wanted.seed, per_doubling, first, stop)
         self._misses = [[np.zeros(0) for _ in range(levels)] for _ in queries.horizons]
 
     def _values(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
@@ -86,28 +87,18 @@ class Checks:
         limits = self._queries.horizons[graph]
         return np.concatenate([limits(row, row + 1) for row in rows.tolist()])
 
-    def _check_up_to(self, stop: int) -> None:
-        """Find the true neighbours of further rows, in two passes however many the graphs."""
-        rows = checked_rows(self._seed, self._per_doubling, self._checked_to, stop)
-        self._checked_to = stop
-        if not len(rows):
-            return
-        values, exact = self._values(rows), self._exact
-        least, *others = (self._horizons(graph, rows) for graph in range(len(self._true)))
-        found = [exact.engine(values, least, exact.k)]
-        if others:
-            again = np.arange(len(rows)).repeat(len(others))
-            known = Known(least[again], found[0].at(again))
-            rest = exact.completed(read_only(values[again]), np.stack(others, 1).ravel(), known)
-            found += [rest.at(slice(at, None, len(others))) for at in range(len(others))]
-        self._rows = np.append(self._rows, rows)
-        self._true = [joined_blocks(pair) for pair in zip(self._true, found, strict=True)]
+    @cached_property
+    def _true(self) -> list[Block]:
+        """The checked rows' neighbours in each graph, in two passes over the learned rows."""
+        rows, graphs = self._rows, range(len(self._misses))
+        horizons = [self._horizons(graph, rows) for graph in graphs]
+        return self._exact.scattered(self._values(rows), horizons)
 
-    def _misses_at(self, graph: int, level: int) -> NDArray[np.float64]:
-        """For each checked row, the share of its k neighbours that this level misses."""
+    def _misses_at(self, graph: int, level: int, count: int) -> NDArray[np.float64]:
+        """For the first `count` checked rows, the share of k neighbours that this level misses."""
         known = self._misses[graph][level]
-        if len(rows := self._rows[len(known) :]):
-            true = self._true[graph].at(slice(len(known), None))
+        if len(rows := self._rows[len(known) : count]):
+            true = self._true[graph].at(slice(len(known), count))
             cuts, far = self._search(self._values(rows), self._horizons(graph, rows), level)
             # The recent rows are searched exactly, and a row as near as the k-th counts as found.
             wanted = ((true.rows >= 0) & (true.rows < cuts[:, None])).sum(axis=1)
@@ -117,15 +108,14 @@ class Checks:
 
     def levels(self, start: int, stop: int) -> list[NDArray[np.int64]]:
         """For each graph, the level of each of these queries. The one past the lists' is exact."""
-        self._check_up_to(stop)
         passed = self._rows.searchsorted(np.arange(start, stop))
-        found = []
-        for graph in range(len(self._true)):
-            levels = np.zeros(len(self._rows) + 1, np.int64)  # By how many checks have been passed.
+        count, found = int(passed[-1]), []
+        for graph in range(len(self._misses)):
+            levels = np.zeros(count + 1, np.int64)  # By how many checks have been passed.
             for level in range(self._levels):
                 if not (levels[passed[0] :] == level).any():
                     break
-                misses = self._misses_at(graph, level)
+                misses = self._misses_at(graph, level, count)
                 levels += (levels == level) & barred(misses, self._allowed, self._most_debt)
             found.append(levels[passed])
         return found

@@ -1,7 +1,7 @@
 """When the approximate join fits new lists. A decision at row t reads only rows before t.
 
-Epochs double in length. One ends early when the stream moves, as judged by the nearest of some
-earlier rows to a sample of the new ones:
+Epochs about double in length. One ends early when the stream moves, as judged by the nearest of
+some earlier rows to a sample of the new ones:
 
 - crowded: the new rows gather in so few places that their lists would be several times too long;
 - strange: many are further from all earlier rows than those were from each other. Lists fitted
@@ -40,6 +40,11 @@ class Lengths:
     recent: int = 1024  # ... at least this far before the horizon. The rest is searched exactly.
     look: int = 4096  # Between looks at whether the stream has moved.
     patience: int = 64  # Times sqrt(t).
+    long: int = 2**22  # From here an epoch ends at 9/4 of its start, and not at twice it.
+
+    def end_of(self, start: int) -> int:
+        """Of an epoch that runs its course. Doubling would fit anew just short of CLOC's 39M."""
+        return 2 * start + (start // (4 * self.look) * self.look if start >= self.long else 0)
 
 
 @dataclass(frozen=True)
@@ -102,10 +107,14 @@ class EpochSchedule:
         self._closed = [Epoch(0, lengths.exact, 0, 0)]
         self._watch: _Watch | None = None
 
+    def _open(self) -> Epoch:
+        start = self._closed[-1].stop
+        return Epoch(start, self.lengths.end_of(start), start, self.lengths.end_of(start))
+
     def _extend(self, row: int) -> bool:
         """Close the open epoch, if it ends by `row`."""
-        start, look = self._closed[-1].stop, self.lengths.look
-        epoch = Epoch(start, 2 * start, start, 2 * start)
+        epoch, look = self._open(), self.lengths.look
+        start = epoch.start
         patience = -(-self.lengths.patience * isqrt(start) // look) * look
         watch = self._watch = self._watch or _Watch(self, start)
         for strange, crowded in watch.looks(min(row, epoch.stop - look)):
@@ -128,9 +137,8 @@ class EpochSchedule:
         """The epochs of rows `start`..`stop`, cut to that range. Row `stop` - 1 need not exist."""
         while self._closed[-1].stop < stop and self._extend(stop - 1):
             pass
-        last = self._closed[-1].stop
         return [
             replace(epoch, start=max(epoch.start, start), stop=min(epoch.stop, stop))
-            for epoch in (*self._closed, Epoch(last, 2 * last, last, 2 * last))
+            for epoch in (*self._closed, self._open())
             if epoch.start < stop and start < epoch.stop
         ]

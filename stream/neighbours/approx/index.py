@@ -198,14 +198,14 @@ class ListIndex:
             if not seen.any():
                 return 0
             asking = *self._asking(queries[part]), partition.stretch_at(level)
-            # The nearest lists go first, so that few rows of the others survive.
-            phases = np.split(
-                probes[part], [edge for edge in PHASES if edge < probes.shape[1]], axis=1
-            )
+            # The nearest lists go first, so that few rows of the others survive. That costs a sweep
+            # through the volume for each phase, and pays only while the shortlists are new.
+            edges = [] if start else [edge for edge in PHASES if edge < probes.shape[1]]
             begins = np.zeros(len(seen), np.int64)
             for limits, rows in zip(cuts, found, strict=True):
                 ends = limits[part]
                 if (ends.clip(start, stop) > begins.clip(start, stop)).any():
+                    phases, edges = np.split(probes[part], edges, axis=1), []
                     scan(self._tile, lists, Probing(*asking, begins, ends), phases, kept[part])
                 # Where a cut is before this volume, the shortlist has already moved on.
                 rows[part][ends > start] = rows_of(kept[part][ends > start])

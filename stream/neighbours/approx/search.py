@@ -81,7 +81,7 @@ class ApproxJoin:
             own_lists=own_lists,
         )
         self._fitted: _Fitted | None = None
-        self._unfit = {0}
+        self._unfit, self._at_level_0 = {0}, True
 
     def _fit(self, rows: int) -> _Fitted | None:
         if rows in self._unfit or rows < 16 * self._k:
@@ -100,9 +100,9 @@ class ApproxJoin:
 
     def _bytes_per_query(self, partition: Partition, graphs: int, level: int = 0) -> int:
         length = partition.length_at(level)
-        searching = 4 * (partition.probes_at(level) + 2 * length)
-        each = 4 * self._exact.dim + max(searching, 12 * length) + 64
-        return each + graphs * (8 * length + 24 * self._k + 24)
+        proposing = 4 * partition.probes_at(level) + 8 * length
+        ranking = 12 * length + graphs * (4 * length + 24 * self._k)
+        return 4 * self._exact.dim + 64 + graphs * (4 * length + 24) + max(proposing, ranking)
 
     def _room(self, partition: Partition, graphs: int, level: int = 0) -> int:
         """The most queries that may be searched together."""
@@ -146,39 +146,42 @@ class ApproxJoin:
             for block in rescored(self._memory, values, proposals[group], cuts[group], *how)
         ]
 
-    def _checks(self, fitted: _Fitted, epoch: Epoch, queries: Queries) -> Checks:
+    def _checks(self, fitted: _Fitted, epoch: Epoch, queries: Queries, stop: int) -> Checks:
         def search(
             values: NDArray[np.float32], horizons: NDArray[np.int64], level: int
         ) -> tuple[NDArray[np.int64], Block]:
             cuts = _cuts(epoch, horizons)
             return cuts, self._far(fitted.index, values, [cuts], level)[0]
 
-        first = 0 if queries.held_out else max(0, fitted.rows * 7 // 8 - queries.first)
-        allowed, levels = 1 - self._wanted.recall, fitted.partition.levels
-        return Checks(self._exact, queries, first, allowed, self._wanted.seed, search, levels)
+        levels = fitted.partition.levels
+        return Checks(self._exact, queries, stop, fitted.rows, self._wanted, search, levels)
 
-    def _search_harder(
+    def _search_at(
         self,
+        level: int,
         fitted: _Fitted,
         values: NDArray[np.float32],
-        cuts: NDArray[np.int64],
-        levels: NDArray[np.int64],
-        far: Block,
+        cuts: list[NDArray[np.int64]],
+        wanted: NDArray[np.bool_],
+        far: list[Block],
     ) -> None:
-        """Replace in `far` the neighbours of the queries whose level is above 0."""
-        for level in np.unique(levels[levels > 0]).tolist():
-            exactly = level == fitted.partition.levels
-            chosen = np.flatnonzero(levels == level)
-            size = (
-                self._exact.batch_rows(0, 1) if exactly else self._room(fitted.partition, 1, level)
-            )
-            for own in np.array_split(chosen, -(-len(chosen) // max(1, size // 4))):
-                some = read_only(values[own])
-                if exactly:
-                    found = self._exact.engine(some, cuts[own], self._k)
-                else:
-                    (found,) = self._far(fitted.index, some, [cuts[own]], level)
-                far.rows[own], far.distances[own] = found
+        """Put in `far` the neighbours at this level, of the queries `wanted` (graphs, n)."""
+        graphs, chosen = np.flatnonzero(wanted.any(axis=1)), np.flatnonzero(wanted.any(axis=0))
+        exactly, count = level == fitted.partition.levels, len(graphs)
+        size = (
+            self._exact.batch_rows(0, count)
+            if exactly
+            else self._room(fitted.partition, count, level)
+        )
+        for own in np.array_split(chosen, -(-len(chosen) // max(1, size // 4))):
+            some, ends = read_only(values[own]), [cuts[graph][own] for graph in graphs]
+            if exactly:
+                found = [self._exact.engine(some, limits, self._k) for limits in ends]
+            else:
+                found = self._far(fitted.index, some, ends, level)
+            for graph, block in zip(graphs, found, strict=True):
+                at = np.flatnonzero(wanted[graph, own])
+                far[graph].rows[own[at]], far[graph].distances[own[at]] = block.at(at)
 
     def _batch(
         self,
@@ -194,12 +197,21 @@ class ApproxJoin:
         horizons = [limits(*span) for limits in queries.horizons]
         cuts = [_cuts(epoch, limits) for limits in horizons]
         cost, first = self._wanted.cost(horizons[-1]), None if queries.held_out else start
-        # All graphs share the search at level 0, which is nearly always enough.
-        far = self._far(fitted.index, values, cuts, 0, first, lambda share: advance(share * cost))
-        for cut, levels, block in zip(cuts, checks.levels(*span), far, strict=True):
-            if queries.held_out:  # Nothing comes before the first test rows to be checked.
-                levels[: max(0, LENGTHS.recent - start)] = fitted.partition.levels
-            self._search_harder(fitted, values, cut, levels, block)
+        # Level 0 is nearly always enough. Its search also puts the batch in the lists, where the
+        # checks will need it, so it goes first unless the last batch ended above it.
+        if hopeful := self._at_level_0:
+            far = self._far(fitted.index, values, cuts, 0, first, lambda part: advance(part * cost))
+        else:
+            shape = len(values), self._k
+            far = [Block(np.empty(shape, np.int32), np.empty(shape, np.float32)) for _ in cuts]
+        levels = np.array(checks.levels(*span))
+        self._at_level_0 = not levels[:, -1].all()
+        if queries.held_out:  # Nothing comes before the first test rows to be checked.
+            levels[:, : max(0, LENGTHS.recent - start)] = fitted.partition.levels
+        for level in np.unique(levels).tolist():
+            if level or not hopeful:
+                self._search_at(level, fitted, values, cuts, levels == level, far)
+        advance(0 if hopeful else cost)
         return [
             self._exact.completed(values, limits, Known(cut, block), LENGTHS.step)
             for limits, cut, block in zip(horizons, cuts, far, strict=True)
@@ -226,7 +238,7 @@ class ApproxJoin:
                 continue
             batches = -(-(end - begin) // self.batch_rows(fitted.rows, len(queries.horizons)))
             edges = [begin + (end - begin) * i // batches for i in range(batches + 1)]
-            checks = self._checks(fitted, epoch, queries)
+            checks = self._checks(fitted, epoch, queries, end)
             for span in pairwise(edges):
                 yield self._batch(fitted, epoch, checks, queries, span, advance)
             del fitted, checks

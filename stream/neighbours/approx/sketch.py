@@ -89,12 +89,17 @@ class Sketcher:
     def narrowed(self, width: int) -> "Sketcher":
         return self if self.basis is None else replace(self, basis=self.basis[:, :width].copy())
 
-    def evened(self, sample: NDArray[np.float32]) -> "Sketcher":
-        """With each column divided by the eighth root of its deviation among these rows."""
+    def evened(self, sample: NDArray[np.float32], roots: int) -> "Sketcher":
+        """With each column divided by its deviation among these rows, under so many square roots.
+
+        Unlike a power, a square root has the same bits on every CPU.
+        """
         assert self.basis is not None
         deviations = self(sample).values.std(axis=0, dtype=np.float64)
         deviations = deviations.clip(max(deviations.max() / 64, 1 / _LARGEST))
-        factors = np.sqrt(np.sqrt(np.sqrt(deviations.min() / deviations)))
+        factors = deviations.min() / deviations
+        for _ in range(roots):
+            factors = np.sqrt(factors)
         return replace(self, factors=factors.astype(np.float32))
 
     def __call__(self, values: NDArray[np.float32]) -> Sketches:

@@ -31,13 +31,15 @@ from stream.neighbours.exact.operands import weights_of
 from stream.neighbours.interface import Exact
 from stream.rows import View, read_only, spread_rows, taken
 
-_LEADING, _EVENED = 64, 128  # Columns that place a row in a list, plainly or evened out.
+_LEADING = 64  # Columns that place a row in a list.
+_EVENINGS = (128, 3), (192, 2)  # More columns, and the square roots that even them out.
 _WORTH_EVENING = 12  # Rows scanned for each list that there is.
 _WIDEST_FOR_PCA = 8192
 _PROBES_SHARE, _SCREEN_SHARE = 0.7, 0.15  # Of the misses. The shortlist has the rest.
 # Costs, in columns of one pair: of a pair besides its columns, of one that passes a screen and of
 # each of its fine columns, of a place on the shortlist, and of a product in making a sketch.
 _PAIR_COST, _PASSING_COST, _FINE_COST, _CANDIDATE_COST, _SKETCH_COST = 16, 1500, 6, 45_000, 8
+_SCAN_COST = 128  # Of a pair, until its columns have been chosen.
 _GROWTH = 1.5  # Of the lists, by the middle of their epoch.
 _MOST_SCANNED = 0.6  # Of all rows. Beyond it an exact search is as quick.
 _MOST_LEVELS = 8
@@ -63,7 +65,7 @@ class _Placing(NamedTuple):
     @property
     def cost(self) -> float:
         """In columns of one pair. A row meets the centres as a query, and in the next epoch."""
-        return _GROWTH * _EVENED * self.scanned + 2 * self.placer.width * len(self.centres)
+        return _GROWTH * _SCAN_COST * self.scanned + 2 * self.placer.width * len(self.centres)
 
 
 @dataclass(frozen=True)
@@ -170,11 +172,14 @@ class Tuner:
         truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
         widest = self._widest(rng, rows)
         best = plain = self._placing(widest.narrowed(_LEADING), rows, truth)
-        hard = plain.scanned > _WORTH_EVENING * len(plain.centres)
-        if hard and self.own_lists and widest.basis is not None:
-            # k-means follows the strongest directions, and may miss clusters that lie in the rest.
-            even = self._placing(widest.narrowed(_EVENED).evened(truth.queries), rows, truth)
-            best = even if even.cost < plain.cost else plain
+        # k-means follows the strongest directions, and may miss clusters that lie in the rest.
+        for width, roots in _EVENINGS if self.own_lists and widest.basis is not None else ():
+            if best.scanned <= _WORTH_EVENING * len(best.centres):
+                break
+            even = self._placing(widest.narrowed(width).evened(truth.queries, roots), rows, truth)
+            if even.cost >= best.cost:
+                break
+            best = even
         placer, centres, chosen, lists, probes, reach, scanned, _ = best
         if scanned > _MOST_SCANNED * rows:
             return None

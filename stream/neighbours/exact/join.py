@@ -18,7 +18,7 @@ from stream.neighbours.cache import Block
 from stream.neighbours.exact.filters import choose_kernel
 from stream.neighbours.exact.search import ExactSearch, Known, Scan, Tiling
 from stream.neighbours.interface import Advance, Exact, Queries, joined_blocks
-from stream.rows import View
+from stream.rows import View, read_only
 
 _LONGEST_PASS = 65_536
 _BAND_ON_CPU = 8192  # Beside a device, a wider band is quicker searched afresh.
@@ -100,6 +100,22 @@ class ExactJoin:
             search, own = self.cpu.search(values[part], self.k), known.at(part)
             found.append(Block(*search(values[part], horizons[part], lambda _: None, own)))
         return joined_blocks(found)
+
+    def scattered(
+        self,
+        values: NDArray[np.float32],
+        horizons: list[NDArray[np.int64]],
+        advance: Advance = lambda _: None,
+    ) -> list[Block]:
+        """For queries from all over the stream: two passes, however many the sets of horizons."""
+        least, *others = horizons
+        first, count = self.engine(values, least, self.k, advance), len(others)
+        if not count:
+            return [first]
+        again = np.arange(len(least)).repeat(count)
+        known = Known(least[again], first.at(again))
+        rest = self.completed(read_only(values[again]), np.stack(others, axis=1).ravel(), known)
+        return [first, *(rest.at(slice(at, None, count)).copy() for at in range(count))]
 
     def pieces(
         self, queries: Queries, start: int, stop: int, advance: Advance
