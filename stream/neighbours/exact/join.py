@@ -88,8 +88,7 @@ class ExactJoin:
     ) -> Block:
         """The neighbours among those `known` and the rows from their starts to the horizons.
 
-        Give a `tile` where the queries' bands are narrow and overlap. Each band then begins at a
-        multiple of it.
+        Give a `tile` where the queries' bands are narrow. Each then begins at a multiple of it.
         """
         if tile:
             search = self.cpu.search(values, self.k)
@@ -113,8 +112,9 @@ class ExactJoin:
         if not count:
             return [first]
         again = np.arange(len(least)).repeat(count)
-        known = Known(least[again], first.at(again))
-        rest = self.completed(read_only(values[again]), np.stack(others, axis=1).ravel(), known)
+        known, ends = Known(least[again], first.at(again)), np.stack(others, axis=1).ravel()
+        tile = _BAND_TILE if (ends - known.starts).max() <= _BAND_ON_CPU else 0
+        rest = self.completed(read_only(values[again]), ends, known, tile)
         return [first, *(rest.at(slice(at, None, count)).copy() for at in range(count))]
 
     def pieces(

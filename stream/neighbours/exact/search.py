@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -189,11 +189,14 @@ class Scan:
         """Search the further rows before `stop`, newest first."""
         tiling, searched = self._search.tiling, 0
         firsts = range(self.covered, stop, tiling.tile_rows)[::-1]
+        starts = self._starts[[part.start for part in self._parts]]
+        ends = np.array([queries.horizons.max() for queries, _ in self._chunks])
         for wave in range(0, len(firsts), tiling.tiles_at_once):
             wave_firsts = firsts[wave : wave + tiling.tiles_at_once]
-            tiles = list(self._each(partial(self._tile, stop), wave_firsts))
+            seen = (starts[:, None] <= wave_firsts) & (ends[:, None] > wave_firsts)
+            tiles = list(self._each(partial(self._tile, stop), compress(wave_firsts, seen.any(0))))
             # Late chunks see the most rows: starting with them evens out the threads.
-            list(self._each(partial(self._scan, tiles), range(len(self._chunks))[::-1]))
+            list(self._each(partial(self._scan, tiles), np.flatnonzero(seen.any(1))[::-1]))
             pairs = int((self._horizons.clip(wave_firsts[-1], stop) - wave_firsts[-1]).sum())
             advance(pairs - searched)
             searched = pairs
