@@ -12,6 +12,7 @@ from stream.neighbours.exact import join
 from stream.neighbours.exact import search as exact
 from stream.neighbours.exact.join import CpuExact, ExactJoin
 from stream.neighbours.exact.search import Known
+from stream.rows import taken
 from stream.views import stream_rows
 from tests import reference
 from tests.stream.neighbours.joining import EVERY_KIND
@@ -51,3 +52,23 @@ def test_near_known_neighbours_allow_a_narrower_filter():
     )
     assert loose is None
     assert tight.shape == (128, 16)
+
+
+@pytest.mark.parametrize("delays", [(30, 5, 0), (300, 0)], ids=["narrow bands", "a wide band"])
+def test_scattered_queries_search_only_the_tiles_of_their_bands(delays, monkeypatch):
+    monkeypatch.setattr(join, "_BAND_TILE", 16)
+    monkeypatch.setattr(join, "_BAND_ON_CPU", 100)
+    monkeypatch.setattr(exact.Tiling, "fitting", lambda *_: exact.Tiling(16, 2, 48))
+    visits, scan = [], exact.Scan._scan
+    monkeypatch.setattr(exact.Scan, "_scan", lambda *a: visits.append(1) or scan(*a))
+    x, rows = features("ties", np.random.default_rng(0), 8000, 8), np.arange(17, 8000, 200)
+    view = stream_rows(from_arrays(x, np.zeros(len(x)))).learned
+    horizons = [np.maximum(rows - delay, 0) for delay in delays]
+    with ThreadPoolExecutor(2) as pool:
+        cpu = CpuExact(view, False, Budget(pool, 2))
+        found = ExactJoin(cpu, 5).scattered(taken(view, rows), horizons)
+    for block, own in zip(found, horizons, strict=True):
+        np.testing.assert_array_equal(
+            block.rows, reference.graph(x[rows], x, own, 5, "euclidean")[0]
+        )
+    assert len(visits) < 1000  # Each of 40 chunks in each of 250 waves would be 10,000.
