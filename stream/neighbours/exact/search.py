@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -194,9 +194,10 @@ class Scan:
         for wave in range(0, len(firsts), tiling.tiles_at_once):
             wave_firsts = firsts[wave : wave + tiling.tiles_at_once]
             seen = (starts[:, None] <= wave_firsts) & (ends[:, None] > wave_firsts)
-            tiles = list(self._each(partial(self._tile, stop), compress(wave_firsts, seen.any(0))))
+            needed = np.compress(seen.any(axis=0), wave_firsts).tolist()
+            tiles = list(self._each(partial(self._tile, stop), needed))
             # Late chunks see the most rows: starting with them evens out the threads.
-            list(self._each(partial(self._scan, tiles), np.flatnonzero(seen.any(1))[::-1]))
+            list(self._each(partial(self._scan, tiles), np.flatnonzero(seen.any(axis=1))[::-1]))
             pairs = int((self._horizons.clip(wave_firsts[-1], stop) - wave_firsts[-1]).sum())
             advance(pairs - searched)
             searched = pairs
