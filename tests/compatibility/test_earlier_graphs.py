@@ -12,7 +12,7 @@ from evaluators import replay
 from stream import from_arrays, open_store
 from stream.errors import InputError
 from stream.neighbours import join
-from stream.neighbours.approx import search
+from stream.neighbours.approx import checks, search
 from stream.neighbours.graph import GraphKeys
 from tests.compatibility.making import RELEASES, REPLAY
 from tests.stream.neighbours.joining import manifold
@@ -49,7 +49,7 @@ def earlier(short_epochs, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(join, "GraphKeys", partial(GraphKeys, version=1))
         patch.setattr(search, "_cuts", lambda _, horizons: horizons // 64 * 64)
-        patch.setattr(search.ApproxJoin, "_search_harder", lambda *_: None)
+        patch.setattr(checks, "_TOLERANCE", np.inf)
         patch.setattr(search, "_MARGIN", 20)
         predictions = run(tmp_path)[0]
     assert len(blocks(tmp_path)) == 5
