@@ -96,15 +96,27 @@ class Checks:
 
     def _misses_at(self, graph: int, level: int, count: int) -> NDArray[np.float64]:
         """For the first `count` checked rows, the share of k neighbours that this level misses."""
-        known = self._misses[graph][level]
-        if len(rows := self._rows[len(known) : count]):
-            true = self._true[graph].at(slice(len(known), count))
+        if len(rows := self._rows[len(self._misses[graph][level]) : count]):
             cuts, far = self._search(self._values(rows), self._horizons(graph, rows), level)
-            # The recent rows are searched exactly, and a row as near as the k-th counts as found.
-            wanted = ((true.rows >= 0) & (true.rows < cuts[:, None])).sum(axis=1)
-            found = ((far.rows >= 0) & (far.distances <= true.distances[:, -1:])).sum(axis=1)
-            self._misses[graph][level] = np.append(known, (wanted - found).clip(0) / self._exact.k)
-        return self._misses[graph][level]
+            self._count(graph, level, cuts, far)
+        return self._misses[graph][level][:count]
+
+    def _count(self, graph: int, level: int, cuts: NDArray[np.int64], far: Block) -> None:
+        """Take in what this level found for the next checked rows."""
+        known = self._misses[graph][level]
+        true = self._true[graph].at(slice(len(known), len(known) + len(cuts)))
+        # The recent rows are searched exactly, and a row as near as the k-th counts as found.
+        wanted = ((true.rows >= 0) & (true.rows < cuts[:, None])).sum(axis=1)
+        found = ((far.rows >= 0) & (far.distances <= true.distances[:, -1:])).sum(axis=1)
+        self._misses[graph][level] = np.append(known, (wanted - found).clip(0) / self._exact.k)
+
+    def searched(self, start: int, cuts: list[NDArray[np.int64]], far: list[Block]) -> None:
+        """Check level 0 from a batch's own results, which spares the lists a second reading."""
+        before, count = self._rows.searchsorted([start, start + len(cuts[0])]).tolist()
+        if len(at := self._rows[before:count] - start):
+            for graph, (own, block) in enumerate(zip(cuts, far, strict=True)):
+                self._misses_at(graph, 0, before)
+                self._count(graph, 0, own[at], block.at(at))
 
     def levels(self, start: int, stop: int) -> list[NDArray[np.int64]]:
         """For each graph, the level of each of these queries. The one past the lists' is exact."""

@@ -201,6 +201,7 @@ class ApproxJoin:
         # checks will need it, so it goes first unless the last batch ended above it.
         if hopeful := self._at_level_0:
             far = self._far(fitted.index, values, cuts, 0, first, lambda part: advance(part * cost))
+            checks.searched(span[0], cuts, far)
         else:
             shape = len(values), self._k
             far = [Block(np.empty(shape, np.int32), np.empty(shape, np.float32)) for _ in cuts]

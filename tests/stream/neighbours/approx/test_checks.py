@@ -72,6 +72,21 @@ def test_clusters_that_turn_to_noise_take_more_effort_from_then_on(levels):
     assert max(levels[-4000:]) > 0
 
 
+def test_a_batchs_own_results_check_it_as_a_second_search_would(levels, monkeypatch):
+    x, searches = hard_streams.clusters_then_noise(np.random.default_rng(0), ROWS), []
+    real, options = checks.Checks._values, {"mode": "approx", "delays": (0, 300)}
+    monkeypatch.setattr(checks.Checks, "_values", lambda *a: searches.append(1) or real(*a))
+    monkeypatch.setattr(Budget, "batch_bytes", 2_000_000)
+    usual, usual_levels, fewer = graphs(x, 16, **options), levels.copy(), len(searches)
+    levels.clear()
+    searches.clear()
+    monkeypatch.setattr(checks.Checks, "searched", lambda *_: None)
+    assert_same(graphs(x, 16, **options), usual)
+    assert levels == usual_levels
+    assert max(levels) > 0
+    assert fewer < len(searches)
+
+
 def test_a_steady_stream_takes_little_more_effort(levels):
     assert recall(manifold(np.random.default_rng(0), ROWS, 48, inner=10), 600) >= 0.975
     assert np.mean(levels) < 0.25
