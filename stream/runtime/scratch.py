@@ -6,6 +6,7 @@ import mmap
 import os
 import shutil
 import tempfile
+import weakref
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +28,24 @@ def require_disk(folder: Path, size: int, what: str, remedy: str) -> None:
         )
 
 
+def _claim(file: IO[bytes], size: int, folder: Path) -> None:
+    """Lengthen a file and take its space at once: under a map, a full disk kills the process."""
+    more = size - os.fstat(file.fileno()).st_size
+    require_disk(folder, more, "Working files", "pass --scratch DIR")
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+            error.filename = str(folder)
+            raise
+    file.truncate(size)
+
+
+def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    return np.frombuffer(mmap.mmap(file.fileno(), 0), dtype).reshape(shape)
+
+
 class Scratch:
     """A source of working arrays. Its files have no names, so they vanish with the process."""
 
@@ -36,18 +55,13 @@ class Scratch:
         self._allowance = allowance
 
     def file(self, size: int) -> IO[bytes]:
-        """A file whose space is claimed at once: under a map, a full disk kills the process."""
-        require_disk(self.folder, size, "Working files", "pass --scratch DIR")
+        """A file of zeros, whose space is already claimed."""
         file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         try:
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                file.close()
-                error.filename = str(self.folder)
-                raise
-        file.truncate(size)
+            _claim(file, size, self.folder)
+        except BaseException:
+            file.close()
+            raise
         return file
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -55,19 +69,27 @@ class Scratch:
         if size <= self._allowance or not size:
             self._allowance -= size
             return np.empty(shape, dtype)
-        return self._mapped(shape, dtype, size)
-
-    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
-        """A copy of `array`, which is always on disk."""
-        out = self._mapped(array.shape, array.dtype, array.nbytes)
-        out[...] = array
-        return out
-
-    def _mapped(self, shape: tuple[int, ...], dtype: DTypeLike, size: int) -> NDArray[Any]:
         with self.file(size) as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
+            return _mapped(file, shape, dtype)
 
     def full(self, rows: int, value: int, dtype: DTypeLike) -> NDArray[Any]:
         array = self.empty((rows,), dtype)
         array.fill(value)
         return array
+
+
+class GrowingArray:
+    """An array that is always on disk, and gains rows of zeros without being copied."""
+
+    def __init__(self, scratch: Scratch, like: NDArray[Any]) -> None:
+        """It starts with no rows. They will have the type and shape of the rows of `like`."""
+        self._folder, self._row, self._dtype = scratch.folder, like.shape[1:], like.dtype
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def lengthened(self, rows: int) -> NDArray[Any]:
+        shape = rows, *self._row
+        if not (size := math.prod(shape) * self._dtype.itemsize):
+            return np.zeros(shape, self._dtype)
+        _claim(self._file, size, self._folder)
+        return _mapped(self._file, shape, self._dtype)

@@ -53,7 +53,7 @@ def _measure(tile: GapTile, lists: Lists, rows: NDArray[np.float32], room: _Room
             )
         size = lists.sizes[which]
         for place in range(0, size, PANEL):
-            panel = lists.firsts[which] + place // PANEL
+            panel = lists.chains[lists.firsts[which] + place // PANEL]
             gap_tile(
                 tile, codes, scales, terms[2], lists.panels, lists.terms, tiled, bits, panel, place
             )
@@ -211,7 +211,7 @@ class Centres:
         middles = list_means(values, groups, values[: groups.max() + 1])
         codes = residual_codes(Sketches(values, np.zeros(count, np.float32)), middles, groups)
         coded = Coded(codes, fine_codes(None), groups, np.arange(count, dtype=np.int32))
-        self._lists = packed([coded], middles)
+        self._lists = packed(coded, middles)
         self._numbers = groups.argsort(kind="stable").astype(np.int32)
 
     def __len__(self) -> int:

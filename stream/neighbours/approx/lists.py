@@ -11,7 +11,7 @@ from stream.neighbours.approx.gap_tile import FINE_STEP, HALF, PANEL, QUERY_OFFS
 from stream.neighbours.approx.residuals import encode_residual
 from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.exact.codes import aligned_zeros, round_up
-from stream.runtime.compiler import compiled
+from stream.runtime.compiler import compiled, compiled_bare
 
 TERMS = 3
 _ROWS_PER_TASK, _MOST_TASKS = 8192, 256
@@ -43,15 +43,24 @@ class Coded(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Each list is whole panels, its rows in time order."""
+    """Each list is a chain of panels, its rows in time order. Only its last panel has room left."""
 
     centres: NDArray[np.float32]  # (lists, width)
-    firsts: NDArray[np.int64]  # (lists + 1,): where each list's panels begin
     sizes: NDArray[np.int64]  # (lists,)
+    firsts: NDArray[np.int64]  # (lists + 1,): where each list's chain begins
+    chains: NDArray[np.int64]  # The numbers of the panels in use, list after list.
     panels: NDArray[np.uint32]  # (panels, width / 4, 64)
     terms: NDArray[np.uint32]  # (panels, 3, 64)
     rows: NDArray[np.int32]  # (64 panels,)
     fine: Codes  # Of (64 panels) rows, or of none.
+
+
+@compiled_bare
+def slot_of(lists: Lists, which: int, place: int) -> np.uint64:
+    """Where in `rows` and `fine` a place of list `which` is."""
+    at, lanes = np.uint64(place), np.uint64(PANEL)
+    panel = lists.chains[np.uint64(lists.firsts[which]) + at // lanes]
+    return np.uint64(panel) * lanes + at % lanes
 
 
 @compiled
@@ -96,34 +105,11 @@ def fine_codes(sketches: Sketches | None, offset: int = 0) -> Codes:
 
 
 @compiled
-def grouped(groups: NDArray[np.int32], count: int) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-    """A counting sort of groups (n, m): where each begins (count + 1,), and the rows in them.
-
-    A row's groups end at the first -1.
-    """
-    bounds = np.zeros(count + 2, np.int64)
-    for r in range(len(groups)):
-        for j in range(groups.shape[1]):
-            if groups[r, j] < 0:
-                break
-            bounds[groups[r, j] + 2] += 1
-    bounds = np.cumsum(bounds)
-    members = np.empty(bounds[-1], np.int32)
-    for r in range(len(groups)):
-        for j in range(groups.shape[1]):
-            if groups[r, j] < 0:
-                break
-            members[bounds[groups[r, j] + 1]] = r
-            bounds[groups[r, j] + 1] += 1
-    return bounds[:-1], members
-
-
-@compiled
 def _fill(out: Lists, coded: Coded, counts: NDArray[np.int64]) -> None:
     """Put the rows in their lists, which already hold `counts` rows. Those are counted on."""
     (words, terms), fine, lists, rows = coded
     for r in range(len(rows)):
-        place = np.uint64(out.firsts[lists[r]] * PANEL + counts[lists[r]])
+        place = slot_of(out, lists[r], counts[lists[r]])
         counts[lists[r]] += 1
         panel, lane = place // np.uint64(PANEL), place % np.uint64(PANEL)
         for word in range(words.shape[1]):
@@ -138,31 +124,51 @@ def _fill(out: Lists, coded: Coded, counts: NDArray[np.int64]) -> None:
                 out.fine.terms[place, term] = fine.terms[r, term]
 
 
-def packed(parts: list[Coded], centres: NDArray[np.float32], pool: Executor | None = None) -> Lists:
-    """Each task takes a stretch of time, once it is known where that begins in every list."""
+def most_panels(rows: int, lists: int) -> int:
+    return rows // PANEL + lists
+
+
+def empty_lists(centres: NDArray[np.float32], fine_words: int, panels: int) -> Lists:
+    """With room for so many panels."""
+    return Lists(
+        centres,
+        np.zeros(len(centres), np.int64),
+        np.zeros(len(centres) + 1, np.int64),
+        np.zeros(0, np.int64),
+        aligned_zeros((panels, centres.shape[1] // 4, PANEL), np.uint32),
+        aligned_zeros((panels, TERMS, PANEL), np.uint32),
+        np.zeros(panels * PANEL, np.int32),
+        _blank(panels * PANEL if fine_words else 0, fine_words),
+    )
+
+
+def appended(lists: Lists, parts: list[Coded], pool: Executor | None = None) -> Lists:
+    """Write later rows into the room that `lists` has. New panels are taken in the lists' order.
+
+    Each task takes a stretch of time, once it is known where that begins in every list.
+    """
     each, total = pool.map if pool else map, sum(len(part.rows) for part in parts)
     tasks = min(len(parts), 1 + total // _ROWS_PER_TASK, _MOST_TASKS)
     edges = [len(parts) * at // tasks for at in range(tasks + 1)]
     runs = [parts[first:stop] for first, stop in pairwise(edges)]
 
     def count(run: list[Coded]) -> NDArray[np.int64]:
-        return np.bincount(np.concatenate([part.lists for part in run]), minlength=len(centres))
+        return np.bincount(np.concatenate([part.lists for part in run]), minlength=len(lists.sizes))
 
     def fill(run: list[Coded], counts: NDArray[np.int64]) -> None:
         for part in run:
             _fill(out, part, counts)
 
-    *before, sizes = np.cumsum([np.zeros(len(centres), np.int64), *each(count, runs)], axis=0)
+    *before, sizes = np.cumsum([lists.sizes, *each(count, runs)], axis=0)
     firsts = np.append(0, (-(-sizes // PANEL)).cumsum())
-    panels, fine_words = int(firsts[-1]), parts[0].fine.words.shape[1]
-    out = Lists(
-        centres,
-        firsts,
-        sizes.copy(),
-        aligned_zeros((panels, centres.shape[1] // 4, PANEL), np.uint32),
-        aligned_zeros((panels, TERMS, PANEL), np.uint32),
-        np.zeros(panels * PANEL, np.int32),
-        _blank(panels * PANEL if fine_words else 0, fine_words),
-    )
+    assert firsts[-1] <= len(lists.panels)
+    ends = lists.firsts[1:].repeat(np.diff(firsts - lists.firsts))
+    chains = np.insert(lists.chains, ends, np.arange(len(lists.chains), firsts[-1]))
+    out = lists._replace(sizes=sizes.copy(), firsts=firsts, chains=chains)
     list(each(fill, runs, before))
     return out
+
+
+def packed(coded: Coded, centres: NDArray[np.float32]) -> Lists:
+    panels = most_panels(len(coded.rows), len(centres))
+    return appended(empty_lists(centres, coded.fine.words.shape[1], panels), [coded])

@@ -9,6 +9,8 @@ So the fine codes are needed only for the few pairs that the screen leaves withi
 limit, and the shortlist is still the same in whatever order the rows are seen.
 """
 
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +28,13 @@ from stream.neighbours.approx.gap_tile import (
     code_product,
     gap_tile,
 )
-from stream.neighbours.approx.lists import Codes, Lists, grouped
+from stream.neighbours.approx.lists import Codes, Lists, slot_of
 from stream.neighbours.approx.residuals import encode_residual
 from stream.neighbours.approx.shortlist import Shortlists, close, offer, reopened
 from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.exact.codes import aligned_zeros
 from stream.neighbours.exact.register_tile import QUERIES
-from stream.runtime.compiler import compiled_bare
+from stream.runtime.compiler import compiled, compiled_bare
 
 _WORDS = 8
 _SPAN = _WORDS * PANEL  # Rows between looks at the survivors.
@@ -108,24 +110,25 @@ def _words_to_visit(group: _Group, size: int, span: int) -> np.uint64:
 
 @compiled_bare
 def _gather(
-    lists: Lists, queries: Probing, group: _Group, visit: np.uint64, base: int, out: _Survivors
+    lists: Lists, queries: Probing, group: _Group, visit: np.uint64, link: int, out: _Survivors
 ) -> int:
-    """List the survivors in the span that begins at place `base`, in a loop with one branch."""
-    words, count, screened = group.words, 0 * base, len(lists.fine.words) > 0
+    """List the survivors in the span that begins at `chains[link]`, in a loop with one branch."""
+    words, count, screened = group.words, 0 * link, len(lists.fine.words) > 0
     while visit:
         word = lowest_bit(visit)
         bits, s = words[word], word // np.uint64(_WORDS)
-        at = word % np.uint64(_WORDS) * np.uint64(PANEL) + lowest_bit(bits)
+        nth, lane = word % np.uint64(_WORDS), lowest_bit(bits)
+        at = nth * np.uint64(PANEL) + lane
+        place = np.uint64(lists.chains[np.uint64(link) + nth]) * np.uint64(PANEL) + lane
         words[word] = bits = bits & (bits - _ONE)
         visit &= visit - np.uint64(bits == 0)
-        q, place, slot = group.members[s, 0], base + np.int64(at), np.uint64(count)
+        q, slot = group.members[s, 0], np.uint64(count)
         out.queries[slot], out.places[slot] = q, place
         out.gaps[slot] = (group.gaps[s, at] + group.halves[s]) * queries.stretch
         count += 1
         if screened:
             prefetch_row(lists.fine.words, place)
             prefetch_row(lists.fine.terms, place)
-            prefetch_row(queries.fine.words, q)
     return count
 
 
@@ -171,23 +174,24 @@ def _search(
         for s in range(size):
             thresholds[s] = _threshold(short.limits[members[s, 0]] * shrink, halves[s])
         for place in range(0, smaller(_SPAN, stop - span), PANEL):
-            panel = first + (span + place) // PANEL
+            panel = lists.chains[first + (span + place) // PANEL]
             gap_tile(
                 tile, codes, scales, thresholds, lists.panels, lists.terms, gaps, bits, panel, place
             )
         _settle(tile, lists, queries.fine, waiting, count, short)
         visit = _words_to_visit(group, size, span)
-        count = _gather(lists, queries, group, visit, first * PANEL + span, waiting)
+        count = _gather(lists, queries, group, visit, first + span // PANEL, waiting)
     return count
 
 
 @compiled_bare
-def _place_of(rows: NDArray[np.int32], base: int, low: int, high: int, row: int) -> int:
+def _place_of(lists: Lists, which: int, low: int, high: int, row: int) -> int:
     """The first place from `low` to `high` whose row is `row` or later. Mostly it is `low`."""
-    if low < high and rows[base + low] < row:
+    if low < high and lists.rows[slot_of(lists, which, low)] < row:
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if rows[base + middle] < row else (low, middle)
+            early = lists.rows[slot_of(lists, which, middle)] < row
+            low, high = (middle + 1, high) if early else (low, middle)
     return low
 
 
@@ -197,6 +201,7 @@ def _sweep(
     lists: Lists,
     queries: Probing,
     probers: tuple[NDArray[np.int64], NDArray[np.int32]],
+    run: tuple[int, int],
     group: _Group,
     waiting: _Survivors,
     short: Shortlists,
@@ -204,15 +209,16 @@ def _sweep(
     bounds, entries = probers
     values, extras = queries.sketches
     count = 0 * short.length  # A literal 0 would have numba compile each callee twice.
-    for which in range(len(lists.sizes)):
-        base, rows = lists.firsts[which] * PANEL, lists.sizes[which]
+    for which in range(run[0], run[1]):
+        rows = lists.sizes[which]
         low = high = size = 0 * which
         for entry in range(bounds[which], bounds[which + 1]):
             q = entries[entry]
-            low = _place_of(lists.rows, base, low, rows, queries.begins[q])
-            high = _place_of(lists.rows, base, high, rows, queries.cuts[q])
+            low = _place_of(lists, which, low, rows, queries.begins[q])
+            high = _place_of(lists, which, high, rows, queries.cuts[q])
             if low < high:
                 prefetch_row(values, entries[smaller(entry + _AHEAD, len(entries) - 1)])
+                prefetch_row(queries.fine.words, q)
                 group.scales[size], half = encode_residual(
                     values, q, lists.centres, which, group.codes, size, QUERY_OFFSET
                 )
@@ -226,17 +232,49 @@ def _sweep(
     _settle(tile, lists, queries.fine, waiting, count, short)
 
 
+@compiled
+def _probers(
+    probes: NDArray[np.int32], first: int, stop: int, lists: int
+) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    """A counting sort of those columns: where each list's queries begin (lists + 1,), and they."""
+    bounds = np.zeros(lists + 2, np.int64)
+    for q in range(len(probes)):
+        for j in range(first, stop):
+            if probes[q, j] < 0:
+                break
+            bounds[probes[q, j] + 2] += 1
+    bounds = np.cumsum(bounds)
+    entries = np.empty(bounds[-1], np.int32)
+    for q in range(len(probes)):
+        for j in range(first, stop):
+            if probes[q, j] < 0:
+                break
+            entries[bounds[probes[q, j] + 1]] = q
+            bounds[probes[q, j] + 1] += 1
+    return bounds[:-1], entries
+
+
 def scan(
     tile: GapTile,
     lists: Lists,
     queries: Probing,
-    phases: list[NDArray[np.int32]],
+    probes: NDArray[np.int32],
     kept: NDArray[np.uint64],
-) -> None:
-    """Update the shortlists `kept` (n, length) from the lists that each phase (n, m) names."""
+    phases: Sequence[int],
+    runs: Sequence[int],
+) -> Iterator[float]:
+    """Update the shortlists `kept` (n, length) from the lists in `probes` (n, m), up to a -1.
+
+    The lists are swept once for each of the `phases`, which are the columns at which `probes` is
+    split. `runs` are edges among the lists: at each the scan pauses, and yields the share done.
+    """
     short, group = reopened(kept), _empty_group(lists.centres.shape[1])
     waiting = _Survivors(*(np.empty(QUERIES * _SPAN, kind) for kind in ("u4", "u4", "f4")))
-    for probes in phases:
-        probers = grouped(np.ascontiguousarray(probes), len(lists.sizes))
-        _sweep(tile, lists, queries, probers, group, waiting, short)
+    edges = 0, *(edge for edge in phases if edge < probes.shape[1]), probes.shape[1]
+    sweeps = [_probers(probes, *phase, len(lists.sizes)) for phase in pairwise(edges)]
+    visits = sum(len(entries) for _, entries in sweeps)
+    for bounds, entries in sweeps:
+        for first, stop in pairwise(runs):
+            _sweep(tile, lists, queries, (bounds, entries), (first, stop), group, waiting, short)
+            yield float(bounds[stop] - bounds[first]) / visits
     close(short, kept)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from stream.neighbours.approx.checks import Checks
 from stream.neighbours.approx.epochs import Epoch, EpochSchedule, Lengths
 from stream.neighbours.approx.gap_tile import GapTile, Portable
-from stream.neighbours.approx.index import Index, ListIndex, bytes_at_widths, bytes_per_row
+from stream.neighbours.approx.growing import bytes_at_widths, bytes_per_row
+from stream.neighbours.approx.index import Index, ListIndex
 from stream.neighbours.approx.partition import Partition
 from stream.neighbours.approx.tuner import Tuner, widest_basis
 from stream.neighbours.budget import Budget

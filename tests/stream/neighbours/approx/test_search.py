@@ -84,8 +84,8 @@ def test_only_the_seed_moves_the_graph(approx, monkeypatch):
     assert_same(approx(x, threads=3, **options), usual)
     assert_same([approx(x, recall=0.8, delays=[d])[0] for d in (0, 3, 700)], usual[:3])
     assert (approx(x, seed=1, **options)[0].rows != usual[0].rows).any()
-    on_disk, real = [], index._on_disk
-    monkeypatch.setattr(index, "_on_disk", lambda *a: on_disk.append(1) or real(*a))
+    on_disk, real = [], index._in_turns
+    monkeypatch.setattr(index, "_in_turns", lambda *a: on_disk.append(1) or real(*a))
     monkeypatch.setattr(Budget, "index_bytes", 60_000)
     monkeypatch.setattr(Budget, "batch_bytes", 400_000)
     monkeypatch.setattr(Budget, "task_bytes", 50_000)
@@ -125,12 +125,13 @@ def test_streams_that_break_partitions_stay_right_and_cheap(change, monkeypatch)
     pairs, real_scan, join = [], index.scan, search.ExactJoin
     real_completed, real_pieces = join.completed, join.pieces
 
-    def counted_scan(tile, lists, queries, phases, kept):
-        for q, probes in enumerate(np.hstack(phases)[::50]):
-            for which in probes[probes >= 0]:
-                rows = lists.rows[64 * lists.firsts[which] :][: lists.sizes[which]]
+    def counted_scan(tile, lists, queries, probes, *rest):
+        for q, own in enumerate(probes[::50]):
+            for which in own[own >= 0]:
+                chain = lists.chains[lists.firsts[which] : lists.firsts[which + 1]]
+                rows = lists.rows.reshape(-1, 64)[chain].ravel()[: lists.sizes[which]]
                 pairs.append(50 * (rows < queries.cuts[50 * q]).sum())
-        real_scan(tile, lists, queries, phases, kept)
+        return real_scan(tile, lists, queries, probes, *rest)
 
     def counted_completed(self, values, horizons, known, tile=0):
         pairs.append((horizons - known.starts).sum())
