@@ -72,8 +72,10 @@ class Checks:
         """The lists were fitted on `fitted` rows, and have so many `levels`."""
         self._exact, self._queries, self._search = exact, queries, search
         self._allowed, self._levels = 1 - wanted.recall, levels
-        # A long epoch can afford more, and then a chance run of misses raises no effort.
-        enough = max(_MISSES_SEEN / (exact.k * self._allowed), isqrt(fitted) / 2)
+        # A long epoch can afford more, and then a chance run of misses raises no effort. Test rows
+        # cannot: they are few, and more checks would cost several times their own search.
+        affordable = 0 if queries.held_out else isqrt(fitted) / 2
+        enough = max(_MISSES_SEEN / (exact.k * self._allowed), affordable)
         per_doubling = int(np.clip(enough, _FEWEST, _MOST))
         self._most_debt = _TOLERANCE * per_doubling * self._allowed
         first = 0 if queries.held_out else max(0, fitted * 7 // 8 - queries.first)

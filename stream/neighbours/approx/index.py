@@ -1,7 +1,7 @@
 """The learned rows' sketches in lists, and the shortlists that a batch of queries finds in them.
 
-Where the lists are on disk, all of a batch's tasks go through them together, so that a sweep reads
-them once. How the work is divided changes no result.
+Where the lists are on disk, a batch's tasks go through them together, so that a sweep reads them
+once. How the work is divided changes no result.
 """
 
 from collections import deque
@@ -27,7 +27,6 @@ from stream.rows import CHECKPOINT_ROWS, View
 _ROWS_PER_TASK = 2048
 _FEWEST_QUERIES, _MOST_QUERIES = 8192, 32_768  # Of a task, ...
 _SHARING = 512  # ... so that up to this many share the reading of each list.
-_MOST_ON_DISK = 2**17  # Queries of a task.
 
 
 class Index(Protocol):
@@ -54,14 +53,15 @@ def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(arrays, out=aligned_zeros(shape, arrays[0].dtype))
 
 
-def _in_turns(tasks: list[Iterator[float]], pool: Executor) -> Iterator[float]:
+def _in_turns(tasks: list[Iterator[float]], at_once: int, pool: Executor) -> Iterator[float]:
     """What the tasks yield, when each takes one step and then goes to the back of the queue."""
-    queue = deque((task, pool.submit(next, task, None)) for task in tasks)
-    while queue:
-        task, step = queue.popleft()
-        if (share := step.result()) is not None:
-            queue.append((task, pool.submit(next, task, None)))
-            yield share
+    for first in range(0, len(tasks), at_once):
+        queue = deque((task, pool.submit(next, task, None)) for task in tasks[first:][:at_once])
+        while queue:
+            task, step = queue.popleft()
+            if (share := step.result()) is not None:
+                queue.append((task, pool.submit(next, task, None)))
+                yield share
 
 
 class ListIndex:
@@ -105,12 +105,20 @@ class ListIndex:
         lists = len(partition.centres)
         size = min(_SHARING * lists // probes, _MOST_QUERIES)
         size = min(max(size, _FEWEST_QUERIES, 4 * lists), self._place.task_bytes // each)
-        if self._lists.on_disk:  # All tasks are held at once, in the memory that the lists left.
-            size = min(
-                _MOST_ON_DISK, self._place.task_bytes // (4 * bytes_per_row(partition.estimator))
-            )
         size = -(-queries // (threads * -(-queries // (threads * size))))
         return [slice(first, first + size) for first in range(0, queries, size)]
+
+    def _done(
+        self, tasks: list[Iterator[float]], visits: NDArray[np.int64], length: int
+    ) -> Iterator[float]:
+        """Lists on disk leave their memory to the tasks, so that many can be under way at once."""
+        place, estimator = self._place, self._partition.estimator
+        if not self._lists.on_disk:
+            return place.pool.map(sum, tasks)
+        each = 12 * length + 3 * estimator.scanned.width + bytes_per_row(estimator)
+        held = len(visits) * each + 4 * int(visits.sum())
+        at_once = max(place.threads, len(tasks) * place.index_bytes // held)
+        return _in_turns(tasks, at_once, place.pool)
 
     def proposals(
         self,
@@ -123,17 +131,19 @@ class ListIndex:
         partition, pool, count = self._partition, self._place.pool, len(queries)
         self._read_up_to(int(cuts[-1][-1]) if first is None else first)
         joining = first == self._lists.rows
-        probes = np.empty((count, partition.probes_at(level)), np.int32)
+        probes = np.empty((count, partition.probes_at(level)), partition.probe_type)
+        visits = np.empty(count, np.int64)
         kept = np.empty((count, partition.length_at(level)), np.uint64)
         found = [np.empty(kept.shape, np.int32) for _ in cuts]
 
         def prepare(start: int) -> list[Coded]:
             part = slice(start, start + _ROWS_PER_TASK)
             scanned, fine, (places,) = partition.estimator.sketched(queries[part], partition.placer)
-            probes[part], kept[part] = partition.probed(places.values, level), EMPTY
+            probed = partition.probed(places.values, level)
+            probes[part], visits[part], kept[part] = probed, (probed >= 0).sum(axis=1), EMPTY
             if first is None or not joining:
                 return []
-            return [self._coded(first + start, scanned, fine, probes[part, 0].copy())]
+            return [self._coded(first + start, scanned, fine, probed[:, 0].copy())]
 
         def search(part: slice) -> Iterator[float]:
             """Yields how many pairs of query and row each step settles."""
@@ -155,6 +165,6 @@ class ListIndex:
         self._read_up_to(int(cuts[-1][-1]))
         lists, runs, total = self._lists.whole(), self._lists.runs(), max(1, int(cuts[-1].sum()))
         tasks = list(map(search, self._chunks(count, probes.shape[1], kept.shape[1])))
-        for pairs in _in_turns(tasks, pool) if self._lists.on_disk else pool.map(sum, tasks):
+        for pairs in self._done(tasks, visits, kept.shape[1]):
             advance(pairs / total)
         return found

@@ -45,6 +45,11 @@ class Partition:
     def probes_at(self, level: int) -> int:
         return min(self.probes << level, len(self.centres))
 
+    @property
+    def probe_type(self) -> np.dtype[np.signedinteger]:
+        """Probes are most of what a batch holds, and larger batches read the stream less often."""
+        return np.dtype(np.int16 if len(self.centres) <= 2**15 else np.int32)
+
     def length_at(self, level: int) -> int:
         return self.estimator.length * (1 + level)
 

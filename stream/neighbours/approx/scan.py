@@ -234,7 +234,7 @@ def _sweep(
 
 @compiled
 def _probers(
-    probes: NDArray[np.int32], first: int, stop: int, lists: int
+    probes: NDArray[np.signedinteger], first: int, stop: int, lists: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
     """A counting sort of those columns: where each list's queries begin (lists + 1,), and they."""
     bounds = np.zeros(lists + 2, np.int64)
@@ -258,7 +258,7 @@ def scan(
     tile: GapTile,
     lists: Lists,
     queries: Probing,
-    probes: NDArray[np.int32],
+    probes: NDArray[np.signedinteger],
     kept: NDArray[np.uint64],
     phases: Sequence[int],
     runs: Sequence[int],

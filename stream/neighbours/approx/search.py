@@ -101,7 +101,7 @@ class ApproxJoin:
 
     def _bytes_per_query(self, partition: Partition, graphs: int, level: int = 0) -> int:
         length = partition.length_at(level)
-        proposing = 4 * partition.probes_at(level) + 8 * length
+        proposing = partition.probe_type.itemsize * partition.probes_at(level) + 8 * length
         ranking = 12 * length + graphs * (4 * length + 24 * self._k)
         return 4 * self._exact.dim + 64 + graphs * (4 * length + 24) + max(proposing, ranking)
 

@@ -1,6 +1,7 @@
 """Effort follows the recall of rows already passed. All streams are synthetic."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,6 +147,16 @@ def test_checked_rows_do_not_depend_on_the_range_and_thin_out():
     whole = checks.checked_rows(0, 10, 0, 1280)
     assert np.histogram(whole, [0, 160, 320, 640, 1280])[0].tolist() == [10] * 4
     assert checks.checked_rows(0, 10, 150, 700).tolist() == [r for r in whole if 150 <= r < 700]
+
+
+def test_test_rows_are_checked_no_more_closely_after_a_long_stream():
+    def checked(fitted, held_out):
+        queries = SimpleNamespace(held_out=held_out, first=fitted, horizons=[None])
+        wanted, exact = Search("approx"), SimpleNamespace(k=16)
+        return len(checks.Checks(exact, queries, 390_000, fitted, wanted, None, 1)._rows)
+
+    assert checked(21_000_000, True) == checked(100_000, True) < 3400
+    assert checked(21_000_000, False) > 2 * checked(100_000, False)
 
 
 def test_a_level_is_barred_after_its_misses_and_comes_back():

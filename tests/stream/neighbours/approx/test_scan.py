@@ -9,6 +9,7 @@ import pytest
 from stream.neighbours.approx.centres import PHASES, Centres, reaches
 from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, Portable
 from stream.neighbours.approx.growing import GrowingLists
+from stream.neighbours.approx.index import _in_turns
 from stream.neighbours.approx.lists import (
     Coded,
     appended,
@@ -114,6 +115,18 @@ def test_lists_are_in_time_order_however_they_grow(memory, screened, tmp_path):
         if screened:
             np.testing.assert_array_equal(lists.fine.words[places], whole.fine.words[rows])
             np.testing.assert_array_equal(lists.fine.terms[places], whole.fine.terms[rows])
+
+
+def test_tasks_take_turns_so_many_at_a_time():
+    tasks = [iter(steps) for steps in ([1, 2, 3], [0, 20], [100, 200], [], [7])]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(_in_turns(tasks, 3, pool)) == [1, 0, 100, 2, 20, 200, 3, 7]
+
+
+@pytest.mark.parametrize("lists", [2, 2**15, 2**15 + 1, 10**6])
+def test_probes_can_name_the_last_list(lists):
+    partition = Partition(None, None, range(lists), None, 1, 1.0, 1)
+    assert np.array([lists - 1, -1]).astype(partition.probe_type).tolist() == [lists - 1, -1]
 
 
 @pytest.mark.parametrize("dim", [48, 256, 768])
