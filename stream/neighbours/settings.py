@@ -10,7 +10,7 @@ from stream.errors import InputError, one_of, real_number, whole_number
 MODES = ("auto", "exact", "approx")
 ENGINES = ("auto", "cpu", "faiss", "cuda")  # Those of `engines`, which --help must not import.
 USUAL_RECALL = 0.98
-APPROX_METHOD = 3  # Part of the cache's keys. Raise it with any change to an approximate graph.
+APPROX_METHOD = 4  # Part of the cache's keys. Raise it with any change to an approximate graph.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ figures and not timings, so the choice is the same on every machine.
 """
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,9 @@ _SCAN_COST = 128  # Of a pair, until its columns have been chosen.
 _GROWTH = 1.5  # Of the lists, by the middle of their epoch.
 _MOST_SCANNED = 0.6  # Of all rows. Beyond it an exact search is as quick.
 _MOST_LEVELS = 8
+# A stream misses about four fifths of what its lists were tuned for. From `_HUGE` rows on, so many
+# rows are checked that chance no longer raises the effort, and most of the rest can be spent too.
+_HUGE, _SPARE_MISSES = 2**24, 0.2
 _SAMPLED_VALUES = 2**27
 _ROWS_PER_TASK = 2048
 
@@ -118,10 +121,11 @@ class Tuner:
         found = (ranks < probes) & (needed <= reach)
         return probes, reach, np.where(beyond <= reach, order[:, :probes], -1), found
 
-    def _placing(self, placer: Sketcher, rows: int, truth: Truth) -> _Placing:
+    def _placing(self, placer: Sketcher, rows: int, truth: Truth, fewer: int = 1) -> _Placing:
+        """With `fewer` times fewer lists than usual, and as many times fewer rows to fit them."""
         rng, count = np.random.default_rng([self.seed, rows, 4]), max(2, int(rows**0.625 / 2.5))
         size = min(max(24 * count, rows // 16), 128 * count, _SAMPLED_VALUES // placer.width)
-        chosen = spread_rows(rng, 0, rows, size)
+        count, chosen = count // fewer, spread_rows(rng, 0, rows, size // fewer)
         sample = self._sketched(placer, chosen)
         hashes = sample.view(np.uint64) @ rng.integers(2**63, size=placer.width // 2, dtype="u8")
         distinct = np.sort(np.unique(hashes, return_index=True)[1])
@@ -166,20 +170,31 @@ class Tuner:
                     options.append((estimator, min(screen.passing * rows, best.scanned)))
         return min(options, key=lambda option: cost(*option))[0] if options else None
 
-    def fit(self, rows: int) -> Partition | None:
-        """Lists fitted on the first `rows` rows, or None if only an exact search will do."""
-        rng = np.random.default_rng([self.seed, rows, 2])
-        truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
-        widest = self._widest(rng, rows)
-        best = plain = self._placing(widest.narrowed(_LEADING), rows, truth)
+    def _placings(self, rows: int, truth: Truth, widest: Sketcher) -> tuple[_Placing, _Placing]:
+        """That by the leading columns, and the best. Huge fits are compared at half their size."""
+        fewer = 2 if rows >= _HUGE else 1
+        best = plain = self._placing(widest.narrowed(_LEADING), rows, truth, fewer)
         # k-means follows the strongest directions, and may miss clusters that lie in the rest.
         for width, roots in _EVENINGS if self.own_lists and widest.basis is not None else ():
             if best.scanned <= _WORTH_EVENING * len(best.centres):
                 break
-            even = self._placing(widest.narrowed(width).evened(truth.queries, roots), rows, truth)
-            if even.cost >= best.cost:
+            placer = widest.narrowed(width).evened(truth.queries, roots)
+            if (even := self._placing(placer, rows, truth, fewer)).cost >= best.cost:
                 break
             best = even
+        return plain, self._placing(best.placer, rows, truth) if fewer > 1 else best
+
+    def fit(self, rows: int) -> Partition | None:
+        """Lists fitted on the first `rows` rows, or None if only an exact search will do."""
+        rng = np.random.default_rng([self.seed, rows, 2])
+        truth = sampled_truth(self.memory, self.exact, rng, rows, self.k, self.misses, self.burst)
+        spare = _SPARE_MISSES * self.misses * (1 - self.misses) if rows >= _HUGE else 0
+        return replace(self, misses=self.misses + spare)._partition(
+            rows, truth, self._widest(rng, rows)
+        )
+
+    def _partition(self, rows: int, truth: Truth, widest: Sketcher) -> Partition | None:
+        plain, best = self._placings(rows, truth, widest)
         placer, centres, chosen, lists, probes, reach, scanned, _ = best
         if scanned > _MOST_SCANNED * rows:
             return None

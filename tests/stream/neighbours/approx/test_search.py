@@ -150,6 +150,17 @@ def test_streams_that_break_partitions_stay_right_and_cheap(change, monkeypatch)
     assert sum(pairs) < 0.15 * len(x) ** 2 / 2
 
 
+def test_huge_fits_keep_their_lists_and_the_recall_with_fewer_probes(monkeypatch):
+    fits, fit = [], Tuner.fit
+    monkeypatch.setattr(Tuner, "fit", lambda *a: fits.append(fit(*a)) or fits[-1])
+    graphs(X, mode="approx", recall=0.9)
+    usual = fits[-1]
+    monkeypatch.setattr("stream.neighbours.approx.tuner._HUGE", 0)
+    assert recall(graphs(X, mode="approx", recall=0.9)[0], graphs(X)[0]) >= 0.9
+    np.testing.assert_array_equal(fits[-1].centres.values, usual.centres.values)
+    assert fits[-1].reach < usual.reach
+
+
 def test_where_lists_cannot_reach_the_recall_the_search_is_exact(monkeypatch):
     x = features("isotropic", np.random.default_rng(0), 1500, 200)
     fits, fit = [], Tuner.fit
