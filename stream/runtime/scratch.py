@@ -28,8 +28,11 @@ def require_disk(folder: Path, size: int, what: str, remedy: str) -> None:
         )
 
 
-def _claim(file: IO[bytes], size: int, folder: Path) -> None:
-    """Lengthen a file and take its space at once: under a map, a full disk kills the process."""
+def _mapped(
+    file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike, folder: Path
+) -> NDArray[Any]:
+    """The file grows to fit, and takes its space at once: under a map, a full disk is fatal."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     more = size - os.fstat(file.fileno()).st_size
     require_disk(folder, more, "Working files", "pass --scratch DIR")
     try:
@@ -40,10 +43,7 @@ def _claim(file: IO[bytes], size: int, folder: Path) -> None:
             error.filename = str(folder)
             raise
     file.truncate(size)
-
-
-def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    return np.frombuffer(mmap.mmap(file.fileno(), 0), dtype).reshape(shape)
+    return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
 
 
 class Scratch:
@@ -54,23 +54,16 @@ class Scratch:
         self.folder = Path(tempfile.gettempdir()) if folder is None else folder
         self._allowance = allowance
 
-    def file(self, size: int) -> IO[bytes]:
-        """A file of zeros, whose space is already claimed."""
-        file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
-        try:
-            _claim(file, size, self.folder)
-        except BaseException:
-            file.close()
-            raise
-        return file
+    def file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self.folder)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size <= self._allowance or not size:
             self._allowance -= size
             return np.empty(shape, dtype)
-        with self.file(size) as file:
-            return _mapped(file, shape, dtype)
+        with self.file() as file:
+            return _mapped(file, shape, dtype, self.folder)
 
     def full(self, rows: int, value: int, dtype: DTypeLike) -> NDArray[Any]:
         array = self.empty((rows,), dtype)
@@ -84,12 +77,11 @@ class GrowingArray:
     def __init__(self, scratch: Scratch, like: NDArray[Any]) -> None:
         """It starts with no rows. They will have the type and shape of the rows of `like`."""
         self._folder, self._row, self._dtype = scratch.folder, like.shape[1:], like.dtype
-        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self._file = scratch.file()
         weakref.finalize(self, self._file.close)
 
     def lengthened(self, rows: int) -> NDArray[Any]:
         shape = rows, *self._row
-        if not (size := math.prod(shape) * self._dtype.itemsize):
+        if not math.prod(shape):
             return np.zeros(shape, self._dtype)
-        _claim(self._file, size, self._folder)
-        return _mapped(self._file, shape, self._dtype)
+        return _mapped(self._file, shape, self._dtype, self._folder)

@@ -68,7 +68,7 @@ class GrowingLists:
         self._lists = empty_lists(partition.means, words, panels)
         self._files: list[GrowingArray] = []
         self._waiting: list[Coded] = []
-        self._listed = self.rows = 0
+        self.rows = 0
 
     @property
     def on_disk(self) -> bool:
@@ -79,7 +79,7 @@ class GrowingLists:
         for part in parts:
             self._waiting.append(part)
             self.rows += len(part.rows)
-            if self.rows - self._listed >= self._room:
+            if self.rows - int(self._waiting[0].rows[0]) >= self._room:
                 self.whole()
 
     def _make_room_on_disk(self, panels: int) -> None:
@@ -98,7 +98,7 @@ class GrowingLists:
         if self._waiting:
             count = len(self._lists.sizes)
             parts = _without_copies(self._waiting, count, self._partition.longest)
-            self._waiting, self._listed = [], self.rows
+            self._waiting = []
             rows = int(self._lists.sizes.sum()) + sum(len(part.rows) for part in parts)
             if (panels := most_panels(rows, count)) > len(self._lists.panels):
                 self._make_room_on_disk(panels)

@@ -235,7 +235,7 @@ def test_with_little_memory_rows_go_to_scratch_and_results_stay(tmp_path, monkey
     options = {"delays": [0, 4, 300], "restore_norms": True, "cache": False} | ROUGH
     heads = ["acm", "blind:window=25", "ncm"]
     usual, folders, file = replay(store, heads, **options), set(), Scratch.file
-    monkeypatch.setattr(Scratch, "file", lambda s, size: folders.add(s.folder) or file(s, size))
+    monkeypatch.setattr(Scratch, "file", lambda s: folders.add(s.folder) or file(s))
     monkeypatch.setattr("evaluators.driver.resources.LEAST_MEMORY", 0)
     monkeypatch.setattr("evaluators.driver.label_pass.LABELS_AT_ONCE", 111)
     monkeypatch.setattr(Budget, "block_bytes", 800_000)  # Two delays a pass.

@@ -63,7 +63,7 @@ def test_a_scan_keeps_the_rows_of_least_estimate_in_its_lists(tile, screened):
     probes = np.array([rng.permutation(5)[:3] for _ in range(50)], np.int32)
     fine = fine_codes(sketches(queries, 80) if screened else None, QUERY_OFFSET)
 
-    def shortlists(length, phases=(), runs=(0, 5)):
+    def shortlists(length, phases=(), runs=(0, 5), probes=probes):
         kept = np.full((50, length), EMPTY)
         probing = Probing(sketches(queries, 32), fine, stretch, begins, cuts)
         assert sum(scan(tile, lists, probing, probes, kept, phases, runs)) == pytest.approx(1)
@@ -79,7 +79,7 @@ def test_a_scan_keeps_the_rows_of_least_estimate_in_its_lists(tile, screened):
         assert sorted(rows_of(keys)) == seen
         np.testing.assert_allclose(gaps_of(keys), plain[q, rows_of(keys)], rtol=0.05)
         assert plain[q, rows_of(keys[:10])].max() <= 1.05 * np.sort(plain[q, seen])[9]
-    for steps in ([], [(1, 8)], [(2,), (0, 1, 4, 5)]):
+    for steps in ([], [(1, 8)], [(2,), (0, 1, 4, 5)], [(1,), (0, 5), np.roll(probes, 1, axis=1)]):
         np.testing.assert_array_equal(shortlists(10, *steps), whole[:, :10])
 
 
