@@ -268,7 +268,7 @@ class Join:
         """Each graph's blocks in order, with their first query. The next are read meanwhile."""
         order = [Gap(number, *span, ()) for number, span in enumerate(graphs.spans())]
         searches: dict[Gap, Iterator[list[Block]]] = {}
-        for run in runs(self.gaps(graphs)):
+        for run in runs(gaps := self.gaps(graphs)):
             order[run[0].number : run[-1].number + 1] = run
             searches |= dict.fromkeys(run, self.searched(graphs, run, task))
         loading = self.place.pool.submit(self._load, graphs, order[0])
@@ -277,6 +277,8 @@ class Join:
                 blocks = dict(enumerate(loading.result()))
             if gap.number + 1 < len(order):
                 loading = self.place.pool.submit(self._load, graphs, order[gap.number + 1])
+            if gap.number and [gap] == gaps[:1]:
+                task.resume()
             if gap.lacking:
                 blocks |= zip(gap.lacking, next(searches.pop(gap)), strict=True)
             if damaged := tuple(index for index, block in blocks.items() if block is None):

@@ -52,19 +52,36 @@ class Task:
         self.status = ""
         self._work, self._show = max(work, 1), show
         self._rows, self._done = 0, 0.0
-        self._started = time.perf_counter()
+        # The time, the rows and the work from which the pace is judged.
+        self._paced_from: tuple[float, int, float] | None = time.perf_counter(), 0, 0.0
+
+    def resume(self) -> None:
+        """Judge the pace from the next advance. Loading saved work tells nothing of it."""
+        self._paced_from = None
+        self._show(self._share, self._text())
 
     def advance(self, rows: int, work: float | None = None) -> None:
         self._rows += rows
         self._done += rows if work is None else work
-        elapsed = max(time.perf_counter() - self._started, 1e-6)
-        share = min(self._done / self._work, 1)
-        parts = [f"{share:.0%}"]
-        if self._rows:
-            parts.append(f"{self._rows:,} rows at {self._rows / elapsed:,.0f} rows/s")
-        if share:
-            parts.append(f"{timedelta(seconds=round(elapsed * (1 - share) / share))} left")
-        self._show(share, ", ".join(filter(None, [*parts, self.status])))
+        self._paced_from = self._paced_from or (time.perf_counter(), self._rows, self._done)
+        self._show(self._share, self._text())
+
+    @property
+    def _share(self) -> float:
+        return min(self._done / self._work, 1)
+
+    def _text(self) -> str:
+        now = time.perf_counter()
+        started, rows, done = self._paced_from or (now, self._rows, self._done)
+        elapsed, parts = max(now - started, 1e-6), [f"{self._share:.0%}"]
+        if self._rows > rows:
+            parts.append(f"{self._rows:,} rows at {(self._rows - rows) / elapsed:,.0f} rows/s")
+        elif self._rows:
+            parts.append(f"{self._rows:,} rows")
+        if self._done > done:
+            left = elapsed * (1 - self._share) * self._work / (self._done - done)
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        return ", ".join(filter(None, [*parts, self.status]))
 
 
 @contextmanager

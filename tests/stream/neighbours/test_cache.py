@@ -8,6 +8,7 @@ import pytest
 from evaluators import replay
 from stream import InputError, from_arrays
 from stream.neighbours import cache, digests, join
+from stream.runtime.progress import Task
 from tests.streams import labelled, stored
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -90,6 +91,16 @@ def test_a_prefix_and_appended_rows_reuse_blocks(store, computed):
     assert computed(store, rows=150) == [(0, 40)]
     longer = stored(store.path, mode="append", train=labelled(3, 100))
     assert computed(longer) == [(300, 400), (400, 450), (0, 40)]
+
+
+def test_progress_is_paced_anew_where_the_cached_blocks_end(store, monkeypatch):
+    resumed = []
+    monkeypatch.setattr(Task, "resume", lambda task: resumed.append(task._rows))
+    replay(store, "knn", cache=False)
+    replay(store, "knn")
+    assert not resumed
+    replay(stored(store.path, mode="append", train=labelled(3, 100)), "knn")
+    assert resumed == [300]
 
 
 def test_a_file_edited_in_place_is_noticed_even_with_its_time_restored(
