@@ -43,9 +43,12 @@ def _long(store: Path, recall: float) -> None:
     started = time.time()
     whole = watched(store, "--head=acm", "--delay=0", "--delay=1000", *approx)
     click.echo(f"whole: {whole}\n{json.dumps(whole.summary['search']['audit'])}")
+    for result in whole.summary["results"]:
+        click.echo(f"delay {result['delay']:,}: a_T {result['a_T']:.4f}, IR {result['IR']}")
     written = sorted(path.stat().st_mtime for path in store.glob("graphs/train*-delay0-*.graph"))
     for blocks in [2**power for power in range(len(written).bit_length())] + [len(written)]:
-        click.echo(f"  {blocks:,} blocks cached after {written[blocks - 1] - started:,.0f} s")
+        if (seconds := written[blocks - 1] - started) > 0:  # Or else an earlier run cached it.
+            click.echo(f"  {blocks:,} blocks cached after {seconds:,.0f} s")
     for head in ("knn:k=1", "knn:k=16", "acm"):
         again = watched(store, f"--head={head}", *approx)
         share = again.seconds / whole.summary["search"]["seconds"]
@@ -55,7 +58,7 @@ def _long(store: Path, recall: float) -> None:
 @main.command()
 @click.option("--rows", type=click.IntRange(1_000_000), default=39_000_000)
 @click.option("--recall", default=USUAL_RECALL)
-@click.option("--store", type=click.Path(path_type=Path), help="A ready store with no graph.")
+@click.option("--store", type=click.Path(path_type=Path), help="A ready store. Its run resumes.")
 def cloc(rows: int, recall: float, store: Path | None) -> None:
     """CLOC's size at two delays under a 12 GB cap, then further heads. It needs 55 GB of disk."""
     if store:
