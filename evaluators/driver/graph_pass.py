@@ -70,12 +70,19 @@ class GraphPass:
             return True
         return 2 * len(queries) > graphs.rows or not self.join.gaps(graphs)
 
-    def _neighbourhoods(self, graphs: Graphs, queries: Int64s, block: Block) -> list[Neighbourhood]:
+    def _neighbourhoods(
+        self, graphs: Graphs, queries: Int64s, block: Block, voters: list[Voter]
+    ) -> list[Neighbourhood]:
+        """With only as many neighbours as these voters look at, as each label costs a fetch."""
+        if not voters:
+            return []
         tested_at = graphs.wanted.learned if graphs.held_out else None
+        k, labels = max(voter.trial.head.k for voter in voters), self._stream.short_labels
 
         def part(start: int) -> Neighbourhood:
             own = slice(start, start + self._step)
-            return Neighbourhood(block.at(own), queries[own], tested_at, self._stream.labels)
+            nearest = Block(block.rows[own, :k], block.distances[own, :k])
+            return Neighbourhood(nearest, queries[own], tested_at, labels)
 
         return list(self.join.place.pool.map(part, range(0, len(queries), self._step)))
 
@@ -115,7 +122,7 @@ class GraphPass:
                 for timing, block in zip(timings, blocks, strict=False):
                     held.add_online(timing, rows, block)
                 for block, group in zip(blocks, groups, strict=True):
-                    parts = self._neighbourhoods(graphs, rows, block) if group else []
+                    parts = self._neighbourhoods(graphs, rows, block, group)
                     for voter in group:
                         if not voter.out.error:
                             voter.predict(parts, join.place.pool)
@@ -141,7 +148,7 @@ class GraphPass:
             for graphs in self.points:
                 due = [np.flatnonzero(own == graphs.wanted.point).tolist() for own in learned]
                 for rows, (block,) in _numbered(join.blocks(graphs, task)):
-                    parts, first = self._neighbourhoods(graphs, rows, block), int(rows[0])
+                    parts, first = self._neighbourhoods(graphs, rows, block, voters), int(rows[0])
                     held.add_test(graphs.wanted.learned, first, block)
                     for voter, own in zip(voters, due, strict=True):
                         guesses = voter.aside(parts, join.place.pool) if own else None

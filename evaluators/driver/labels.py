@@ -31,7 +31,7 @@ class Labels:
     """Labels as indices into the sorted `classes`: the smaller index is the smaller label."""
 
     classes: list[int] | list[str]
-    learned: NDArray[np.int32]  # Warm-start rows, then the rows of the stream.
+    learned: NDArray[np.int32]  # Warm-start rows, then the stream's. int16 in `short_labels`.
     warm_rows: int
     test: NDArray[np.int32] | None
 

@@ -18,15 +18,15 @@ _PREPARED_AT_ONCE = 4096
 
 
 @compiled_in_place
-def _gather(labels: NDArray[np.int32], rows: NDArray[np.int32], out: NDArray[np.int32]) -> None:
+def _gather(labels: NDArray[Any], rows: NDArray[np.int32], out: NDArray[Any]) -> None:
     for i in range(len(rows)):
         row = np.uint32(rows[i])
         out[i] = labels[row] if row < len(labels) else NONE
 
 
-def _gathered(labels: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int32]:
+def _gathered(labels: NDArray[Any], rows: NDArray[np.int32]) -> NDArray[Any]:
     """The labels of `rows` (n, k), and NONE for row -1."""
-    found = np.empty(rows.shape, np.int32)
+    found = np.empty(rows.shape, labels.dtype)
     _gather(labels, rows.reshape(-1), found.reshape(-1))
     return found
 
@@ -104,7 +104,7 @@ class HybridNeighbours:
     def _arguments(
         self, block: Block, rows: NDArray[np.int64], tested_at: int | None
     ) -> list[NDArray[Any]]:
-        near = Neighbourhood(block, rows, tested_at, self._stream.labels)
+        near = Neighbourhood(block, rows, tested_at, self._stream.short_labels)
         cosine = self._stream.protocol.metric == "cosine"
         return near.arguments(self._k, self._arrival, cosine=cosine)
 

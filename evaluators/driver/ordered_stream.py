@@ -1,6 +1,6 @@
 """The stream in one order: its rows, their labels, and what is scored of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -57,6 +57,15 @@ class OrderedStream:
         )
         order = None if self.order.rows is None else self.order.rows[: rules.rows]
         return stream_rows(self.store, options, self.scratch, order)
+
+    @cached_property
+    def short_labels(self) -> Labels:
+        """`labels`, in 16 bits if they fit, which are quicker to fetch and to vote on."""
+        if len(self.labels.classes) > np.iinfo(np.int16).max:
+            return self.labels
+        short = self.scratch.empty(self.labels.learned.shape, np.int16)
+        short[:] = self.labels.learned
+        return replace(self.labels, learned=short)
 
     def released(self, storage: Storage) -> Released:
         which = Storage(labelled=storage.labelled).with_seed(storage.seed)

@@ -67,7 +67,7 @@ class SearchAudit:
     def add(self, done: AuditedPass, groups: list[list[Voter]], pool: Executor) -> None:
         """A finished pass, with the voters of each of its graphs."""
         self._passes.append(done)
-        rows, labels = done.sample.queries, self._stream.labels
+        rows, labels = done.sample.queries, self._stream.short_labels
         tested_at, truth = None, labels.stream
         if done.held_out and labels.test is not None:
             tested_at, truth = len(labels.stream), labels.test

@@ -92,7 +92,7 @@ class Resumable(Protocol):
 class Neighbours(NamedTuple):
     """Each query's learned neighbours, nearest first. Labels index the sorted classes."""
 
-    labels: NDArray[np.int32]  # (n, k)
+    labels: NDArray[np.int16 | np.int32]  # (n, k)
     distances: NDArray[np.float32]  # (n, k)
 
 

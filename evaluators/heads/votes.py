@@ -39,7 +39,7 @@ def _pairwise(
     """
     all_labels, distances = neighbours
     winners = np.empty((len(all_labels), len(ks)), np.int32)
-    labels, leaders = np.empty(weights.shape, np.int32), np.empty(_TILE, np.int32)
+    labels, leaders = np.empty(weights.shape, all_labels.dtype), np.empty(_TILE, all_labels.dtype)
     totals, leads = np.empty(_TILE, weights.dtype), np.empty(_TILE, weights.dtype)
     for first in range(0, len(all_labels), _TILE):
         rows = smaller(_TILE, len(all_labels) - first)  # The lanes beyond these are never read out.
@@ -105,7 +105,8 @@ def votes(
     counts = np.minimum(ks, neighbours.labels.shape[1])
     if counts[-1] > _LARGEST_PAIRWISE_K:
         return _tallied(neighbours, counts, by_distance, to_smallest)
-    weights = np.ones((counts[-1], _TILE), np.float64 if by_distance else np.float32)
+    # Counts as short as the labels fill as many lanes.
+    weights = np.ones((counts[-1], _TILE), np.float64 if by_distance else neighbours.labels.dtype)
     return _pairwise(neighbours, counts, by_distance, to_smallest, weights)
 
 

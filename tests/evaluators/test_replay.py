@@ -105,6 +105,19 @@ def test_the_future_changes_no_prediction(seed):
     assert predictions(x[: row + 1], y[: row + 1]) == expected
 
 
+@pytest.mark.parametrize("classes", [2**15 - 1, 2**15, 2**15 + 3])
+def test_votes_are_right_for_the_last_labels_that_fit_16_bits_and_beyond(classes):
+    x, y = labelled(0, 120)
+    y = np.array([0, *range(classes - 4, classes)])[y]
+    store = from_arrays(np.resize(x, (120 + classes, x.shape[1])), np.r_[y, np.arange(classes)])
+    heads = [("knn", {"k": 9}), ("knn", {"k": 40}), ("acm", {"period": 25})]
+    run = replay(store, [spec(*head) for head in heads], rows=120, top=5, audit=False)
+    for result, head in zip(run.results, heads, strict=True):
+        plain, _ = reference.replay(*head, x, y.tolist(), x[:1], metric="cosine", batch=1, delay=0)
+        assert named(run, result.online) == plain
+        assert result.top["a_T"] > result.a_T
+
+
 def online(x, y, head, **settings):
     run = replay(from_arrays(x, y), head, **settings)
     return named(run, run.results[0].online)
