@@ -96,13 +96,17 @@ class Cells:
         """Each block with its `_arrow_table`. A block for each thread is read ahead."""
         threads = min(usable_threads(), _MOST_THREADS)
         ahead: deque[tuple[list[Line], Future[Any]]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
+        pool = ThreadPoolExecutor(threads)
+        try:
             for block in self._blocks(verbatim):
                 ahead.append((block, pool.submit(_arrow_table, block, self.layout, columns, kind)))
                 if len(ahead) > threads:
                     oldest, table = ahead.popleft()
                     yield oldest, table.result()
             yield from ((block, table.result()) for block, table in ahead)
+        finally:
+            # After an error the garbage collector may run this, on any thread and under any lock.
+            pool.shutdown(wait=False)
 
     def _records(self, block: list[Line], first: int) -> Iterator[tuple[int, list[str]]]:
         """The line and the fields of each row of a block that starts at row `first`."""

@@ -1,6 +1,8 @@
 """pyarrow's reading of blocks, against the csv module's reading of the whole file."""
 
 import random
+import threading
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -68,3 +70,23 @@ def test_blocks_read_as_the_whole_file_does(tmp_path, monkeypatch, separator):
             # Where a file has two faults, either may be the one that is named.
             assert ours == theirs or isinstance(ours, str) is isinstance(theirs, str) is True, seed
     assert 0 < tables.count(None) < len(tables) / 2
+
+
+def test_a_reader_left_half_way_is_closed_without_waiting_for_its_threads(tmp_path, monkeypatch):
+    """The garbage collector closes it after an error, perhaps under a lock that they need."""
+    (tmp_path / "x.csv").write_text("1,2\n3,4\n")
+    own = DelimitedFile(tmp_path / "x.csv", Hints(header=False))._cells
+    arrow_table, closed, outlived = cells._arrow_table, threading.Event(), Future()
+
+    def held_at_the_second_line(block, *arguments):
+        if block[0][0] == 2:
+            outlived.set_result(closed.wait(30))
+        return arrow_table(block, *arguments)
+
+    monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 1)
+    monkeypatch.setattr(cells, "_arrow_table", held_at_the_second_line)
+    blocks = own.numbers([0, 1], "")
+    assert next(blocks).tolist() == [[1, 2]]
+    blocks.close()
+    closed.set()
+    assert outlived.result(60)
