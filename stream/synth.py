@@ -7,7 +7,8 @@ directions. Test rows come singly from albums that are not in the stream, at eve
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,7 @@ class _World:
 
     def shards(
         self, name: str, rows: int, period: tuple[float, float], burst: float
-    ) -> Iterator[ShardRows]:
+    ) -> Generator[ShardRows]:
         split = ("pretrain", "train", "test").index(name) + 1
         step = max(1, usual_shard_rows(self.dim, itemsize=2) // _CHUNK) * _CHUNK
         with progress(f"Making synthetic {name}", rows) as task:
@@ -125,6 +126,5 @@ def synthesise(
         require_disk(Path(store), 2 * int(rows) * int(dim), "The features", "lower --rows")
         world = _World(dim, classes, seed)
         for name, settings in splits.items():
-            edit.write(
-                name, world.shards(name, *settings), origin, "create", "the synthetic stream"
-            )
+            with closing(world.shards(name, *settings)) as shards:
+                edit.write(name, shards, origin, "create", "the synthetic stream")

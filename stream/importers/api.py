@@ -1,7 +1,8 @@
 """Importing one split: its sources, side by side, cut into shards."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -101,7 +102,7 @@ def _feature_shards(sources: list[InputArray], rows: int) -> Iterator[NDArray[An
             yield shard
 
 
-def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Iterator[ShardRows]:
+def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Generator[ShardRows]:
     doubts = Doubts(sources["features"], split)
     total = sum(source.shape[0] for source in sources["features"])
     cut = [
@@ -171,5 +172,5 @@ def import_split(
                 {n: o["dated"] for n, o in earlier if "dated" in o} | clocks, hints
             )
             origin["dated"] = all(clocks.values())
-        shards = _shards(sources, rows, split)
-        edit.write(split, shards, origin, mode, _name(sources["features"]))
+        with closing(_shards(sources, rows, split)) as shards:
+            edit.write(split, shards, origin, mode, _name(sources["features"]))

@@ -17,6 +17,7 @@ import pytest
 from evaluators import replay
 from replay_stream_commands import MODULES
 from stream import from_arrays
+from stream.cli import main as store_main
 from stream.runtime.progress import log, progress
 from stream.runtime.terminal import reporting
 from tests.streams import labelled, stored
@@ -128,6 +129,27 @@ def test_bars_lines_and_warnings_that_fail_are_dropped(error, terminal, monkeypa
         log.warning("Careful.")
         task.advance(1)
     assert stderr.tries >= 2
+
+
+@pytest.mark.parametrize(
+    "line", ["synth s --rows 100 --dim 4", "import s --features x.npy --labels y.npy"]
+)
+def test_a_bar_ends_before_a_failed_write_is_reported(line, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    np.save("y.npy", Y)
+    monkeypatch.setattr("stream.store.writer.write_shard", full_disk)
+    monkeypatch.setattr(sys, "stderr", stderr := io.StringIO())
+    monkeypatch.setattr(stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with pytest.raises(click.ClickException, match="No space") as kept:
+        store_main(line.split(), standalone_mode=False)
+    hide_cursor, show_cursor = "\x1b[?25l", "\x1b[?25h"
+    shown = stderr.getvalue()
+    assert shown.count(hide_cursor) == shown.count(show_cursor) == 1, kept
 
 
 MANY_SHARDS = """
