@@ -1,6 +1,7 @@
 import importlib
 import pkgutil
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,6 +41,14 @@ def shared_cases():
 def _own_cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("user-cache")
     monkeypatch.setattr("stream.neighbours.cache.user_cache_folder", lambda: folder)
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(tmp_path_factory):
+    """A user's file puts its folder on `sys.path`, where it would hide a later test's modules."""
+    before, base = set(sys.path), str(tmp_path_factory.getbasetemp())
+    yield
+    sys.path[:] = [entry for entry in sys.path if entry in before or not entry.startswith(base)]
 
 
 @pytest.fixture
