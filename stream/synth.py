@@ -8,7 +8,6 @@ directions. Test rows come singly from albums that are not in the stream, at eve
 
 import os
 from collections.abc import Generator
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -126,5 +125,5 @@ def synthesise(
         require_disk(Path(store), 2 * int(rows) * int(dim), "The features", "lower --rows")
         world = _World(dim, classes, seed)
         for name, settings in splits.items():
-            with closing(world.shards(name, *settings)) as shards:
-                edit.write(name, shards, origin, "create", "the synthetic stream")
+            shards = world.shards(name, *settings)
+            edit.write(name, shards, origin, "create", "the synthetic stream")

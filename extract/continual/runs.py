@@ -6,7 +6,7 @@ What the folder already holds is not made again.
 import os
 import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,8 +119,8 @@ class ExperimentRuns:
     def _embed(self, model: Model, width: int, name: str, folder: Path) -> None:
         with replacing(folder / name, durable=False) as temporary, editing(temporary) as edit:
             for stored_as, split in self.evals[name].items():
-                with closing(self._shards(model, width, split, folder / name)) as shards:
-                    edit.write(stored_as, shards, {"by": "train-continual"}, "create", name)
+                shards = self._shards(model, width, split, folder / name)
+                edit.write(stored_as, shards, {"by": "train-continual"}, "create", name)
 
     def _step(self, method: Method, step: StepRows, folder: Path) -> None:
         for name in (WEIGHTS, CHECKPOINT, *self.evals):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Generator, Iterator
-from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -172,5 +171,5 @@ def import_split(
                 {n: o["dated"] for n, o in earlier if "dated" in o} | clocks, hints
             )
             origin["dated"] = all(clocks.values())
-        with closing(_shards(sources, rows, split)) as shards:
-            edit.write(split, shards, origin, mode, _name(sources["features"]))
+        shards = _shards(sources, rows, split)
+        edit.write(split, shards, origin, mode, _name(sources["features"]))

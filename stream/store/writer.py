@@ -1,7 +1,7 @@
 """Changing a store: all shards first, the manifest last, and nothing at all on a failure."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class StoreEdit:
         self._splits.clear()
 
     def write(
-        self, split: str, shards: Iterable[ShardRows], origin: dict[str, Any], mode: str, name: str
+        self, split: str, shards: Generator[ShardRows], origin: dict[str, Any], mode: str, name: str
     ) -> None:
         """Write a shard for each batch. `name` says in messages where the rows come from."""
         self.check_free(split, mode)
@@ -59,24 +59,25 @@ class StoreEdit:
             self._splits.pop(split, None)
         earlier = self._splits.get(split, SplitRecord((), (), ()))
         columns, records, rows = earlier.columns, list(earlier.shards), earlier.rows
-        for batch in shards:
-            rows, dim = rows + len(batch["features"]), batch["features"].shape[1]
-            check_limit(f"'{split}'", rows, "rows or more", MAX_ROWS, "Cut it.")
-            remedy = "Import it in fewer pieces, or raise --shard-rows."
-            check_limit(f"'{split}'", len(records) + 1, "shards or more", MAX_SHARDS, remedy)
-            check_widths(
-                {f"'{s}' in {self._folder}": self._dim for s in self._splits} | {name: dim}
-            )
-            given = tuple(column for column in batch if column != "features")
-            if columns and set(given) != set(columns):
-                raise InputError(
-                    f"'{split}' in {self._folder} has {', '.join(columns)}, but the new rows have "
-                    f"{', '.join(given)}. Append rows with the same columns."
+        with closing(shards):  # So that its progress bar ends before an error is shown.
+            for batch in shards:
+                rows, dim = rows + len(batch["features"]), batch["features"].shape[1]
+                check_limit(f"'{split}'", rows, "rows or more", MAX_ROWS, "Cut it.")
+                remedy = "Import it in fewer pieces, or raise --shard-rows."
+                check_limit(f"'{split}'", len(records) + 1, "shards or more", MAX_SHARDS, remedy)
+                check_widths(
+                    {f"'{s}' in {self._folder}": self._dim for s in self._splits} | {name: dim}
                 )
-            self._dim, columns = dim, given
-            temporary = partial_name(self._folder / SHARDS / split)
-            records.append(write_shard(temporary, f"{split}-{len(records):05d}", batch))
-            self._staged.append((temporary, records[-1]))
+                given = tuple(column for column in batch if column != "features")
+                if columns and set(given) != set(columns):
+                    raise InputError(
+                        f"'{split}' in {self._folder} has {', '.join(columns)}, but the new rows "
+                        f"have {', '.join(given)}. Append rows with the same columns."
+                    )
+                self._dim, columns = dim, given
+                temporary = partial_name(self._folder / SHARDS / split)
+                records.append(write_shard(temporary, f"{split}-{len(records):05d}", batch))
+                self._staged.append((temporary, records[-1]))
         self._splits[split] = SplitRecord(columns, tuple(records), (*earlier.origins, origin))
 
     def commit(self) -> None:
