@@ -23,7 +23,6 @@ STATEMENTS = [AT_THE_TOP, IN_A_FUNCTION, THROUGH_ANOTHER, IN_A_PACKAGE, IN_A_PLA
 
 @pytest.fixture(autouse=True)
 def _own_modules(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     yield
     for name in list(sys.modules):
