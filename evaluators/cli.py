@@ -13,6 +13,7 @@ from stream.neighbours.settings import ENGINES, MODES, USUAL_RECALL
 from stream.runtime.machine import project_version
 from stream.runtime.progress import log
 from stream.runtime.terminal import part_of, reporting
+from stream.store.unlabelled import MEANINGS
 
 _FOLDER = click.Path(path_type=Path, file_okay=False)
 
@@ -160,6 +161,11 @@ class _NumberOr(click.IntRange):
     type=float,
     default=1.0,
     help="The share of rows that ever get their label. All rows are scored.",
+)
+@click.option(
+    "--minus-one",
+    type=click.Choice(MEANINGS),
+    help="What the label -1 is.  [default: unlabelled among 0, 1, 2, ...; a class beside 1 alone]",
 )
 @click.option(
     "--sample",

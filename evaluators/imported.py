@@ -114,7 +114,7 @@ def _first_row(path: Path, rows: int, stream: OrderedStream) -> int:
     for whole in total, stream.protocol.rows:
         if whole - rows in (0, unscored) or whole - rows == PAPER_UNSCORED <= unscored:
             return whole - rows
-    remedy = "Give one for each row, or for each row after the first --unscored."
+    remedy = "Give one for each labelled row, or for each after the first --unscored."
     if total - rows == PAPER_UNSCORED:
         remedy = f"ACM leaves out the first {PAPER_UNSCORED}: pass --protocol, or --unscored."
     raise InputError(f"{path} has {rows:,} predictions, and the stream {total:,} rows. {remedy}")
@@ -195,7 +195,7 @@ def read_predictions(given: str, stream: OrderedStream, delay: int) -> tuple[Tri
     if files.test and (rows := _column(files.test, _NAMES).shape[0]) != len(store["test"]):
         raise InputError(
             f"{files.test} has {rows:,} predictions, and the test split {len(store['test']):,} "
-            "rows. Give one for each row."
+            "rows. Give one for each labelled row."
         )
     meanings, shown = _read_labels(files, first, stream.labels, delay)
 

@@ -96,6 +96,18 @@ def top_scores(stream: OrderedStream, trial: Trial, made: Predictions) -> dict[s
     return found if made.top_test is None else found | {"IR_all": float(made.top_test.mean())}
 
 
+def a_T_without(
+    stream: OrderedStream, trial: Trial, made: Predictions, places: NDArray[np.int64]
+) -> float | None:
+    """a_T of the scored rows that are at none of these places. None if there are no others."""
+    correct = scored = 0
+    for span, truth, counted in _pieces(stream, trial, made):
+        others = ~np.isin(stream.places.at(span), places)
+        hits = (made.online[span] == truth)[others if counted is None else others & counted]
+        correct, scored = correct + int(np.count_nonzero(hits)), scored + len(hits)
+    return correct / scored if scored else None
+
+
 def online_counts(stream: OrderedStream, trial: Trial, made: Predictions) -> Counts:
     """The counts behind a_t, its interval, and each class's accuracy."""
     labels, rows = stream.labels, stream.protocol.rows

@@ -40,6 +40,7 @@ class TrialOptions:
     seeds: int = 1
     predictions: tuple[Location, ...] = _repeated("predictions")
     test: bool = True
+    minus_one: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,7 @@ def replay(
     sample: int | None = None,
     top: int | None = None,
     test: bool = True,
+    minus_one: str | None = None,
     seeds: int = 1,
     predictions: Iterable[Location] | Location = (),
     search: str = "auto",
@@ -72,14 +73,14 @@ def replay(
         search=search, recall=recall, search_seed=search_seed, engine=engine, graph_k=graph_k,
         audit=audit, report=report, threads=threads, memory=memory, scratch=scratch,
         scheduler=scheduler, cache=cache, checkpoint=checkpoint, checkpoint_every=checkpoint_every,
-        out=out, sample=sample, top=top, test=test,
+        out=out, sample=sample, top=top, test=test, minus_one=minus_one,
     ))
     # fmt: on
 
 
 def run_replay(store: Store | Location, options: Options) -> Run:
     # These import numba, which `--help` must not wait for.
-    from evaluators.audit.run_audit import RunAudit
+    from evaluators.audit.run_audit import RunAudit, duplicate_warnings
     from evaluators.driver.passes import driving, search_summary
     from evaluators.provenance import Fingerprints, data_summary, versions
     from evaluators.report.sections import build_report
@@ -102,26 +103,32 @@ def run_replay(store: Store | Location, options: Options) -> Run:
         audit = None
         if options.output.audit:
             batch = smallest_batch(study.heads, protocol)
-            audit = RunAudit(study.first_stream, batch, scores.trials, driver, study.bursts)
+            audit = RunAudit(
+                study.first_stream, batch, scores.trials, driver, study.bursts, fingerprints
+            )
 
         searches: list[dict[str, Any]] = []
         baselines: list[Result] = []
         for order, spans in zip(study.orders, study.spans, strict=True):
             stream = study.stream(order)  # Order the rows,
             passes = driver.run(stream, trials)  # run the passes,
-            scores.add(stream, passes.predictions | study.imported, spans)  # and score them.
+            made = passes.predictions | study.imported
+            scored = scores.add(stream, made, spans)  # and score them.
             searches += passes.searches
             if audit:
                 baselines += audit.baselines(stream, spans)
+                audit.leave_out_duplicates(stream, scored, made)
 
         results = scores.results()
+        findings = audit.summary(results) if audit else None
+        doubts = study.left_out + duplicate_warnings(findings, results)
         run = Run(
             results=results,
             over_seeds=scores.spreads(),
             differences=scores.differences(),
-            audit=audit.summary(results, fingerprints) if audit else None,
+            audit=findings,
             baselines=baselines,
-            warnings=scores.warnings(store),
+            warnings=scores.warnings(store, doubts),
             classes=study.stored_labels.classes,
             sample=study.first_stream.places.sample,
             protocol=protocol.summary()

@@ -16,6 +16,7 @@ from evaluators.results import MEASURES, Result
 from stream import Store
 from stream.importers.identities import store_training
 from stream.runtime.progress import log
+from stream.store.model import stored_rows
 
 _KINDS = {"vote": "neighbours", "rule": "neighbours", "labels": "blind"}  # As summaries have them.
 
@@ -63,6 +64,8 @@ def result_of(
         if stream.points and made.tallies is not None:
             retention = stream.points.scores(made.tallies, made.test)
     order = stream.order.rows
+    if (kept := stored_rows(stream.store["train"])) is not None:
+        order = stream.order.arranged(kept, stream.protocol.rows)
     return Result(
         head=head.name,
         kind=_KINDS.get(head.kind, head.kind),
@@ -141,12 +144,14 @@ class Scoreboard:
 
     def add(
         self, stream: OrderedStream, made: dict[Trial, Predictions], spans: list[RetentionSpan]
-    ) -> None:
+    ) -> dict[Trial, Result]:
         """Score every trial in one order."""
+        scored: dict[Trial, Result] = {}
         for line, results in zip(self._lines, self._results, strict=True):
             own = [result_of(stream, trial, made[trial], spans) for trial in line]
             results += own
             for trial, result in zip(line, own, strict=True):
+                scored[trial] = result
                 self._warnings += _head_warnings(trial, made[trial], stream.protocol.top)
                 if result.error and not made[trial].error:
                     log.error("%s", result.error)
@@ -155,6 +160,7 @@ class Scoreboard:
                     f"All {len(own)} seeds of '{own[0].head}' gave identical predictions, so their "
                     "spread says nothing. Check that its random numbers come from its `seed`."
                 )
+        return scored
 
     def results(self) -> list[Result]:
         return [result for line in self._results for result in line]
@@ -199,9 +205,9 @@ class Scoreboard:
                 found.append({"result": at, "minus": leader, "a_T": a_T, "IR": spans})
         return found
 
-    def warnings(self, store: Store) -> list[str]:
+    def warnings(self, store: Store, of_data: list[str]) -> list[str]:
         """Each once. They are logged, and saved for the report."""
-        texts = list(dict.fromkeys(self._warnings))
+        texts = list(dict.fromkeys(of_data + self._warnings))
         tuning = any(trial.tuning for trial in self.trials)
         if tuning and store.path and "pretrain" in store_training(store.path).fitted:
             texts.append(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evaluators.audit.run_audit import audit_labels, near_future_delay
 from evaluators.audit.verdict import Audit
+from evaluators.classes import scorable
 from evaluators.driver.labels import Labels
 from evaluators.driver.ordered_stream import OrderedStream
 from evaluators.driver.resources import Resources, checked_resources
@@ -49,6 +50,7 @@ class Study:
     imported: dict[Trial, Predictions]
     bursts: Audit | None  # The audit of the labels, where `--delay auto` has needed it already.
     departures: list[str]
+    left_out: list[str]  # Warnings of the rows and splits that cannot be scored.
 
     def stream(self, order: Order) -> OrderedStream:
         if order is self.orders[0]:
@@ -87,12 +89,6 @@ def _opened(store: object) -> Store:
     if not isinstance(store, Store):
         raise InputError("replay takes a path or a store. For arrays, use from_arrays(x, y).")
     return store
-
-
-def _without_test(store: Store, options: Options) -> Store:
-    if options.trials.ir or options.protocol.test_every or options.protocol.tasks:
-        raise InputError("--ir, --test-every and --tasks need the test split. Leave out --no-test.")
-    return Store({name: own for name, own in store.splits.items() if name != "test"}, store.path)
 
 
 def _graph_width(heads: list[ResolvedHead], usual_k: int, *, fixed: bool) -> int:
@@ -155,9 +151,9 @@ def _check_out(options: Options) -> None:
 def check_study(given: object, options: Options) -> Study:
     """Raise an `InputError` for anything that is wrong with the store or the options."""
     store, asked, searching = _opened(given), options.trials, options.search
-    if not asked.test:
-        store = _without_test(store, options)
-    spec = order_spec(options.protocol.order, store)
+    resources, stored = checked_resources(store, options.machine), len(store["train"])
+    store, labels, left_out = scorable(store, options, resources.scratch)
+    spec = order_spec(options.protocol.order, store, stored)
     protocol = resolve_protocol(store, options.protocol, spec)
 
     fixed_k = searching.graph_k is not None
@@ -175,12 +171,10 @@ def check_study(given: object, options: Options) -> Study:
     search = Search.checked(
         searching.search, searching.recall, searching.search_seed, searching.engine
     )
-    resources = checked_resources(store, options.machine)
     if resources.scheduler is None:  # Otherwise it is the workers that need the engine.
         engines.require(search.engine)
     _check_out(options)
 
-    labels = Labels.read(store, resources.scratch, warm_start=protocol.warm_start)
     classes = len(labels.classes)
     orders = [
         arrange(spec, seed, store, labels.stream, labels.test, classes) for seed in order_seeds
@@ -219,4 +213,5 @@ def check_study(given: object, options: Options) -> Study:
         imported=imported,
         bursts=bursts,
         departures=departed,
+        left_out=left_out,
     )

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import click
 
 from extract import Settings, extract_features
 from extract.api import MAX_FAILURES
-from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, POOLINGS, PRECISIONS
+from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PAPER_BACKBONE, POOLINGS, PRECISIONS
 from stream import open_store
 from stream.importers.options import time_format_option
 from stream.runtime.machine import project_version
@@ -37,6 +37,23 @@ def _columns(_context: object, _option: object, texts: tuple[str, ...]) -> dict[
     return dict(text.split("=", 1) for text in texts)
 
 
+def _numbers(_context: object, _option: object, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter(f"'{text}' is not 0.5, or three as in 0.5,0.4,0.3.") from None
+
+
+class _Command(click.Command):
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        """--mean 0.5 0.4 0.3, as timm's scripts take it, is one value to click."""
+        for at in reversed(range(len(words) - 3)):
+            three = words[at + 1 : at + 4]
+            if words[at] in ("--mean", "--std") and all(re.fullmatch(r"[0-9.]+", w) for w in three):
+                words[at + 1 : at + 4] = [",".join(three)]
+        return super().parse_args(context, words)
+
+
 def _show(store: Path) -> None:
     splits = open_store(store).splits
     dim = next(iter(splits.values())).features.shape[1]
@@ -44,11 +61,19 @@ def _show(store: Path) -> None:
     click.echo(printable(f"{store}: {dim}-d rows, {sizes}."))
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.command(
+    cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(project_version())
 @click.argument("source", type=click.Path(path_type=Path))
 @click.argument("store", type=click.Path(path_type=Path))
 @click.option("--images", metavar="DIR", help="The folder or zip where a list's paths start.")
+@click.option(
+    "--layout",
+    metavar="PATTERN",
+    help="The folders between SOURCE and the images, as in '{group}/{label}'. "
+    "Also {split}, {time} and *.",
+)
 @click.option(
     "--column",
     "columns",
@@ -73,8 +98,8 @@ def _show(store: Path) -> None:
 @click.option(
     "--backbone",
     metavar="NAME",
-    default=_USUAL.backbone,
-    help="A timm model, a transformers model (OWNER/MODEL or a folder), or FILE.py:NAME.",
+    help="A timm model, a transformers model (OWNER/MODEL or a folder), or FILE.py:NAME.  "
+    f"[default: {PAPER_BACKBONE}, with the ACM paper's size and crop]",
 )
 @click.option(
     "--weights", metavar="FILE[:KEY]", help="A checkpoint, in place of the hub's weights."
@@ -82,17 +107,33 @@ def _show(store: Path) -> None:
 @click.option(
     "--pooling",
     type=click.Choice(POOLINGS),
-    help="For a transformers model.  [default: the first of these that it has]",
+    help="For a transformers model.  [default: as its makers pool it]",
 )
 @click.option(
     "--size",
     metavar="PX|HxW",
     callback=size_of,
-    help="The backbone's input.  [default: 224, or its fixed size]",
+    help="The backbone's input.  [default: its own]",
 )
-@click.option("--crop", default=_USUAL.crop, help="The central share of the short side to keep.")
+@click.option(
+    "--crop",
+    type=float,
+    help="The central share of the short side to keep.  [default: the backbone's own]",
+)
 @click.option("--no-crop", is_flag=True, help="Stretch the whole image to --size.")
 @click.option("--interpolation", type=click.Choice(INTERPOLATIONS), default=_USUAL.interpolation)
+@click.option(
+    "--mean",
+    metavar="M|R,G,B",
+    callback=_numbers,
+    help="Taken from pixels of 0 to 1.  [default: the backbone's own]",
+)
+@click.option(
+    "--std",
+    metavar="S|R,G,B",
+    callback=_numbers,
+    help="What they are then divided by.  [default: its own]",
+)
 @click.option(
     "--decode",
     type=click.Choice(DECODERS),
@@ -137,12 +178,14 @@ def main(
 
     \b
     SOURCE may be:
+      a standard set as it ships, such as CORe50, CLEAR, DomainNet or CUB-200
+      a PyTorch data set, as FILE.py:NAME or torchvision:NAME --images ROOT
       a CLDatasets folder (CLOC, CGLM), unpacked or with its zips
       a CSV or TSV file with paths and labels, or a folder with one for each split
-      a WebDataset tar, or a folder of them
-      a Hugging Face image data set, in Parquet or Arrow files
+      a WebDataset tar, a folder of them, or img2dataset's files
+      a Hugging Face image data set, in Parquet or Arrow files or in folders
       an MXNet RecordIO file, such as insightface's train.rec
-      a folder, zip or tar with a folder for each class
+      a folder, zip or tar with a folder for each class, or as --layout says
       a store made with --projector none, to try a projector without the images
     """
     steps = {"fetch": fetch, "prepare": prepare, "finish": finish}
@@ -153,9 +196,9 @@ def main(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with reporting(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # Faults are listed by image instead.
+        if no_crop or options["crop"] is None:
+            options["crop"] = None if no_crop else _USUAL.crop
         settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings)})
-        if no_crop:
-            settings = replace(settings, crop=None)
         extract_features(source, store, settings, step=step, **options)
         if step in ("all", "finish") and not options["part"]:
             _show(store)

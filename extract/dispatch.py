@@ -16,7 +16,8 @@ import torch
 
 from extract.network.devices import devices_named, memory_reported
 from extract.plan import JobFolder, plan_path
-from extract.settings import WorkerOptions, is_own_code
+from extract.settings import WorkerOptions
+from extract.sources.source import is_own_code
 from extract.stored import stored_units
 from extract.tally import Report, Tally, report_of
 from extract.worker import ImageWorker, Work, do_units
@@ -185,8 +186,8 @@ def _on_cluster(work: Work, resources: WorkerOptions, cluster: Cluster) -> Gener
     folder = replace(
         work.folder, store=work.folder.store.absolute(), root=work.folder.root.absolute()
     )
-    if is_own_code(folder.settings.backbone):  # A worker has a working folder of its own.
-        file, name = file_and_name(folder.settings.backbone)
+    if is_own_code(backbone := folder.settings.backbone or ""):  # A worker works in another folder.
+        file, name = file_and_name(backbone)
         folder = replace(folder, settings=replace(folder.settings, backbone=f"{file}:{name}"))
     parts = replace(work.parts, folder=work.parts.folder.absolute())
     remote = _Remote(Work(folder, parts, work.output, []), resources)

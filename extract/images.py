@@ -32,8 +32,9 @@ class Unreadable(Exception):
 class Preprocessing:
     """Scale to cover `size` / `crop` and keep the centre; or, with no `crop`, stretch to `size`.
 
-    A transformers image processor gives `resize` in place of `crop`: the short side to scale to, or
-    the height and width to stretch to, before the centre is kept.
+    `resize` is the short side to scale to, or the height and width to stretch to, before the centre
+    is kept. A transformers image processor gives it in place of `crop`, and timm's "squash" gives
+    both. A `crop` above 1 leaves a black border.
     """
 
     size: tuple[int, int]  # Height and width.
@@ -80,8 +81,10 @@ class Preprocessing:
 
     def corner(self, scaled: tuple[int, int]) -> tuple[int, int]:
         """The crop's top and left."""
-        whole = int if self.resize else round  # transformers rounds down, and torchvision to even.
-        return whole((scaled[0] - self.size[0]) / 2), whole((scaled[1] - self.size[1]) / 2)
+        halves = (scaled[0] - self.size[0]) / 2, (scaled[1] - self.size[1]) / 2
+        # transformers rounds down. torchvision rounds a crop to even, and a border down.
+        top, left = (round(half) if self.crop and half > 0 else int(half) for half in halves)
+        return top, left
 
 
 def opened(content: bytes) -> Image.Image:
@@ -165,12 +168,16 @@ def decoded(content: bytes, preprocessing: Preprocessing, draft: bool) -> NDArra
         raise _damage(error) from None
 
 
+def in_rgb(image: Image.Image) -> Image.Image:
+    return _eight_bit(image).convert("RGB")
+
+
 def upright(content: bytes) -> Image.Image:
     """The whole image, in RGB."""
     image = opened(content)
     try:
         image.load()
-        turn, image = orientation(image), _eight_bit(image).convert("RGB")
+        turn, image = orientation(image), in_rgb(image)
         return image.transpose(_TURNS[turn]) if turn in _TURNS else image
     except MemoryError:
         raise

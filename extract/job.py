@@ -21,7 +21,7 @@ from extract.network.backbone import fetched
 from extract.network.devices import devices_named, memory_reported
 from extract.network.projector import Output, fit_projector, read_projector, write_projector
 from extract.plan import PROJECTOR, JobFolder, Plan, make_plan, read_plan, write_plan
-from extract.settings import Settings, WorkerOptions, changes, flag, recorded
+from extract.settings import Settings, WorkerOptions, changes, flag, migrated, recorded
 from extract.sources.kinds import open_source
 from extract.sources.source import ImageSource, digest_of_file, digest_of_texts
 from extract.stored import StoredSplit, stored_units
@@ -182,7 +182,8 @@ def _opened(job: Job) -> tuple[ImageSource | Path, str]:
     if job.source.resolve() == job.store.resolve():
         raise InputError(f"{job.store} is the source too. Choose another folder for the store.")
     if not _is_store(job.source):
-        source = open_source(job.source, job.images, job.settings.columns, job.settings.time_format)
+        asked = job.settings.columns, job.settings.time_format, job.settings.layout
+        source = open_source(job.source, job.images, *asked)
         return source, source.fingerprint
     open_store(job.source)
     splits = read_manifest(job.source).splits.items()
@@ -196,7 +197,7 @@ def _difference(settings: Any, source: Any, now: dict[str, Any], fingerprint: st
     def shown(value: object) -> object:
         return "unset" if value is None else value
 
-    names = changes(settings, now)
+    names = changes(migrated(settings, now), now)
     words = [f"{flag(name)} {shown(settings.get(name))}, not {shown(now[name])}" for name in names]
     if not words and source["fingerprint"] != fingerprint:
         words.append(f"another source, or {source['path']} before it changed")

@@ -16,6 +16,7 @@ from stream.store.columns import Coded, coded, joined
 from stream.store.manifest import ShardRecord, read_manifest
 from stream.store.parts import Unit
 from stream.store.shards import mapped_features, read_column
+from stream.store.unlabelled import CLASS, has_label, usual_meaning
 
 
 @dataclass(frozen=True)
@@ -65,17 +66,22 @@ def stored_units(folder: JobFolder, units: Sequence[Unit]) -> dict[Unit, StoredU
 
 
 class StoredSplit:
-    """Any rows of several units, by their number through all of them."""
+    """The labelled rows of several units, by their number through all of them."""
 
     def __init__(self, units: Sequence[StoredUnit]) -> None:
         self._units, self._norms = units, [unit.norms() for unit in units]
         self._starts = np.cumsum([0, *(unit.shard.rows for unit in units)])
-        columns = [coded(unit.column("labels")) for unit in units]
-        self.labels = joined(columns).codes if columns else np.empty(0, np.int32)
+        self._rows, self.labels = np.arange(self._starts[-1]), np.empty(0, np.int32)
+        if units:
+            labels = joined(coded(unit.column("labels")) for unit in units)
+            # Where -1 could be either, the other classes are enough to fit a projector.
+            if len(labels.values) > 2 and usual_meaning(labels.values.tolist()) != CLASS:
+                self._rows = np.flatnonzero(has_label(labels))
+            self.labels = labels.codes[self._rows]
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         """Ascending rows -> (n, dim) float32."""
-        features = torch.empty(len(rows), self._units[0].dim)
+        rows, features = self._rows[rows], torch.empty(len(rows), self._units[0].dim)
         cuts = np.searchsorted(rows, self._starts)
         for n, (unit, norms) in enumerate(zip(self._units, self._norms, strict=True)):
             if len(local := rows[cuts[n] : cuts[n + 1]] - self._starts[n]):

@@ -132,7 +132,7 @@ class ImageWorker:
             self._jpegs = JpegDecoder(device, self._preprocessing)
             log.info("JPEGs are decoded on %s, by %s.", device, self._jpegs.library)
         record, size = folder.plan.backbone or {}, self._preprocessing.size
-        network = load_backbone(record, size, weights_path(folder.store), settings.backbone)
+        network = load_backbone(record, size, weights_path(folder.store), settings.backbone or "")
         self.encoder = Encoder(
             network, self._preprocessing, device, settings.precision, self._batch, self._sample()
         )

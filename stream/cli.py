@@ -61,6 +61,13 @@ def _show(store: Path, description: dict[str, Any]) -> None:
 @click.option("--times", metavar="FILE", help="Numbers or dates, for --ir stream:H.")
 @click.option("--groups", metavar="FILE", help="Each row's user, album or camera.")
 @click.option("--norms", metavar="FILE", help="Each row's length before it was normalised.")
+@click.option("--drop", metavar="COLUMN", multiple=True, help="It is no feature; repeatable.")
+@click.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="It is a feature, though it gives the label away or counts the rows; repeatable.",
+)
 @click.option("--replace", is_flag=True, help="Replace the split if it exists.")
 @click.option("--append", is_flag=True, help="Add the rows to the end of the split.")
 @click.option(

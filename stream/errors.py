@@ -15,9 +15,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, and lists them all."""
     names = list(known)
     listed = ", ".join(names if len(names) <= 12 else [*names[:6], "...", *names[-5:]])
-    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
-    if nearest:
-        return f"Did you mean '{nearest[0]}'? The choices are: {listed}."
+    lowered = {own.lower(): own for own in names}
+    if nearest := difflib.get_close_matches(name.lower(), lowered, n=1, cutoff=0.5):
+        return f"Did you mean '{lowered[nearest[0]]}'? The choices are: {listed}."
     return f"The choices are: {listed}."
 
 

@@ -16,7 +16,7 @@ from stream.importers.locate import address, say_how_read
 from stream.runtime.progress import log
 from stream.runtime.specs import split_spec, value_of, written_options
 from stream.store.codes import NONE
-from stream.store.model import Store, coded_into, where
+from stream.store.model import Store, coded_into, stored_rows, where
 
 USUAL_SEED = 1993  # The field's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -116,14 +116,20 @@ def _listed_rows(path: str, total: int) -> Numbers:
     return rows.astype(np.int64)
 
 
-def order_spec(given: str | os.PathLike[str], store: Store) -> OrderSpec:
-    """Read and check an --order. A kind's name wins over a file of that name."""
+def order_spec(given: str | os.PathLike[str], store: Store, stored: int) -> OrderSpec:
+    """Read and check an --order. A kind's name wins over a file of that name.
+
+    A file counts among the `stored` rows of `train`, of which `store` may lack the unlabelled ones.
+    """
     text = os.fspath(given)
     kind = split_spec(text)[0]
     if not isinstance(given, str) or kind not in _DEFAULTS:
         if not any(Path(file).is_file() for file in (text, text.rpartition(":")[0])):
             raise InputError(f"--order {text} is no order and no file. {suggest(kind, _DEFAULTS)}")
-        return OrderSpec("file", listed=_listed_rows(text, len(store["train"])))
+        listed = _listed_rows(text, stored)
+        if (kept := stored_rows(store["train"])) is not None:
+            listed = kept.searchsorted(listed[np.isin(listed, kept)])
+        return OrderSpec("file", listed=listed)
     options = dict(_DEFAULTS[kind])
     for key, written in written_options(text, "order", "classes:tasks=10,seed=1").items():
         if not options:

@@ -12,7 +12,16 @@ from stream.runtime.scratch import Scratch
 from stream.store.checks import checked_features, rows_of
 from stream.store.features import Features
 from stream.store.folder import open_store
-from stream.store.model import Split, Store, check_version, column_into, store_version, where
+from stream.store.model import (
+    Split,
+    Store,
+    check_version,
+    column_into,
+    store_version,
+    stored_rows,
+    where,
+)
+from stream.store.unlabelled import labelled_rows
 
 _BYTES_AT_ONCE = 2**26
 
@@ -75,15 +84,18 @@ class StoreAddress:
     path: Path
     splits: dict[str, str]
     version: str
+    labelled_only: bool
 
     @classmethod
     def of(cls, store: Store) -> "StoreAddress":
         assert store.path
         names = {role: split.name for role, split in store.splits.items()}
-        return cls(store.path.absolute(), names, store_version(store))
+        is_part = any(stored_rows(split) is not None for split in store.splits.values())
+        return cls(store.path.absolute(), names, store_version(store), is_part)
 
     def open(self) -> Store:
         whole = open_store(self.path)
         store = Store({role: whole[name] for role, name in self.splits.items()}, self.path)
+        store = labelled_rows(store) if self.labelled_only else store
         check_version(store, self.version)
         return store

@@ -1,10 +1,9 @@
-"""Test rows whose stored features are those of a learned row.
+"""Rows whose stored features are those of a row that was learned before them.
 
 Rows are compared by a 64-bit hash. The first few values of a row rule most rows out, so that the
 rest of it is never read.
 """
 
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -16,6 +15,7 @@ from stream.runtime.compiler import compiled
 from stream.store.features import Features
 
 _FIRST_VALUES, _TABLE_BITS, _VALUES_AT_ONCE = 16, 24, 2**23
+Rows = NDArray[np.int64]
 
 
 @compiled
@@ -35,35 +35,37 @@ def _hashes(rows: NDArray[Any], factors: NDArray[np.uint64]) -> NDArray[np.uint6
     return _hashed(words, factors, 1 << (8 * rows.itemsize - 1))
 
 
-def _found_in(learned: Features, rows: int, test: Features, pool: Executor) -> NDArray[np.bool_]:
-    factors = np.random.default_rng(0).integers(2**64, size=test.shape[1], dtype=np.uint64)
-    step = max(1, _VALUES_AT_ONCE // test.shape[1])
+def shared_rows(few: Features, many: Features, rows: int, pool: Executor) -> tuple[Rows, Rows]:
+    """The rows of `few` that are among the first `rows` of `many`, and those rows of `many`.
 
-    def slots(block: NDArray[Any]) -> NDArray[np.int64]:
+    Only the hashes of `few` are held.
+    """
+    factors = np.random.default_rng(0).integers(2**64, size=few.shape[1], dtype=np.uint64)
+    step = max(1, _VALUES_AT_ONCE // few.shape[1])
+
+    def slots(block: NDArray[Any]) -> Rows:
         return (_hashes(block, factors[:_FIRST_VALUES]) >> (64 - _TABLE_BITS)).view(np.int64)
 
-    table, hashes, storable = np.zeros(2**_TABLE_BITS, bool), [], []
-    for start in range(0, len(test), step):
+    table, hashes, numbers = np.zeros(2**_TABLE_BITS, bool), [], []
+    for start in range(0, len(few), step):
         with np.errstate(over="ignore"):
-            block = (given := test[start : start + step]).astype(learned.dtype, copy=False)
-        storable.append(np.full(len(block), True) if block is given else (block == given).all(1))
+            block = (given := few[start : start + step]).astype(many.dtype, copy=False)
+        storable = (
+            np.arange(len(block)) if block is given else np.flatnonzero((block == given).all(1))
+        )
         table[slots(block)] = True
-        hashes.append(_hashes(block, factors))
+        hashes.append(_hashes(block, factors)[storable])
+        numbers.append(start + storable)
     wanted, which = np.unique(np.concatenate(hashes), return_inverse=True)
     found = np.zeros(len(wanted), bool)
 
-    def search(start: int) -> None:
-        block = learned[start : min(start + step, rows)]
-        ours = _hashes(block[table[slots(block)]], factors)
+    def search(start: int) -> Rows:
+        block = many[start : min(start + step, rows)]
+        likely = np.flatnonzero(table[slots(block)])
+        ours = _hashes(block[likely], factors)
         places = wanted.searchsorted(ours).clip(max=len(wanted) - 1)
-        found[places[wanted[places] == ours]] = True
+        found[places[same := wanted[places] == ours]] = True
+        return np.asarray(start + likely[same])
 
-    list(pool.map(search, range(0, rows, step)))
-    return np.asarray(found[which] & np.concatenate(storable))
-
-
-def count_duplicates(
-    learned: Sequence[tuple[Features, int]], test: Features, pool: Executor
-) -> int:
-    """`learned` gives each split that is learned, and how many of its rows."""
-    return int(np.any([_found_in(*split, test, pool) for split in learned], axis=0).sum())
+    of_many = list(pool.map(search, range(0, rows, step))) if len(wanted) else [numbers[0]]
+    return np.concatenate(numbers)[found[which]], np.concatenate(of_many)

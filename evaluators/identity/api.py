@@ -11,7 +11,7 @@ from stream.errors import InputError, one_of
 from stream.importers.arrays import held
 from stream.importers.interface import InputArray
 from stream.runtime.progress import log
-from stream.store.in_place import from_arrays
+from stream.store.in_place import split_over
 
 
 def _side(
@@ -20,7 +20,7 @@ def _side(
     if not np.size(labels):
         raise InputError(f"There are no {name} rows. Give at least one.")
     try:
-        split = from_arrays(features, labels, groups=cameras)["train"]
+        split = split_over("train", {"features": features, "labels": labels, "groups": cameras})
         return Embeddings(f"the {name}", split.features, *map(split.column, split.columns))
     except InputError as error:
         raise InputError(str(error).replace("the train ", f"the {name} ")) from None

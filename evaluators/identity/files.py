@@ -251,7 +251,8 @@ def open_sides(
             f"There is {query.name}, but {missing}. Save both query_f and gallery_f, or name the "
             "queries and then the gallery. To score one set against itself, name it as PATH:NAME."
         )
-    own = ours.sets.get("gallery") if "query" in ours.sets else None
+    gallery_split = "gallery" if "gallery" in ours.sets else "test"
+    own = ours.sets[gallery_split] if "query" in ours.sets else None
     return Sides(query, own, ours.trained, fitted_elsewhere=ours.fitted_elsewhere)
 
 

@@ -48,8 +48,8 @@ def _of_audit(board: Board) -> Iterator[str]:
         delay, audit = min(rivals, key=lambda pair: pair[0])
         yield burst_warning(audit, delay)
     for audit in board.audits[:1]:
-        if audit["duplicates"] and audit["duplicates"]["rows"]:
-            yield duplicate_warning(audit)
+        if "without_duplicates" not in audit and (audit["duplicates"] or {}).get("rows"):
+            yield duplicate_warning(audit)  # A run with that field has it among its own warnings.
         summary = board.runs[0].summary
         for rows, burst, split, score in (
             (summary["protocol"]["rows"], audit["mean_burst"], "stream", "a_T"),

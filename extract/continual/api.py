@@ -39,6 +39,7 @@ def train_continual(
     distractors: Mapping[str, Place] | None = None,
     images: Mapping[str, Place] | None = None,
     landmarks: Mapping[str, Place] | None = None,
+    layouts: Mapping[str, str] | None = None,
     separate_ids: Collection[str] = (),
     unseen_share: float | None = None,
     methods: Sequence[str] = (),
@@ -53,8 +54,8 @@ def train_continual(
 ) -> None:
     """Train on `source` in steps and fill `out`, as `train-continual` does, or resume doing so.
 
-    The mappings go by the names in `evals`; in `images` and `landmarks`, "train" is `source`.
-    `hyperparameters` override the preset, as in `epochs=10`.
+    The mappings go by the names in `evals`; in `images`, `landmarks` and `layouts`, "train" is
+    `source`. `hyperparameters` override the preset, as in `epochs=10`.
     """
     names = list(evals or {})
     for name in names:
@@ -74,6 +75,7 @@ def train_continual(
         distractors=_paths(distractors, names),
         images=_paths(images, sets),
         landmarks=_paths(landmarks, sets),
+        layouts={one_of("set", name, sets): own for name, own in (layouts or {}).items()},
         separate_ids=separate_ids,
         unseen_share=None if unseen_share is None else float(unseen_share),
         methods=[methods] if isinstance(methods, str) else methods,

@@ -22,7 +22,7 @@ def _named(_context: object, option: click.Parameter, texts: tuple[str, ...]) ->
     found: dict[str, str] = {}
     for text in texts:
         name, equals, path = text.partition("=")
-        if not equals and option.name in ("images", "landmarks"):
+        if not equals and option.name in ("images", "landmarks", "layouts"):
             name, path = TRAIN, text
         if not path or name in found:
             cause = "repeats a name" if path else "names no set"
@@ -42,6 +42,9 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Comman
 @_by_name("--eval", "evals", metavar="NAME=SOURCE", help="A set to embed after every step.")
 @_by_name("--distractors", metavar="NAME=SOURCE", help="Distractors for the probes of --eval NAME.")
 @_by_name("--images", metavar="[NAME=]DIR", help="Where the paths in a set's list start.")
+@_by_name(
+    "--layout", "layouts", metavar="[NAME=]PATTERN", help="A set's folders: '{label}/{label}'."
+)
 @_by_name("--landmarks", metavar="[NAME=]FILE", help="Five points for each face, to align it by.")
 @click.option(
     "--separate-ids",

@@ -159,7 +159,7 @@ def run_experiment(options: TrainingOptions) -> None:
         recipe, methods = _recipe(options), methods_named(options.methods)
 
         decoder = Decoder(recipe, pool, usable_memory() // 4)
-        places = options.images.get(TRAIN), options.landmarks.get(TRAIN)
+        places = options.images.get(TRAIN), options.landmarks.get(TRAIN), options.layouts.get(TRAIN)
         source = open_set(options.source, decoder, *places, trained=True)
         unseen = None
         if options.unseen_share is not None:

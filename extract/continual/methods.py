@@ -10,7 +10,7 @@ from typing import Any
 
 from extract.continual.losses import Finetune, Fkd, Lfl, Lwf
 from extract.continual.model import own_definition
-from extract.network.own_code import blamed
+from extract.own_code import blamed
 from stream.errors import InputError, one_of
 from stream.runtime.specs import split_spec, value_of, written_options
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from extract.continual.options import Recipe
-from extract.network.own_code import blamed
+from extract.own_code import blamed
 from extract.settings import Settings
 from extract.sources.source import digest_of_file
 from stream.errors import InputError, suggest
@@ -77,7 +77,7 @@ def backbone_for(recipe: Recipe, start: Path) -> TrainableBackbone:
         weights = None if recipe.weights == "hub" else recipe.weights
         if weights and not Path(weights).is_file():
             raise InputError(f"{weights} is not a file. Pass --weights hub, none or a file.")
-        settings = Settings(backbone=recipe.backbone, weights=weights, size=recipe.size)
+        settings = Settings(backbone=recipe.backbone, weights=weights, size=recipe.size, crop=None)
         record, pixels, width = save_backbone(settings, start)
         network = load_backbone(record, recipe.size, start).requires_grad_(True)
         start.unlink()

@@ -27,6 +27,7 @@ class TrainingOptions:
     distractors: dict[str, Path]
     images: dict[str, Path]
     landmarks: dict[str, Path]
+    layouts: dict[str, str]
     separate_ids: Collection[str]
     unseen_share: float | None
     methods: Sequence[str]

@@ -20,7 +20,7 @@ from extract.continual.sets import SetSplit
 from extract.continual.steps import Steps
 from extract.continual.trainer import StepRows, Trainer, read_checkpoint
 from extract.network.agreement import Mismatch
-from extract.network.own_code import blamed
+from extract.own_code import blamed
 from stream.errors import InputError
 from stream.importers.experiment import step_folder, untrained_folder
 from stream.runtime.atomic import discard_partials, locked, replacing, sync

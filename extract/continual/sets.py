@@ -1,7 +1,6 @@
 """The sets that are trained on and scored, from images or stores, checked before any training."""
 
 import random
-import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from extract.continual.alignment import read_landmarks
 from extract.continual.options import UNSEEN, TrainingOptions
 from extract.continual.readers import Decoder, FeatureReader, ImageReader, Numbers, RowReader
-from extract.sources.folders import walk, zip_files
+from extract.sources.catalogue import catalogued
 from extract.sources.kinds import open_source
 from extract.sources.source import (
     VALIDATION,
@@ -25,6 +24,7 @@ from extract.sources.source import (
     is_image_name,
     readable,
 )
+from extract.sources.trees import folder_tree, zip_tree
 from stream.errors import InputError
 from stream.importers.identities import JUNK, check_unseen, identity_key, store_training
 from stream.runtime.progress import log
@@ -90,7 +90,7 @@ def _column(texts: list[str]) -> NDArray[Any]:
 
 def _unlabelled(path: Path) -> ImageSource:
     """Every image below a folder or in a zip, shuffled so that the first N are a fair sample."""
-    files = walk(path) if path.is_dir() else zip_files(path, "")
+    files = (folder_tree(path) if path.is_dir() else zip_tree(path)).listing("")
     rows = [Row(readable(n), str(JUNK), place) for n, place in files if is_image_name(n)]
     random.Random(0).shuffle(rows)
     return ImageSource(
@@ -103,6 +103,7 @@ def open_set(
     decoder: Decoder,
     images: Path | None = None,
     landmarks: Path | None = None,
+    layout: str | None = None,
     *,
     labelled: bool = True,
     trained: bool = False,
@@ -110,15 +111,12 @@ def open_set(
     if is_stored(path):
         return _stored(path)
     unlisted = not labelled and (path.is_dir() or (path.is_file() and path.suffix == ".zip"))
-    source = _unlabelled(path) if unlisted else open_source(path, images, {"time": ""})
+    source = (
+        _unlabelled(path) if unlisted else open_source(path, images, {"time": ""}, None, layout)
+    )
     log.info("%s: %s.", path, source.kind)
-    members = {unicodedata.normalize("NFC", name): place for name, place in source.members()}
-    listed: dict[str, list[Row]] = {}
-    for row in source.rows():
-        location = row.location or members.get(unicodedata.normalize("NFC", row.id))
-        listed.setdefault(row.split or UNDIVIDED, []).append(row._replace(location=location))
-    if not listed:
-        raise InputError(f"{path} lists no images. Check that it was fetched whole.")
+    with catalogued(source, shuffle=False, seed=0) as catalogue:
+        listed = {name or UNDIVIDED: rows for name, rows in catalogue.as_listed().items()}
     points = read_landmarks(landmarks) if landmarks else None
     splits = {}
     for name, rows in listed.items():
@@ -176,8 +174,9 @@ def hold_out(source: IdentitySet, share: float) -> tuple[IdentitySet, SetSplit]:
 
 def scored_splits(found: IdentitySet, *, held_out: bool) -> dict[str, SetSplit]:
     """The splits to embed, by the name to store. With `held_out`, never one that is trained on."""
-    if "query" in found.splits and "gallery" in found.splits:
-        return {name: found.splits[name] for name in ("query", "gallery")}
+    gallery = found.splits.get("gallery") or found.splits.get("test")
+    if gallery and "query" in found.splits:
+        return {"query": found.splits["query"], "gallery": gallery}
     names = ["test", VALIDATION, "query", "gallery"]
     if not held_out:
         names += [UNDIVIDED, "train"]
@@ -230,8 +229,8 @@ def open_evals(
     """
 
     def opened(name: str, path: Path, *, labelled: bool = True) -> IdentitySet:
-        places = options.images.get(name), options.landmarks.get(name)
-        same = path == source.path and places == (None, None)
+        places = options.images.get(name), options.landmarks.get(name), options.layouts.get(name)
+        same = path == source.path and not any(places)
         found = source if same else open_set(path, decoder, *places, labelled=labelled)
         if found.width != source.width:
             kinds = [f"{s.width}-d features" if s.width else "images" for s in (found, source)]

@@ -6,8 +6,9 @@ goes into the plan and the store's manifest, holds all that is needed to build i
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +17,23 @@ import safetensors.torch
 import timm
 import torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from timm.data.config import resolve_data_config
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from extract.images import Preprocessing
 from extract.network.checkpoint import load_checkpoint
-from extract.network.own_code import blamed, built_by
-from extract.settings import Settings, is_own_code, weights_file
-from extract.sources.source import digest_of_file
+from extract.own_code import blamed, returned_by
+from extract.settings import (
+    AUTO,
+    PAPER_BACKBONE,
+    PAPER_CROP,
+    PAPER_INTERPOLATION,
+    PAPER_SIZE,
+    Settings,
+    weights_file,
+)
+from extract.sources.source import digest_of_file, is_own_code
 from stream.errors import InputError, suggest
 from stream.runtime import extras
 from stream.runtime.atomic import replacing
@@ -31,7 +41,6 @@ from stream.runtime.progress import log
 from stream.runtime.user_code import file_and_name
 
 Record = dict[str, Any]
-_USUAL_SIZE = (224, 224)
 _FOR_A_FILE = "For a file, name its architecture: --backbone resnet50 --weights FILE."
 
 
@@ -43,22 +52,36 @@ class Fetched(NamedTuple):
 
 def fetched(settings: Settings) -> Fetched:
     """The named network, with the hub's weights unless the settings give a file."""
-    name = settings.backbone
+    name = settings.backbone or PAPER_BACKBONE
     if is_own_code(name):
-        found = _from_own_code(settings)
+        found = _from_own_code(name, settings)
     elif ":" not in name and ("/" in name or (Path(name).is_dir() and not _is_timm_model(name))):
-        return _from_transformers(settings)
+        found = _from_transformers(name, settings)
     else:
-        found = _from_timm(settings)
-    if settings.pooling:
+        found = _from_timm(name, settings)
+    if settings.pooling and "pooling" not in found.record:
         raise InputError(f"--pooling is for transformers models. '{name}' does its own pooling.")
-    return found
+    colours: Record = {"mean": settings.mean, "std": settings.std}
+    given = {key: value for key, value in colours.items() if value is not None}
+    return found._replace(preprocessing=replace(found.preprocessing, **given))
+
+
+def _resized(own: Preprocessing, settings: Settings) -> Preprocessing:
+    """`own`, with the size, crop and interpolation that the settings give in place of its own."""
+    size, crop = settings.size or own.size, own.crop if settings.crop == "auto" else settings.crop
+    method = own.interpolation if settings.interpolation == AUTO else settings.interpolation
+    squashed = tuple(int(side / crop) for side in size) if own.resize and crop else None
+    return replace(own, size=size, crop=crop, interpolation=method, resize=squashed)
+
+
+def _as_the_paper(mean: Sequence[float], std: Sequence[float]) -> Preprocessing:
+    return Preprocessing(PAPER_SIZE, PAPER_CROP, PAPER_INTERPOLATION, tuple(mean), tuple(std))
 
 
 def save_backbone(settings: Settings, path: Path) -> tuple[Record, Preprocessing, int]:
     """Saves the weights at `path`. Returns their record, the network's input, and its width."""
     network, record, preprocessing = fetched(settings)
-    dim = _width(network, settings.backbone, preprocessing.size)
+    dim = _width(network, settings.backbone or PAPER_BACKBONE, preprocessing.size)
     with replacing(path) as temporary:
         tensors = {key: value.contiguous().clone() for key, value in network.state_dict().items()}
         temporary.write_bytes(safetensors.torch.save(tensors))
@@ -156,8 +179,7 @@ def _wrong_kind(name: str, config: Record, library: str) -> InputError:
     return InputError(f"'{name}' is not a {library} model. {remedy}")
 
 
-def _from_transformers(settings: Settings) -> Fetched:
-    name = settings.backbone
+def _from_transformers(name: str, settings: Settings) -> Fetched:
     if Path(name).is_file():
         raise InputError(f"'{name}' is a file, not a model. {_FOR_A_FILE}")
     if not Path(name).is_dir() and (name.startswith(".") or len(Path(name).parts) != 2):
@@ -170,8 +192,14 @@ def _from_transformers(settings: Settings) -> Fetched:
     extras.require("transformers", f"The backbone '{name}'")
     from extract.network import huggingface
 
+    is_changed = (settings.size, settings.crop, settings.interpolation) != (None, AUTO, AUTO)
     with _fetching(name):
-        return Fetched(*huggingface.fetched(settings, config["model_type"]))
+        whole = huggingface.config_of(name, config["model_type"])
+        own, flipped = huggingface.own_preprocessing(name, exactly=not is_changed)
+        paper = replace(_as_the_paper(own.mean, own.std), size=own.size)
+        pixels = _resized(paper, settings) if is_changed else own
+        network, record = huggingface.fetched(name, settings, whole, pixels.size, flipped=flipped)
+    return Fetched(network, record, pixels)
 
 
 def _is_timm_model(name: str) -> bool:
@@ -189,8 +217,25 @@ def _timm_model(name: str, size: tuple[int, int] | None, *, pretrained: bool) ->
     return network
 
 
-def _from_timm(settings: Settings) -> Fetched:
-    name, given = settings.backbone, weights_file(settings)
+def timm_preprocessing(about: Record, settings: Settings) -> Preprocessing:
+    """The steps of timm's own evaluation, from a model's `pretrained_cfg` and the settings."""
+    own = _as_the_paper(about["mean"], about["std"])
+    if settings.backbone is not None:
+        data = resolve_data_config(pretrained_cfg=about)
+        if data["crop_mode"] == "border" and settings.crop == AUTO:
+            raise InputError(
+                f"timm pads images to a square for '{settings.backbone}', which is not done here. "
+                "Pass --crop 1 to keep their centre, or --no-crop to stretch them."
+            )
+        size = data["input_size"][1], data["input_size"][2]
+        own = replace(own, size=size, crop=data["crop_pct"], interpolation=data["interpolation"])
+        if (data["crop_mode"], settings.crop) == ("squash", AUTO):
+            own = replace(own, resize=size)
+    return _resized(own, settings)
+
+
+def _from_timm(name: str, settings: Settings) -> Fetched:
+    given = weights_file(settings)
     record: Record = {"name": name, "timm": timm.__version__}
     architecture = name.partition(".")[0]
     if ":" in name:  # As in hf-hub:OWNER/MODEL.
@@ -215,15 +260,20 @@ def _from_timm(settings: Settings) -> Fetched:
     if ":" not in name:  # A tag names the hub's weights.
         tag = name.partition(".")[2] or about.get("tag")
         record["name"] = f"{architecture}.{tag}" if tag and not given else architecture
-    own_size = tuple(about["input_size"][1:]) if about.get("fixed_input_size") else _USUAL_SIZE
-    size, mean, std = settings.size or own_size, tuple(about["mean"]), tuple(about["std"])
-    preprocessing = Preprocessing(size, settings.crop, settings.interpolation, mean, std)
-    return Fetched(network, record, preprocessing)
+    return Fetched(network, record, timm_preprocessing(about, settings))
 
 
-def _from_own_code(settings: Settings) -> Fetched:
-    network, digest = built_by(settings.backbone, settings.seed)
-    file, defined = file_and_name(settings.backbone)
+def built_by(address: str, seed: int) -> tuple[nn.Module, str]:
+    """The network that FILE.py:NAME returns, and the digest of that code."""
+    network, digest = returned_by(address, seed)
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{address} gives a {type(network).__name__}. Return a torch.nn.Module.")
+    return network.cpu().float(), digest
+
+
+def _from_own_code(address: str, settings: Settings) -> Fetched:
+    network, digest = built_by(address, settings.seed)
+    file, defined = file_and_name(address)
     name = f"{file.name}:{defined}"
     if given := weights_file(settings):
         load_checkpoint(network, name, *given)
@@ -237,8 +287,7 @@ def _from_own_code(settings: Settings) -> Fetched:
 
     mean = colours("input_mean", IMAGENET_DEFAULT_MEAN)
     std = colours("input_std", IMAGENET_DEFAULT_STD)
-    size = settings.size or _USUAL_SIZE
-    preprocessing = Preprocessing(size, settings.crop, settings.interpolation, mean, std)
+    preprocessing = _resized(_as_the_paper(mean, std), settings)
     return Fetched(network, {"name": name, "code": digest}, preprocessing)
 
 

@@ -95,7 +95,9 @@ class JpegDecoder:
             return 0
         height, width = self._preprocessing.scaled(image.height, image.width)
         plain = image.format == "JPEG" and image.mode in ("L", "RGB") and orientation(image) == 1
-        scalable = self._preprocessing.interpolation in ("bilinear", "bicubic")
+        wanted = self._preprocessing
+        covers = height >= wanted.size[0] and width >= wanted.size[1]
+        scalable = covers and wanted.interpolation in ("bilinear", "bicubic")
         if (
             plain
             and scalable

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from extract.images import Unreadable
+from extract.sources.datasets import item_bytes
 from extract.sources.source import Location
 from stream.errors import InputError
 from stream.importers.arrays import check_expansion, reading
@@ -241,6 +242,8 @@ def read_bytes(root: Path, location: Location) -> bytes:
         return _from_file(path)
     if kind == "parquet":
         return _ROW_GROUPS.image(path, location)
+    if kind == "item":
+        return item_bytes(root, location)
     _check_size(max(location.size, location.packed_size))
     with path.open("rb") as stream:
         if kind == "record":

@@ -1,6 +1,7 @@
 """Putting a source's rows in order and into splits, in memory that does not grow with them.
 
-The rows pass through a temporary SQLite file, which sorts them and joins them to zip members.
+The rows pass through a temporary SQLite file, which sorts them, joins them to the files that they
+name, and finds the files that no row names.
 """
 
 import hashlib
@@ -9,12 +10,13 @@ import random
 import sqlite3
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import islice
+from logging import INFO, WARNING
 
-from extract.sources.source import VALIDATION, ImageSource, Location, Row
+from extract.sources.source import VALIDATION, ImageSource, Location, Row, is_image_name
 from stream.errors import InputError
 from stream.runtime.progress import log
 from stream.store.checks import warn_of_spellings
@@ -23,16 +25,21 @@ from stream.store.model import SPLITS
 
 PRETRAIN_SHARE, TEST_SHARE = 0.2, 0.1  # CGLM's.
 _CHUNK = 2**14
+_MOST_NAMED = 12
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA temp_store = FILE;
-    CREATE TABLE listed (split, position, id, label, time, grouping, location);
+    CREATE TABLE listed (split, position, draw, id, label, time, grouping, location);
     CREATE TABLE members (path PRIMARY KEY, location) WITHOUT ROWID;
 """
 _IN_ORDER = """
     SELECT id, label, coalesce(listed.location, members.location), time, grouping
     FROM listed LEFT JOIN members ON path = composed(id)
-    WHERE split = ? ORDER BY position, listed.rowid
+    WHERE split = ? ORDER BY {} listed.rowid
+"""
+_PASSED_OVER = """
+    SELECT min(path) FROM members GROUP BY location
+    HAVING NOT max(path IN (SELECT composed(id) FROM listed))
 """
 
 
@@ -45,10 +52,29 @@ def _is_whole(text: str) -> bool:
     return as_integer(text) is not None
 
 
+def _say_passed_over(names: Iterable[str], read: Sequence[str]) -> None:
+    """One line for the images and one for the other files, with an example from each top folder."""
+    counts, examples = Counter[tuple[bool, str]](), dict[tuple[bool, str], str]()
+    endings = tuple(name[1:] if name.startswith("*") else f"/{name}" for name in read)
+    for name in names:
+        if not f"/{name}".endswith(endings):
+            top = name.partition("/")[0] if name[0] != "/" else name.rpartition("/")[0]
+            is_image = is_image_name(name)
+            kind = is_image, top if "/" in name or not is_image else ""
+            counts[kind] += 1
+            examples[kind] = min(examples.get(kind, name), name)
+    for is_image, level, what in ((True, WARNING, "images"), (False, INFO, "other files")):
+        if own := sorted((examples[kind], n) for kind, n in counts.items() if kind[0] == is_image):
+            shown = [f"'{name}'" + (f" and {n - 1:,} more" if n > 1 else "") for name, n in own]
+            shown[_MOST_NAMED:] = ["..."] * (len(shown) > _MOST_NAMED)
+            total = f"{sum(n for _, n in own):,}"
+            log.log(level, "Passed over %s %s: %s.", total, what, "; ".join(shown))
+
+
 class Catalogue:
     def __init__(self, database: sqlite3.Connection, source: ImageSource, shuffle: bool, seed: int):
         self._database, self._seed = database, seed
-        self._shuffled = shuffle or not source.ordered
+        self._shuffle, self._ordered = shuffle, source.ordered
         self._counts: Counter[str] = Counter()  # The split "" holds rows that were given none.
         self._first: Row | None = None
         self._labels: set[str] = set()
@@ -57,7 +83,7 @@ class Catalogue:
         database.executescript(_SCHEMA)
         database.create_function("composed", 1, _composed, deterministic=True)
         rows = map(self._entry, source.rows())
-        database.executemany("INSERT INTO listed VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        database.executemany("INSERT INTO listed VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         members = ((_composed(path), json.dumps(place)) for path, place in source.members())
         database.executemany("INSERT OR IGNORE INTO members VALUES (?, ?)", members)
         if self._first is None:
@@ -65,13 +91,20 @@ class Catalogue:
         if "labels" in self.text_columns:
             distinct = database.execute("SELECT DISTINCT label FROM listed LIMIT ?", [4 * _CHUNK])
             warn_of_spellings(label for (label,) in distinct.fetchall())
-        self.order: str = "source" if self._first.time is None else "time"
-        self.order = "shuffled" if self._shuffled else self.order
+        _say_passed_over((name for (name,) in database.execute(_PASSED_OVER)), source.read)
+        self.order: str = "source" if source.ordered and not shuffle else "shuffled"
+        if self._first.time is not None and not shuffle:
+            self.order = "time"
+
+    def _say_order(self) -> None:
         most = min(_CHUNK, len(self) / 4)
-        if not source.ordered:
-            log.info("This source has no order, so its rows are shuffled with --seed %d.", seed)
-        elif self.order == "time":
-            log.info("Rows are sorted by time. Those of the same time keep their order.")
+        if self.order == "time":
+            ties = "keep their order" if self._ordered else f"are shuffled with --seed {self._seed}"
+            log.info("Rows are sorted by time. Those of the same time %s.", ties)
+        elif not self._ordered:
+            log.info(
+                "This source has no order, so its rows are shuffled with --seed %d.", self._seed
+            )
         elif self.order == "source" and 1 < self._runs == len(self._labels) < most:
             log.warning("The rows come one class after another. If that is not meant, --shuffle.")
 
@@ -97,15 +130,20 @@ class Catalogue:
         if row.label != self._latest and self._runs == len(self._labels) < _CHUNK:
             self._runs, self._latest = self._runs + 1, row.label
             self._labels.add(row.label)
-        position: object = row.time
-        if self._shuffled:  # By the id alone: neither labels nor the other rows move a row.
+        position, draw = None if self._shuffle else row.time, None
+        if self._shuffle or not self._ordered:  # By the id alone: no label or other row moves it.
             text = f"{self._seed} {_composed(row.id)}"
-            position = hashlib.blake2b(text.encode(), digest_size=8).digest()
+            draw = hashlib.blake2b(text.encode(), digest_size=8).digest()
         location = row.location and json.dumps(row.location)
-        return row.split or "", position, row.id, row.label, row.time, row.group, location
+        return row.split or "", position, draw, row.id, row.label, row.time, row.group, location
 
-    def _rows(self, given: str, split: str) -> Iterator[Row]:
-        for name, label, place, time, group in self._database.execute(_IN_ORDER, [given]):
+    def as_listed(self) -> dict[str, list[Row]]:
+        """The rows in the source's own order, by the split that it gives them, or else under ""."""
+        return {split: list(self._rows(split, split, "")) for split in self._counts}
+
+    def _rows(self, given: str, split: str, order: str = "position, draw,") -> Iterator[Row]:
+        query = _IN_ORDER.format(order)
+        for name, label, place, time, group in self._database.execute(query, [given]):
             location = Location(*json.loads(place)) if place else Location(name)
             yield Row(name, label, location, split, time, group)
 
@@ -147,6 +185,7 @@ class Catalogue:
 
     def rows(self, pretrain_share: float | None, test_share: float | None) -> Iterator[Row]:
         """Every row with its split and location, each split's rows in order."""
+        self._say_order()
         stream = "" if self._counts[""] else "train"
         sizes = self._sizes(stream, {"pretrain": pretrain_share, "test": test_share})
         given = {split: split for split in SPLITS if split != "train" and self._counts[split]}

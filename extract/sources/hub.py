@@ -15,6 +15,7 @@ import numpy as np
 from extract.sources.archives import MAX_GROUP_BYTES, parquet_checksum, parquet_file
 from extract.sources.columns import ROLE_NAMES, column_for, row_of, with_times
 from extract.sources.source import (
+    Asked,
     ImageSource,
     Location,
     Row,
@@ -26,7 +27,6 @@ from extract.sources.source import (
 )
 from stream.errors import InputError
 from stream.importers.arrays import reading
-from stream.importers.interface import Hints
 from stream.importers.locate import in_number_order
 from stream.runtime.progress import log
 
@@ -140,7 +140,7 @@ def _rows(root: Path, file: str, split: str | None, chosen: Mapping[str, str]) -
     return rows
 
 
-def open_hub(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSource | None:
+def open_hub(path: Path, asked: Asked) -> ImageSource | None:
     """One file, or a folder with them up to two levels down."""
     root, paths = path.parent, [path]
     if path.is_dir():
@@ -159,8 +159,10 @@ def open_hub(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSource
     splits = splits_of(files)
 
     def rows() -> Iterator[Row]:
-        return with_times(root, files, lambda file: _rows(root, file, splits[file], chosen), hints)
+        return with_times(
+            root, files, lambda f: _rows(root, f, splits[f], asked.columns), asked.hints
+        )
 
     fingerprint = digest_of_texts(f"{file} {(root / file).stat().st_size}" for file in files)
     kind = f"a Hugging Face data set, in {len(files):,} files"
-    return ImageSource(kind, root, fingerprint, rows, has_columns=True)
+    return ImageSource(kind, root, fingerprint, rows, has_columns=True, read=files)

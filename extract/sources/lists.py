@@ -12,12 +12,13 @@ from pathlib import Path
 
 from extract.sources.archives import zip_members
 from extract.sources.source import ImageSource, Location, Row, digest_of_file, digest_of_texts
-from stream.errors import InputError
+from stream.errors import InputError, suggest
 from stream.importers.hdf5 import open_hdf5
 from stream.store.checks import check_row_counts, rows_of
 from stream.store.columns import Place
 from stream.store.model import SPLITS
 
+_NO_STREAMS = (*SPLITS, "val", "preval", "pretest")
 _ESCAPES = re.compile(r"/|\.\.(/|$)|[A-Za-z]:/")
 
 
@@ -61,7 +62,10 @@ def listed_source(
 ) -> ImageSource:
     sizes = (f"{path.name} {path.stat().st_size}" for path in zips)
     fingerprint = digest_of_texts([*map(digest_of_file, lists), *sizes])
-    return ImageSource(kind, root, fingerprint, rows, members=lambda: _members(root, zips))
+    read = [path.name for path in (*lists, *zips)]
+    return ImageSource(
+        kind, root, fingerprint, rows, members=lambda: _members(root, zips), read=read
+    )
 
 
 def _column(path: Path, role: str) -> tuple[int, Iterator[object]]:
@@ -80,11 +84,26 @@ def _rows(split: str, path_file: Path, label_file: Path, root: Path) -> Iterator
         yield Row(below(root, str(path), place, row), str(label).strip(), None, split)
 
 
-def open_cldatasets(folder: Path, images: Path | None) -> ImageSource | None:
-    folder = folder.parent if folder.name == "order_files" else folder
+def _stream_name(folder: Path, stream: str | None) -> str:
+    """The order files that are `train`. ImageNet2K has two streams, and neither has that name."""
+    files = folder.glob("order_files/*_image_paths.hdf5")
+    names = sorted(file.name.removesuffix("_image_paths.hdf5") for file in files)
+    if stream is not None and names and stream not in names:
+        raise InputError(f"{folder} has no stream '{stream}'. {suggest(stream, names)}")
+    others = [name for name in names if name not in _NO_STREAMS]
+    if stream is None and others and "train" not in names:
+        choices = " or ".join(f"{folder}:{name}" for name in others)
+        raise InputError(f"Which order files of {folder} are the stream? Name it as {choices}.")
+    return stream or "train"
+
+
+def open_cldatasets(folder: Path, stream: str | None, images: Path | None) -> ImageSource | None:
+    chosen = _stream_name(folder, stream)
+    names = {split: split for split in SPLITS if split != chosen} | {"train": chosen}
     pairs = {
-        split: [folder / "order_files" / f"{split}_{n}.hdf5" for n in ("image_paths", "labels")]
+        split: [folder / f"order_files/{names[split]}_{n}.hdf5" for n in ("image_paths", "labels")]
         for split in SPLITS
+        if split in names
     }
     pairs = {split: pair for split, pair in pairs.items() if any(map(Path.exists, pair))}
     if not pairs:

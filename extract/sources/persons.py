@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from extract.sources.folders import Files, walk, zip_files
 from extract.sources.lists import below, listed_source
 from extract.sources.source import (
+    Asked,
     ImageSource,
     Location,
     Row,
@@ -15,23 +15,33 @@ from extract.sources.source import (
     is_image_name,
     readable,
 )
+from extract.sources.trees import Tree
 from stream.errors import InputError
 from stream.importers.delimited import DelimitedFile
 from stream.importers.interface import whole_column
 from stream.store.checks import rows_of
 
 _FOLDERS = {
-    **dict.fromkeys(("bounding_box_train", "train"), "train"),
-    "query": "query",
-    **dict.fromkeys(("bounding_box_test", "gallery"), "gallery"),
+    **dict.fromkeys(("bounding_box_train", "image_train", "train"), "train"),
+    **dict.fromkeys(("query", "image_query"), "query"),
+    **dict.fromkeys(("bounding_box_test", "image_test", "gallery"), "gallery"),
 }
-_MARKET = re.compile(r"(-1|[0-9]{1,18})_c([0-9]{1,9})(?![0-9])")  # Duke's names fit too.
-_CRL = re.compile(r"(-1|[0-9]{1,18})_[^_]+_c?([0-9]{1,9})_[^_]+$")
+_MARKET = re.compile(r"(-1|[0-9]{1,18})_c([0-9]{1,9})(?![0-9])")  # Duke's and VeRi's names fit too.
+_CRL = re.compile(r"(-1|[0-9]{1,18})_[^_/]+_c?([0-9]{1,9})_[^_/]+$")  # And LTCC's.
+_SCORED = "|".join(folder for folder, split in _FOLDERS.items() if split != "train")
+# With a folder for each identity, only names like Market's are trusted to hold a camera.
+PERSON_MARK = f"({_SCORED})/(([^/]+/)?{_MARKET.pattern}[^/]*|{_CRL.pattern})"
 _MSMT_LISTS = {"train": "train", "val": "train", "query": "query", "gallery": "gallery"}
 _MSMT_FOLDERS = ("train", "test"), ("mask_train_v2", "mask_test_v2")
 
 
-def _row(path: Path, name: str, location: Location) -> Row:
+def camera_in(path: str) -> str | None:
+    """The camera in a name like Market's."""
+    match = _MARKET.match(posixpath.basename(path))
+    return match and str(int(match[2]))
+
+
+def _row(path: Path, name: str, location: Location, split: str) -> Row:
     file = posixpath.basename(name)
     if not (match := _MARKET.match(file) or _CRL.match(file)):
         raise InputError(
@@ -39,43 +49,21 @@ def _row(path: Path, name: str, location: Location) -> Row:
             "0001_c1s1_001051_00.jpg (Market-1501), 0005_c2_f0046985.jpg (Duke) or "
             "pid_state_camera_index.jpg (CRL-person), or remove it."
         )
-    split = _FOLDERS[name.partition("/")[0]]
     return Row(readable(name), str(int(match[1])), location, split, group=str(int(match[2])))
 
 
-def _named(path: Path, root: Path, files: Files) -> ImageSource | None:
-    """`files` are named from `path`, and those in other folders are passed over."""
-    images = [(n, place) for n, place in files if n.split("/")[0] in _FOLDERS and is_image_name(n)]
-    folders = {name.partition("/")[0] for name, _ in images}
-    if not folders - {"train"}:
-        return None
-    # With a folder for each identity, only names like Market's are trusted to hold a camera.
-    flat = all(name.count("/") == 1 for name, _ in images)
-    if not flat and not _MARKET.match(posixpath.basename(images[0][0])):
-        return None
-    rows = [_row(path, name, location) for name, location in images]
-    fingerprint = digest_of_texts(f"{name} {place.checksum}" for name, place in images)
-    kind = f"a re-identification set ({', '.join(sorted(folders))})"
-    return ImageSource(kind, root, fingerprint, lambda: iter(rows))
-
-
-def open_named_folders(folder: Path) -> ImageSource | None:
-    """Market-1501, Duke or CRL-person, perhaps inside the one folder that its zip unpacks to."""
-    inner = [path for path in folder.glob("[!._]*") if path.is_dir()]
-    homes = [folder, *inner] if len(inner) == 1 else [folder]
-    for home in homes:
-        names = [name for name in _FOLDERS if (home / name).is_dir()]
-        if set(names) - {"train"}:
-            return _named(home, home, (f for name in names for f in walk(home, f"{name}/")))
-    return None
-
-
-def open_named_zip(archive: Path, inside: str) -> ImageSource | None:
-    files = list(zip_files(archive, inside))
-    tops = {name.partition("/")[0] for name, _ in files if "/" in name}
-    top = tops.pop() if len(tops) == 1 and not tops & set(_FOLDERS) else ""
-    unwrapped = ((name.removeprefix(f"{top}/"), location) for name, location in files)
-    return _named(archive / inside / top, archive, unwrapped)
+def open_persons(tree: Tree, asked: Asked) -> ImageSource:
+    """A folder for each split. Where none is the gallery by its name, `test` is."""
+    tops = {folder.partition("/")[0] for folder in tree.survey.folders}
+    splits = {folder: split for folder, split in _FOLDERS.items() if folder in tops}
+    if "gallery" not in splits.values():
+        splits["test"] = "gallery"
+    # A folder and an archive list their files in different orders, which fingerprints follow.
+    folders = splits if tree.on_disk else sorted(splits)
+    images = [(*file, splits[folder]) for folder in folders for file in tree.images(f"{folder}/")]
+    rows = [_row(tree.path, *image) for image in images]
+    fingerprint = digest_of_texts(f"{name} {place.checksum}" for name, place, _ in images)
+    return ImageSource("", tree.root, fingerprint, lambda: iter(rows), start=tree.path)
 
 
 def _msmt_rows(root: Path, listing: Path, folder: str, split: str) -> Iterator[Row]:

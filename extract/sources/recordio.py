@@ -94,4 +94,6 @@ def open_recordio(path: Path) -> ImageSource | None:
             yield from _rows(root, file, split)
 
     fingerprint = digest_of_texts(f"{file} {(root / file).stat().st_size}" for file in files)
-    return ImageSource(f"RecordIO ({', '.join(files)})", root, fingerprint, rows)
+    return ImageSource(
+        f"RecordIO ({', '.join(files)})", root, fingerprint, rows, read=[*files, "*.idx"]
+    )

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from stream.importers.interface import Hints
 from stream.store.model import SPLITS
 
 VALIDATION = "val"
@@ -32,6 +33,7 @@ class Location(NamedTuple):
     "text"     of a span of Latin-1 in UTF-8      of the span
     "record"   of a RecordIO record               of its start        bytes before the image
     "parquet"  the row group, and the row in it   of the file's end   the column
+    "item"     its number in a PyTorch data set   of its pixels       the data set's version
     """
 
     file: str
@@ -41,6 +43,18 @@ class Location(NamedTuple):
     checksum: int = 0
     packed_size: int = 0  # Of a zip member.
     method: int = 0
+
+
+Files = Iterator[tuple[str, Location]]
+
+
+class Asked(NamedTuple):
+    """What the user says of a source."""
+
+    images: Path | None  # Where a list's paths start.
+    columns: Mapping[str, str]  # By role.
+    hints: Hints
+    layout: str | None
 
 
 class Row(NamedTuple):
@@ -62,7 +76,15 @@ class ImageSource:
     rows: Callable[[], Iterator[Row]]
     ordered: bool = True
     has_columns: bool = False
-    members: Callable[[], Iterable[tuple[str, Location]]] = tuple  # Of zips, by the path they have.
+    takes_layout: bool = False
+    # The files in it, by the ids that their rows would have. Those with no row are passed over.
+    members: Callable[[], Iterable[tuple[str, Location]]] = tuple
+    start: Path | None = None  # Where ids start, if that is not the root.
+    read: Sequence[str] = ()  # The lists and archives that it reads, by name or as "*.tar".
+
+
+def is_own_code(name: str) -> bool:
+    return name.endswith(".py") or ".py:" in name
 
 
 def is_image_name(name: str) -> bool:
@@ -86,6 +108,11 @@ def split_in(name: str) -> str | None:
     """The split that a path's last telling word names, as in cglm_train.txt or val/003.tar."""
     words = re.findall(r"pre[-_]?train(?:ing)?|[a-z]+", name.lower())
     return next(filter(None, map(split_named, reversed(words))), None)
+
+
+def split_of_folders(path: str) -> str | None:
+    """The split that the first such folder of a file's path is named as."""
+    return next(filter(None, map(split_named, path.split("/")[:-1])), None)
 
 
 def splits_of(files: Iterable[str]) -> dict[str, str | None]:

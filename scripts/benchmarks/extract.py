@@ -26,7 +26,7 @@ from extract import Settings, extract_features
 from extract.network.devices import devices_named, fast_precision
 from extract.network.projector import Output, Projector
 from extract.plan import JobFolder, read_plan
-from extract.settings import PRECISIONS, WorkerOptions
+from extract.settings import PAPER_CROP, PAPER_INTERPOLATION, PAPER_SIZE, PRECISIONS, WorkerOptions
 from extract.sources.source import Row
 from extract.tally import Report
 from extract.worker import ImageWorker, Work, in_order
@@ -62,7 +62,9 @@ def _write_photos(folder: Path, count: int, width: int, height: int) -> list[Pat
 
 
 def _usual(photos: Path, settings: Settings, device: str, batch: int, workers: int) -> Contender:
-    network = timm.create_model(settings.backbone, pretrained=not settings.weights, num_classes=0)
+    network = timm.create_model(
+        str(settings.backbone), pretrained=not settings.weights, num_classes=0
+    )
     if settings.weights:
         network.load_state_dict(torch.load(settings.weights))
     network.eval().to(device)
@@ -246,6 +248,9 @@ def main(
         settings = Settings(
             backbone=backbone,
             weights=weights,
+            size=PAPER_SIZE,
+            crop=PAPER_CROP,
+            interpolation=PAPER_INTERPOLATION,
             precision=precision,
             projector="none",
             pretrain_share=0,

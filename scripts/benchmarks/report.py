@@ -17,7 +17,7 @@ import click
 import numpy as np
 
 from evaluators import replay
-from evaluators.audit.duplicates import count_duplicates
+from evaluators.audit.duplicates import shared_rows
 from scripts.benchmarks.measuring import machine, seconds
 from stream import open_store, synthesise
 from stream.runtime.machine import usable_threads
@@ -65,7 +65,7 @@ def _acm_and_duplicates(store: Path, rows: int) -> tuple[float, float, float]:
     one, six = (min(seconds(partial(run, ["acm"] * n)) for _ in range(3)) for n in (1, 6))
     train, test = (open_store(store)[split].features for split in ("train", "test"))
     with ThreadPoolExecutor(usable_threads()) as pool:
-        count = min(seconds(lambda: count_duplicates([(train, rows)], test, pool)) for _ in "12")
+        count = min(seconds(lambda: shared_rows(test, train, rows, pool)) for _ in "12")
     return one / rows, (six - one) / 5 / rows, count / rows
 
 

@@ -163,9 +163,9 @@ def moving(rows: list[int]) -> None:
     options: dict[str, Any] = {"engine": "cpu", "audit": False}
     for mode in MODES:  # Compiles.
         x = hard_streams.one_hot(np.random.default_rng(0), 40_000)
-        replay(from_arrays(x, np.zeros(len(x), int)), "knn", search=mode, **options)
+        replay(from_arrays(x, np.arange(len(x)) % 2), "knn", search=mode, **options)
     for (name, (make, delay)), count in product(streams.items(), rows):
-        store = from_arrays(make(np.random.default_rng(0), count), np.zeros(count, int))
+        store = from_arrays(make(np.random.default_rng(0), count), np.arange(count) % 2)
         exact, near = (
             replay(store, "knn", delays=delay, search=m, **options).search for m in MODES
         )

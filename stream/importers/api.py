@@ -1,7 +1,7 @@
 """Importing one split: its sources, side by side, cut into shards."""
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -101,8 +101,9 @@ def _feature_shards(sources: list[InputArray], rows: int) -> Iterator[NDArray[An
             yield shard
 
 
-def _shards(sources: dict[str, list[InputArray]], rows: int, split: str) -> Generator[ShardRows]:
-    doubts = Doubts(sources["features"], split)
+def _shards(
+    sources: dict[str, list[InputArray]], rows: int, split: str, doubts: Doubts
+) -> Generator[ShardRows]:
     total = sum(source.shape[0] for source in sources["features"])
     cut = [
         (_feature_shards if role == "features" else _column_shards)(found, rows)
@@ -127,6 +128,10 @@ def _say_which_features(sources: list[InputArray]) -> None:
         log.info("The features are the %d columns of %s.", len(names), _name(sources))
 
 
+def _names(given: Iterable[int | str] | int | str) -> list[str]:
+    return list(map(str, [given] if isinstance(given, int | str) else given))
+
+
 def import_split(
     store: Location,
     features: Location,
@@ -142,11 +147,15 @@ def import_split(
     decimal: str | None = None,
     time_format: str | None = None,
     shard_rows: int | None = None,
+    drop: Iterable[int | str] | int | str = (),
+    keep: Iterable[int | str] | int | str = (),
 ) -> None:
     """Import files as a split of `store`, as `feature-store import` does.
 
     Each input is FILE, FILE:NAME, a pattern, or the NAME of a part of the features file. `mode` is
-    "create", "replace" or "append". On any error the store stays as it was.
+    "create", "replace" or "append". `drop` names columns that are no features, and `keep` those
+    that are, though they give the label away or count the rows. On any error the store stays as it
+    was.
     """
     typed = {"features": features, "labels": labels, "ids": ids, "times": times}
     typed |= {"groups": groups, "norms": norms}
@@ -156,7 +165,8 @@ def import_split(
     hints = Hints(header, decimal, time_format)
     with editing(Path(store)) as edit:
         edit.check_free(split, mode)
-        sources = locate(given, hints, split=split)
+        sources = locate(given, hints, split=split, drop=_names(drop))
+        kept = [sources["features"][0].column_named(name) for name in _names(keep)]
         _check_sizes(sources)
         _say_which_features(sources["features"])
         earlier = _origins(Path(store), split if mode == "replace" else None)
@@ -171,5 +181,5 @@ def import_split(
                 {n: o["dated"] for n, o in earlier if "dated" in o} | clocks, hints
             )
             origin["dated"] = all(clocks.values())
-        shards = _shards(sources, rows, split)
+        shards = _shards(sources, rows, split, Doubts(sources["features"], kept))
         edit.write(split, shards, origin, mode, _name(sources["features"]))

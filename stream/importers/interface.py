@@ -1,15 +1,15 @@
 """What every kind of input file provides, and the names by which its parts are recognised."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.errors import InputError, one_of
+from stream.errors import InputError, one_of, suggest
 from stream.importers.decimals import DECIMALS
 from stream.store.checks import checked_column
 from stream.store.columns import Place, coded, joined
@@ -67,13 +67,34 @@ class InputArray:
     chunks: Callable[[], Iterator[NDArray[Any]]]
     header: tuple[str, ...] = ()  # The names of a table's feature columns.
     dated: bool = False  # Times that are seconds since 1970, and not plain numbers.
-    positions: tuple[int, ...] = ()  # Of a text table's feature columns, in their file.
+    positions: tuple[int, ...] = ()  # Of the feature columns in their file, where those differ.
 
     def column_name(self, column: int) -> str:
         """A column of features, as its file knows it."""
         if self.header:
             return self.header[column]
         return str(self.positions[column] if self.positions else column)
+
+    def column_named(self, name: str) -> int:
+        """The column of features that `column_name` calls so, in any letter case."""
+        names = [self.column_name(column) for column in range(self.shape[1])]
+        for known, wanted in ((names, name), ([own.lower() for own in names], name.lower())):
+            if wanted in known:
+                return known.index(wanted)
+        raise InputError(f"{self.name} has no feature '{name}'. {suggest(name, names)}")
+
+    def without(self, names: Collection[str]) -> "InputArray":
+        """The features, less the columns of these names."""
+        dropped = set(map(self.column_named, names))
+        if not (left := [column for column in range(self.shape[1]) if column not in dropped]):
+            raise InputError(f"--drop leaves {self.name} with no features. Keep at least one.")
+        return replace(
+            self,
+            shape=(self.shape[0], len(left)),
+            chunks=lambda: (chunk[:, left] for chunk in self.chunks()),
+            header=tuple(self.header[column] for column in left if self.header),
+            positions=tuple(self.positions[c] if self.positions else c for c in left),
+        )
 
 
 def column_source(

@@ -162,13 +162,24 @@ def _unasked(
     return found
 
 
+def _features(file: InputFile, name: str | None, drop: Collection[str]) -> InputArray:
+    """A table's columns are taken out by their names before they are read, as they may be text."""
+    parts = {part.lower(): part for part in file.names} | {part: part for part in file.names}
+    named = {own: part for own in drop if (part := parts.get(own) or parts.get(own.lower()))}
+    for part in named.values():
+        file.column("ids", part)
+    features, others = file.features(name), [own for own in drop if own not in named]
+    return features.without(others) if others else features
+
+
 def locate(
     given: Mapping[str, str],
     hints: Hints = NO_HINTS,
     labelled: bool = True,
     split: str | None = None,
+    drop: Collection[str] = (),
 ) -> dict[str, list[InputArray]]:
-    """For "features" and each column, its sources in order."""
+    """For "features" and each column, its sources in order. `drop` names columns of the former."""
     home = address("features", given["features"], [], split)
     addresses = {
         role: home._replace(name=None)
@@ -198,7 +209,7 @@ def locate(
             [] if "ids" not in columns or addresses["ids"].paths == home.paths else columns["ids"]
         )
         columns |= _columns(feature_files, list(map(opened, paths)), parts, apart, id_part)
-    features = [file.features(home.name) for file in feature_files]
+    features = [_features(file, home.name, drop) for file in feature_files]
     counts = [source.shape[0] for source in features]
     for role, sources in columns.items():
         own = list(map(opened, addresses[role].paths))

@@ -112,7 +112,18 @@ class MappedArray:
         return out
 
 
-StoredArray = MappedArray | NDArray[Any]
+class ChosenRows:
+    """Some rows of other features, read when they are asked for."""
+
+    def __init__(self, features: "Features", rows: NDArray[np.int64]) -> None:
+        self._all, self._rows = RandomAccess(features), rows
+        self.shape, self.dtype = (len(rows), features.shape[1]), features.dtype
+
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> NDArray[Any]:
+        return self._all[self._rows[rows]]
+
+
+StoredArray = MappedArray | ChosenRows | NDArray[Any]
 
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,18 @@ from stream.store.checks import (
     column_rows,
     rows_of,
 )
-from stream.store.columns import COLUMNS
-from stream.store.features import Features, InputChanged, MappedArray, StoredArray
+from stream.store.columns import COLUMNS, coded
+from stream.store.features import Features, InputChanged, MappedArray, RandomAccess
+from stream.store.giveaways import giveaways, sampled_rows
 from stream.store.model import SPLITS, Pieces, Split, Store, where
 from stream.store.npy import mapped_npy
 
 _FEATURE_FILE = re.compile(rf"(|.*_)({'|'.join(SPLITS)})_features\.npy")
 _CHECKED_VALUES = 2**22
-SplitArrays = tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike]
+SplitArrays = tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike | None]
 
 
-def _split(name: str, arrays: Mapping[str, tuple[str, StoredArray]]) -> Split:
+def _split(name: str, arrays: Mapping[str, tuple[str, MappedArray | NDArray[Any]]]) -> Split:
     """A split of `arrays`: for "features" and each column, a name for messages and the values."""
     columns = dict(arrays)
     source, features = columns.pop("features")
@@ -67,6 +68,36 @@ def _array(values: ArrayLike, name: str) -> tuple[str, NDArray[Any]]:
         raise InputError(f"{name} cannot be made a numpy array: {error}") from None
 
 
+def split_over(name: str, given: SplitArrays) -> Split:
+    """A split over arrays in memory, whose features are checked now."""
+    if isinstance(given, tuple | list) and len(given) == 2:
+        given = {"features": given[0], "labels": given[1]}
+    if not isinstance(given, Mapping) or any(given.get(r) is None for r in ("features", "labels")):
+        raise InputError(f"{name} needs features and labels, as a pair or in a dict.")
+    arrays = {
+        one_of("column", role, ("features", *COLUMNS)): _array(values, f"the {name} {role} array")
+        for role, values in given.items()
+        if values is not None
+    }
+    split, (source, matrix) = _split(name, arrays), arrays["features"]
+    step = max(1, _CHECKED_VALUES // matrix.shape[1])
+    for first in range(0, len(matrix), step):
+        checked_features(matrix[first : first + step], rows_of(source, first))
+    return split
+
+
+def _refuse_giveaways(split: Split, names: Sequence[object], keep: Collection[object]) -> None:
+    rows = sampled_rows(*split.features.shape)
+    codes = coded(split.column("labels")[rows]).codes
+    for column, fault in giveaways(RandomAccess(split.features)[rows], codes, rows).items():
+        name = names[column] if len(names) == split.features.shape[1] else column
+        if name not in keep and column not in keep:
+            raise InputError(
+                f"Column {name!r} of {where(split)} {fault}. Remove it, or if it is a feature, "
+                f"pass keep=[{name!r}]."
+            )
+
+
 def from_arrays(
     features: ArrayLike,
     labels: ArrayLike,
@@ -75,39 +106,24 @@ def from_arrays(
     groups: ArrayLike | None = None,
     test: SplitArrays | None = None,
     pretrain: SplitArrays | None = None,
+    keep: Collection[int | str] | int | str = (),
 ) -> Store:
     """A stream over arrays: `features` (rows, dim) and one label a row. Nothing is copied.
 
     `test` and `pretrain` are each (features, labels), or a dict of "features", "labels" and any of
-    "times", "groups", "ids" and "norms".
+    "times", "groups", "ids" and "norms". A column that gives the label away or counts the rows is
+    refused, unless `keep` has its position, or its name in a data frame.
 
     >>> len(from_arrays([[0.0, 1.0], [1.0, 0.0]], ["cat", "dog"])["train"])
     2
     """
     train = {"features": features, "labels": labels, "times": times, "groups": groups}
-    splits = {}
-    for name, given in (("pretrain", pretrain), ("train", train), ("test", test)):
-        if given is None:
-            continue
-        if isinstance(given, tuple | list) and len(given) == 2:
-            given = {"features": given[0], "labels": given[1]}
-        if not isinstance(given, Mapping) or any(
-            given.get(r) is None for r in ("features", "labels")
-        ):
-            raise InputError(f"{name} needs features and labels, as a pair or in a dict.")
-        arrays = {
-            one_of("column", role, ("features", *COLUMNS)): _array(
-                values, f"the {name} {role} array"
-            )
-            for role, values in given.items()
-            if values is not None
-        }
-        splits[name] = _split(name, arrays)
-        source, matrix = arrays["features"]
-        step = max(1, _CHECKED_VALUES // matrix.shape[1])
-        for first in range(0, len(matrix), step):
-            checked_features(matrix[first : first + step], rows_of(source, first))
-    return _store(splits, None)
+    given = {"pretrain": pretrain, "train": train, "test": test}
+    splits = {name: split_over(name, own) for name, own in given.items() if own is not None}
+    store, names = _store(splits, None), list(getattr(features, "columns", ()))
+    for split in splits.values():
+        _refuse_giveaways(split, names, [keep] if isinstance(keep, int | str) else keep)
+    return store
 
 
 def _npy_split(name: str, features: Path, prefix: str) -> Split:

@@ -28,6 +28,7 @@ class Split:
     _where: str = field(repr=False)
     _pieces: Callable[[str], Pieces] = field(repr=False)
     _version: str = field(default="", repr=False)  # Of its files, as any machine would give it.
+    _stored_rows: NDArray[np.int64] | None = field(default=None, repr=False)  # Of a part of one.
 
     def __len__(self) -> int:
         return len(self.features)
@@ -75,6 +76,11 @@ def column_into(out: NDArray[Any], split: Split, name: str) -> NDArray[Any]:
         out[start : start + len(values)] = values
         start += len(values)
     return out
+
+
+def stored_rows(split: Split) -> NDArray[np.int64] | None:
+    """Each row's number in the stored split, if some of those were left out."""
+    return split._stored_rows
 
 
 def where(split: Split) -> str:

@@ -96,7 +96,7 @@ def test_the_fingerprint_of_a_stream_of_several_blocks_is_the_released_one():
     x, chain = np.arange(70_000, dtype=np.float32)[:, None], ""
     for block in np.split(x, [65_536]):
         chain = digest([chain, [digest(b"float32 1 " + block.tobytes())]])
-    replay(from_arrays(x, np.zeros(len(x), int)), "blind", out="long", report=False)
+    replay(from_arrays(x, np.arange(len(x)) % 2), "blind", out="long", report=False)
     assert read("long/summary.json")["data"]["fingerprints"]["features"] == digest(
         [["train"], [chain]]
     )

@@ -1,4 +1,4 @@
-"""A line of surface.txt is a promise to users: lines are added, and never changed or removed."""
+"""A line of surface.txt is a promise to users: one goes only with a step in CHANGELOG.md."""
 
 import pytest
 

@@ -59,7 +59,7 @@ def test_heads_equal_a_plain_loop(seed, tmp_path, monkeypatch):
     monkeypatch.setenv(KERNEL_VARIABLE, pick(*kernel_names()))
     x, y = labelled(seed, pick(60, 250, 351), dim=pick(2, 5, 33, 260))
     x = pick(x, x.astype("f2"), x.round() if settings["scale"] == "none" else x)
-    y = pick(y, np.array(["b", "a", "B", "é", "10"])[y], y * 50_000 - 1)
+    y = pick(y, np.array(["b", "a", "B", "é", "10"])[y], y * 50_000 - 2)
     splits = {
         "pretrain": (x[:20], y[:20]),
         "train": (x[20:-30], y[20:-30]),

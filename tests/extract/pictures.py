@@ -46,6 +46,12 @@ def usual_steps(size, **options):
     return [transforms.Resize(int(size / 0.875), **options), transforms.CenterCrop(size)]
 
 
+def timms_steps(name, size=None):
+    """Its evaluation transform, up to the pixels."""
+    config = timm.data.resolve_data_config({"img_size": size}, vars(timm.get_pretrained_cfg(name)))
+    return timm.data.create_transform(**config).transforms[:-2]
+
+
 def plain_features(images, name, steps, weights=None):
     """The usual script, one image at a time."""
     network = timm.create_model(name, pretrained=weights is None, checkpoint_path=weights).eval()

@@ -1,4 +1,4 @@
-"""What the stored features are: real backbones against the usual script, and the projector."""
+"""What the stored features are: real backbones against timm's pipeline, and the projector."""
 
 import csv
 import hashlib
@@ -25,7 +25,7 @@ from tests.extract.pictures import (
     origin,
     picture,
     plain_features,
-    usual_steps,
+    timms_steps,
     write_pictures,
 )
 from tests.extract.sources.files import write_order_files, write_tar, write_zip
@@ -42,7 +42,7 @@ pytestmark = pytest.mark.slow
         pytest.param("resnet18.a1_in1k", ["--device=cuda", "--batch=2"], marks=ON_A_GPU),
     ],
 )
-def test_real_backbones_agree_with_the_usual_script(command, backbone, options):
+def test_real_backbones_agree_with_timms_own_pipeline(command, backbone, options):
     for n, size in enumerate([(640, 480), (375, 500), (105, 105), (1024, 333), (224, 224)]):
         Path(f"photos/{n % 2}").mkdir(parents=True, exist_ok=True)
         grain = np.random.default_rng(n).normal(0, 12, (size[1], size[0], 1))
@@ -51,7 +51,7 @@ def test_real_backbones_agree_with_the_usual_script(command, backbone, options):
     command("photos", "s", "--backbone", backbone, *WHOLE, *options)
     train = open_store("s")["train"]
     images = [Image.open(f"photos/{name}") for name in train.column("ids")]
-    wanted = plain_features(images, backbone, usual_steps(224))
+    wanted = plain_features(images, backbone, timms_steps(backbone))
     assert cosines(train.features, wanted).min() >= 0.999
     np.testing.assert_allclose(train.column("norms"), np.linalg.norm(wanted, axis=1), rtol=0.03)
 
@@ -72,7 +72,7 @@ def test_features_are_the_projectors_first_layer_on_the_backbone(extract, listin
     projector = safetensors.numpy.load_file("s/projector.safetensors")
     for split in open_store("s").splits.values():
         ids = split.column("ids")
-        raw = plain_features(map(Image.open, ids), SMALL, usual_steps(32), small_weights)
+        raw = plain_features(map(Image.open, ids), SMALL, timms_steps(SMALL, 32), small_weights)
         wanted = raw @ projector["weight"].T + projector["bias"]
         norms = np.linalg.norm(wanted, axis=1)
         np.testing.assert_allclose(split.features, wanted / norms[:, None], atol=3e-3)
@@ -89,7 +89,9 @@ def test_cropping_and_normalising_can_be_switched_off(extract, listing, small_we
         "list.csv", "s", *WHOLE, "--no-crop", "--size=48x24", "--no-normalise", "--dtype=float32"
     )
     images = [Image.open(path) for path, _ in listing]
-    wanted = plain_features(images, SMALL, [transforms.Resize((48, 24))], small_weights)
+    wanted = plain_features(
+        images, SMALL, [transforms.Resize((48, 24), Image.BICUBIC)], small_weights
+    )
     np.testing.assert_allclose(open_store("s")["train"].features, wanted, rtol=1e-3, atol=1e-5)
     extract("list.csv", "other", *WHOLE)
     assert origin("s")["preprocessing_sha256"] != origin("other")["preprocessing_sha256"]
@@ -101,7 +103,7 @@ def test_a_backbone_of_fixed_size_keeps_its_size_and_colours(command, listing):
     options = ["--backbone=test_vit", "--weights=vit.pth", "--precision=float32", *WHOLE]
     command("list.csv", "s", *options)
     images = [Image.open(path) for path, _ in listing]
-    wanted = plain_features(images, "test_vit", usual_steps(160), "vit.pth")
+    wanted = plain_features(images, "test_vit", timms_steps("test_vit"), "vit.pth")
     assert cosines(open_store("s")["train"].features, wanted).min() > 0.99999
 
 
@@ -177,7 +179,9 @@ def test_bad_images_leave_with_their_labels_and_are_listed(extract, listing, sma
     kept = [row for n, row in enumerate(listing) if n not in causes]
     train = open_store("s")["train"]
     assert list(zip(train.column("ids"), train.column("labels"), strict=True)) == kept
-    wanted = plain_features([Image.open(p) for p, _ in kept], SMALL, usual_steps(32), small_weights)
+    wanted = plain_features(
+        [Image.open(p) for p, _ in kept], SMALL, timms_steps(SMALL, 32), small_weights
+    )
     similar = (
         np.array(train.features, np.float32) @ (wanted / np.linalg.norm(wanted, axis=1)[:, None]).T
     )

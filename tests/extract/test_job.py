@@ -195,7 +195,7 @@ def test_other_settings_or_another_source_are_refused(extract, listing, step):
     extract("list.csv", "s", *step)
     before = files_of("s")
     assert "--seed 0, not 1" in extract.error("list.csv", "s", "--seed=1")
-    assert "--crop 0.875, not unset" in extract.error("list.csv", "s", "--no-crop", "--part=1/2")
+    assert "--crop auto, not unset" in extract.error("list.csv", "s", "--no-crop", "--part=1/2")
     torch.save(timm.create_model(SMALL).state_dict(), "other.pth")
     assert "--weights sha256:" in extract.error("list.csv", "s", "--weights=other.pth")
     Path("edited.csv").write_text(Path("list.csv").read_text().replace(",2\n", ",1\n", 1))

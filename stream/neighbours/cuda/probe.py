@@ -2,12 +2,14 @@
 
 import ctypes
 import re
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from stream.runtime import extras
 
+_LEAST_TRITON = 3, 3
 _MAJOR, _MINOR, _PROCESSORS = 75, 76, 16  # The driver's numbers for a device's attributes.
 
 
@@ -93,6 +95,14 @@ def _torch_cuda() -> int | None:
     return int(found[1]) if found else None
 
 
+def _triton_release() -> tuple[int, ...]:
+    """torch's nightly builds bring Triton under another name, and are new enough."""
+    try:
+        return tuple(map(int, re.findall("[0-9]+", version("triton"))[:2]))
+    except PackageNotFoundError:
+        return _LEAST_TRITON
+
+
 def obstacle() -> str:
     """What is missing, with its remedy; empty if nothing is."""
     if missing := extras.missing("cuda"):
@@ -104,6 +114,8 @@ def obstacle() -> str:
         return "the driver finds no CUDA device. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
     if built is None:
         return "this torch was built without CUDA. Install a CUDA build of it"
+    if _triton_release() < _LEAST_TRITON:
+        return f"it needs Triton 3.3, as older ones abort the process. {extras.remedy('cuda')}"
     supported = found.version // 1000
     if built > supported:
         return (

@@ -170,8 +170,27 @@ def test_duplicates_are_reported_and_counted_once(replay_stream, tmp_path, monke
     assert "3 of 23 test rows" in replay_stream("s").stdout
     assert "1 of 23 test rows" in replay_stream("s", "--rows=98").stdout
     assert "Duplicates" not in replay_stream("s", "--rows=97").stdout
-    monkeypatch.setattr("evaluators.audit.run_audit.count_duplicates", None)
+    monkeypatch.setattr("evaluators.audit.run_audit.shared_rows", None)
     assert "3 of 23 test rows" in replay_stream("s").stdout
+
+
+@pytest.mark.parametrize("options", [{}, {"order": "shuffle", "rows": 80, "unscored": 9}])
+def test_scores_without_the_duplicates_stand_beside_those_with_them(options):
+    x, y = labelled(0, 160)
+    y = RNG.permutation(y)  # So that only a duplicate is easy.
+    train, test = np.r_[30:130], np.r_[120:160]
+    splits = {"pretrain": (x[:40], y[:40]), "test": (x[test], y[test])}
+    run = replay(from_arrays(x[train], y[train], **splits), "knn:k=1", warm_start=True, **options)
+    (result,) = run.results
+    rows = train if result.order is None else train[result.order]
+    new = (rows >= 40) & (np.arange(len(rows)) >= options.get("unscored", 0))
+    a_T = (result.online == y[rows])[new].mean()
+    IR = (result.test == y[test])[~np.isin(test, rows)].mean()
+    assert (a_T < result.a_T, result.IR["all"] > IR) == (True, True)
+    assert run.audit["without_duplicates"] == [{"a_T": a_T, "IR_all": IR}]
+    assert run.audit["warm_start_duplicates"] == {"rows": (rows < 40).sum(), "of": len(rows)}
+    assert f"'knn:k=1' {result.IR['all']:.4f} and {IR:.4f}" in run.warnings[0]
+    assert f"'knn:k=1' {result.a_T:.4f} and {a_T:.4f}" in run.warnings[1]
 
 
 @pytest.mark.parametrize(

@@ -138,3 +138,10 @@ def test_workers_follow_orders_capacities_and_test_points(cluster, tmp_path):  #
     local = replay(store, heads, cache=False, **options)
     assert_same_predictions(run, local)
     assert [r.retention for r in run.results] == [r.retention for r in local.results]
+
+
+def test_workers_leave_out_the_same_unlabelled_rows(cluster, tmp_path):  # noqa: F811
+    x, y = labelled(0, 400)
+    store = stored(tmp_path / "s", train=(x, np.where(np.arange(400) % 3, y, -1)))
+    local = replay(store, ["knn", "ncm"], cache=False)
+    assert_same_predictions(local, replay(store, ["knn", "ncm"], scheduler=cluster.address))

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import timm
 import torch
@@ -13,8 +14,20 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from torchvision import transforms
 
-from stream import open_store
-from tests.extract.pictures import WHOLE, cosines, origin, usual_steps
+from extract import Settings
+from extract.images import fitted
+from extract.network.backbone import timm_preprocessing
+from extract.plan import read_plan, write_plan
+from stream import InputError, open_store
+from tests.extract.pictures import (
+    WHOLE,
+    assert_same,
+    cosines,
+    origin,
+    picture,
+    timms_steps,
+    usual_steps,
+)
 
 OWN = """
 from torch import nn
@@ -105,6 +118,7 @@ def test_a_timm_repository_is_not_needed_once_the_job_is_prepared(command, listi
     Path("owner/model").mkdir(parents=True)
     network = timm.create_model("test_resnet", num_classes=0, layers=[1, 2, 1, 1])
     about = {"mean": IMAGENET[0], "std": IMAGENET[1], "input_size": [3, 16, 16]}
+    about |= {"crop_pct": 0.875, "interpolation": "bilinear"}
     config = {"architecture": "test_resnet", "model_args": {"layers": [1, 2, 1, 1]}}
     Path("owner/model/config.json").write_text(json.dumps(config | {"pretrained_cfg": about}))
     torch.save(network.state_dict(), "w.pth")
@@ -126,3 +140,56 @@ def test_an_edit_to_a_module_that_own_code_imports_stops_the_job(command, listin
     command(*JOB, "--backbone=own.py:Net", "--prepare")
     Path("layers.py").write_text(OWN.replace("self.conv(x)", "self.conv(-x)"))
     assert "a module that it imports, has changed" in command.error(*JOB, "--backbone=own.py:Net")
+
+
+@pytest.mark.parametrize(
+    ("options", "colours"),
+    [
+        ("--mean=0 --std=1", (0, 1)),
+        ("--mean 0.1 0.5 0.9", ((0.1, 0.5, 0.9), IMAGENET[1])),
+        ("--std=0.1,0.5,0.9", (IMAGENET[0], (0.1, 0.5, 0.9))),
+    ],
+)
+def test_mean_and_std_replace_the_backbones_own(command, listing, options, colours):
+    Path("own.py").write_text(OWN)
+    job = *JOB, "--backbone=own.py:Net"
+    command(*job, *options.split())
+    torch.manual_seed(0)
+    assert_features_of(runpy.run_path("own.py")["Net"](), listing, colours)
+    assert "was made with --" in command.error(*job)
+    for wrong in ("--mean=124,116,104", "--std=0", "--std=1,1"):
+        assert "must be one number or three" in command.error(*job, wrong)
+
+
+def test_every_timm_tag_gets_timms_own_pixels():
+    keys = "input_size", "crop_pct", "crop_mode", "interpolation"
+    configs = {name: vars(timm.get_pretrained_cfg(name)) for name in timm.list_pretrained()}
+    distinct = {str([config[key] for key in keys]): name for name, config in configs.items()}
+    assert len(distinct) > 50
+    for n, name in enumerate(distinct.values()):
+        if configs[name]["crop_mode"] == "border":
+            with pytest.raises(InputError, match="pads images"):
+                timm_preprocessing(configs[name], Settings(backbone=name))
+            continue
+        image = picture(n, [(333, 250), (101, 640)][n % 2])
+        ours = fitted(image, timm_preprocessing(configs[name], Settings(backbone=name)))
+        assert np.array_equal(ours, transforms.Compose(timms_steps(name))(image)), name
+
+
+def test_with_no_backbone_named_the_steps_are_the_papers():
+    about, image = vars(timm.get_pretrained_cfg("resnet50.a1_in1k")), picture(0, (333, 250))
+    ours = fitted(image, timm_preprocessing(about, Settings()))
+    assert np.array_equal(ours, transforms.Compose(usual_steps(224))(image))
+
+
+def test_a_job_that_recorded_the_papers_steps_resumes_with_them(extract, listing):
+    paper = "--crop=0.875", "--interpolation=bilinear"
+    extract("list.csv", "whole", *WHOLE, *paper)
+    extract("list.csv", "s", *WHOLE, *paper, "--prepare")
+    plan = read_plan(Path("s"))
+    for name in ("layout", "mean", "std"):  # A plan of version 1 may lack them.
+        del plan.settings[name]
+    write_plan(Path("s"), plan)
+    extract("list.csv", "s", *WHOLE)
+    assert_same("s", "whole")
+    assert "already complete" in extract("list.csv", "s", *WHOLE).stderr

@@ -37,6 +37,22 @@ MODELS = {  # The model's class and configuration, and its processor's.
         *("ResNetForImageClassification", {"hidden_sizes": [16, 16], "depths": [1, 1]}),
         *("ConvNext", {"size": {"shortest_edge": 32}}),
     ),
+    "bare vit": ("ViTModel", VISION, "ViT", STRETCHED),
+    "clip tower": ("CLIPVisionModel", VISION, "CLIP", CROPPED),
+    "chinese clip": ("ChineseCLIPModel", TOWERS | {"projection_dim": 12}, "ChineseCLIP", CROPPED),
+    "clip classifier": ("CLIPForImageClassification", TOWERS, "CLIP", CROPPED),
+    "siglip classifier": ("SiglipForImageClassification", TOWERS, "Siglip", STRETCHED),
+    "dinov2 classifier": ("Dinov2ForImageClassification", VISION, "Bit", CROPPED),
+    "mobilevit": (
+        "MobileViTForImageClassification",
+        {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "image_size": 32},
+        *("MobileViT", CROPPED),
+    ),
+    "efficientnet": (
+        "EfficientNetForImageClassification",
+        {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128, "image_size": 32},
+        *("EfficientNet", STRETCHED),
+    ),
 }
 
 
@@ -48,6 +64,12 @@ def saved(name):
     with torch.no_grad():
         for weight in model.parameters():  # So that the features depend much on the image.
             weight.add_(0.2 * torch.randn_like(weight))
+        model.train()  # Batch norm's statistics keep a deep network's features apart too.
+        for layer in model.modules():
+            layer.momentum = 1.0
+        if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules()):
+            model(torch.rand(16, 3, 32, 32))
+        model.eval()
     processor = getattr(transformers, f"{processor}ImageProcessor")(**steps)
     model.save_pretrained(name)
     processor.save_pretrained(name)
@@ -81,6 +103,17 @@ def assert_features(wanted):
     np.testing.assert_allclose(train.column("norms"), np.linalg.norm(wanted, axis=1), rtol=0.01)
 
 
+def classifiers_input(model, x):
+    seen = []
+    model.classifier.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    model(x)
+    return seen[0]
+
+
+def chinese_clip(model, x):
+    return model.visual_projection(model.vision_model(x).pooler_output)
+
+
 @pytest.mark.parametrize(
     ("name", "asked", "pooling", "plain"),
     [
@@ -90,6 +123,15 @@ def assert_features(wanted):
         ("siglip", None, "pooled", lambda m, x: m.vision_model(x).pooler_output),
         ("deit", "mean", "mean", lambda m, x: m(x).last_hidden_state[:, 2:].mean(1)),
         ("resnet", None, "pooled", lambda m, x: m.resnet(x).pooler_output),
+        ("bare vit", None, "cls", lambda m, x: m(x).last_hidden_state[:, 0]),
+        ("bare vit", "pooled", "pooled", lambda m, x: m(x).pooler_output),
+        ("clip tower", None, "pooled", lambda m, x: m(x).pooler_output),
+        ("chinese clip", None, "pooled", chinese_clip),
+        ("clip classifier", None, "mean", classifiers_input),
+        ("siglip classifier", None, "mean", classifiers_input),
+        ("dinov2 classifier", None, "pooled", classifiers_input),
+        ("mobilevit", None, "pooled", classifiers_input),
+        ("efficientnet", None, "pooled", classifiers_input),
     ],
 )
 def test_features_are_a_plain_loops_and_a_worker_needs_only_the_store(
@@ -126,6 +168,7 @@ def test_a_projector_belongs_to_its_weights_and_pooling(run, command):
 
 def test_each_fault_has_its_own_message(run, monkeypatch):
     saved("vit")
+    transformers.AutoModel.from_pretrained("vit").save_pretrained("vit")  # With a random pooler.
     assert "no trained pooling layer. Pass --pooling cls or" in run.error("vit", "--pooling=pooled")
     assert "not a timm model. It is a transformers model" in run.error("local-dir:vit")
     transformers.BertConfig().save_pretrained("text")
@@ -134,7 +177,7 @@ def test_each_fault_has_its_own_message(run, monkeypatch):
     assert "does not define" in run.error("text")
     transformers.ViTConfig(**VISION | {"num_hidden_layers": 2}).save_pretrained("vit")
     assert "has no weights for" in run.error("vit")
-    transformers.MobileViTImageProcessor().save_pretrained("vit")  # It swaps red and blue.
+    transformers.DonutImageProcessor(size=SQUARE).save_pretrained("vit")  # It pads.
     assert "does more than resize" in run.error("vit")
     Path("vit/preprocessor_config.json").unlink()
     assert "could not be read" in run.error("vit")

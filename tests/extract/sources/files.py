@@ -14,10 +14,17 @@ from extract.sources.kinds import open_source
 
 
 def rows_of(
-    path, images=None, columns=None, shares=(None, None), seed=0, shuffle=False, times=None
+    path,
+    images=None,
+    columns=None,
+    shares=(None, None),
+    seed=0,
+    shuffle=False,
+    times=None,
+    layout=None,
 ):
     """Each row, with its image's bytes in place of its location."""
-    source = open_source(path, images, columns or {}, times)
+    source = open_source(path, images, columns or {}, times, layout)
 
     def content(row):
         try:

@@ -61,9 +61,11 @@ def test_splits_columns_and_times(tmp_path, caplog):
     assert rows_of(tmp_path, columns={"label": "fine", "path": "mask"})[0].location == b"n"
 
 
-def test_a_table_without_images_leaves_a_folder_to_other_sources(tmp_path):
+def test_a_table_without_images_is_no_source_and_puts_the_folders_in_doubt(tmp_path):
     write(write_files(tmp_path, {"cat/1.jpg": "x"}) / "notes.parquet", label=[1])
-    assert [row.label for row in stream_of(tmp_path)] == ["cat"]
+    with pytest.raises(InputError, match=r"holds notes.parquet, which may give the images' labels"):
+        stream_of(tmp_path)
+    assert [row.label for row in stream_of(tmp_path, layout="{label}")] == ["cat"]
 
 
 def test_faults(tmp_path, monkeypatch):

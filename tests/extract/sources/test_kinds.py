@@ -158,7 +158,8 @@ def test_the_time_format_reaches_the_store(extract, tmp_path):
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
 def test_a_zip_member_unpacks_no_further_than_it_claims(tmp_path, method):
-    source = open_source(write_zip(tmp_path / "a.zip", {"c/a.jpg": bytes(2**25)}, method), None, {})
+    archive = write_zip(tmp_path / "a.zip", {"c/a.jpg": bytes(2**25), "d/a.jpg": ""}, method)
+    source = open_source(archive, None, {})
     location = next(source.rows()).location
     assert read_bytes(source.root, location) == bytes(2**25)
     with pytest.raises(Unreadable, match="too large"):
@@ -290,21 +291,21 @@ def test_an_archive_that_changes_never_gives_another_image(tmp_path):
     write_tar(tmp_path / "a.tar", {"b.jpg": "B", "b.cls": "1"})
     with pytest.raises(InputError, match="has changed"):
         read_bytes(*tar)
-    member = first_row(write_zip(tmp_path / "a.zip", {"c/a.jpg": "A"}))
+    member = first_row(write_zip(tmp_path / "a.zip", {"c/a.jpg": "A", "d/a.jpg": ""}))
     write_zip(tmp_path / "a.zip", {"c/b.jpg": "B"})
     with pytest.raises(Unreadable, match="damaged"):
         read_bytes(*member)
 
 
 def test_a_folder_and_its_zip_give_the_same_seeded_shuffle(tmp_path):
-    images = {f"set/{c}/{n}.JPG": f"{c}{n}".encode() for c in ("cat", "a/猫") for n in range(20)}
+    images = {f"set/{c}/{n}.JPG": f"{c}{n}".encode() for c in ("cat", "猫") for n in range(20)}
     images["set/cat/no extension"] = encoded(picture(0))
     files = images | {"set/cat/notes.txt": "x", "set/cat/._1.jpg": "x", "__MACOSX/a/1.jpg": "x"}
     found = stream_of(write_files(tmp_path / "f", files))
     assert found == stream_of(write_zip(tmp_path / "f.zip", files))
     assert {row.id: row.location for row in found} == images
     assert all(row.id.startswith(f"set/{row.label}/") for row in found)
-    assert {row.label for row in found[:10]} == {"cat", "a/猫"}
+    assert {row.label for row in found[:10]} == {"cat", "猫"}
     other = stream_of(tmp_path / "f", seed=1)
     assert other != found
     assert sorted(other) == sorted(found)
@@ -334,7 +335,7 @@ def test_a_zip_without_classes_is_refused(tmp_path, files, message):
 
 
 def test_options_that_a_source_cannot_use_are_refused(tmp_path):
-    archive = write_zip(tmp_path / "a.zip", {"cat/1.jpg": "x"})
+    archive = write_zip(tmp_path / "a.zip", {"cat/1.jpg": "x", "dog/1.jpg": "x"})
     with pytest.raises(InputError, match="Leave out --images"):
         rows_of(archive, images=tmp_path)
     with pytest.raises(InputError, match="Leave out --column"):
@@ -368,7 +369,10 @@ def test_shares_make_splits_that_keep_the_order(tmp_path):
 
 @pytest.mark.slow
 def test_omniglot(real_data):
-    source = open_source(real_data / "omniglot/omniglot_full.zip/images_evaluation", None, {})
+    path = real_data / "omniglot/omniglot_full.zip/images_evaluation"
+    with pytest.raises(InputError, match=r"--layout '\{label\}/\{label\}' gives 659 classes"):
+        open_source(path, None, {})
+    source = open_source(path, None, {}, layout="{label}/{label}")
     rows = list(source.rows())
     assert (len(rows), len({row.label for row in rows})) == (13_180, 659)
     with zipfile.ZipFile(source.root) as archive:

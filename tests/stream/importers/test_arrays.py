@@ -81,8 +81,8 @@ def test_files_numbered_1_2_and_10_come_in_that_order(feature_store):
 @pytest.mark.parametrize("suffix", ["npy", "npz", "h5", "csv"])
 @pytest.mark.slow
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, monkeypatch, suffix):
-    for module in ("arrays", "doubts"):
-        monkeypatch.setattr(f"stream.importers.{module}.CHUNK_VALUES", 2**13)
+    monkeypatch.setattr("stream.importers.arrays.CHUNK_VALUES", 2**13)
+    monkeypatch.setattr("stream.store.giveaways._SAMPLED_VALUES", 2**13)
     monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 2**16)
     monkeypatch.setattr("stream.importers.cells.usable_threads", lambda: 2)
     x, path = np.ones((8000, 128), "f"), tmp_path / f"x.{suffix}"

@@ -1,60 +1,79 @@
-"""What is more often a mistake is imported as it is, with a warning."""
+"""A column that gives the label away or counts the rows is refused until it is dropped or kept."""
 
 import numpy as np
 import pytest
 
-from stream import open_store
+from stream import InputError, from_arrays, open_store
 
 ROWS = 3000
 X = np.random.default_rng(0).normal(size=(ROWS, 2)).round(3)
 Y = np.arange(ROWS) // 600  # A shard may hold just one class.
+GIVEAWAYS = [
+    (Y, Y, "gives the label away"),
+    (9 - Y, np.array(list("abcde"))[Y], "gives the label away"),
+    (np.arange(ROWS) + 1, Y, "counts the rows"),
+]
 
 
-def warnings(feature_store, columns, labels=Y, *options):
+def importing(columns, labels=Y):
     values = np.column_stack(list(columns.values()))
     np.savetxt("x.csv", values, "%g", ",", header=",".join(columns), comments="")
     np.save("y.npy", labels)
-    command = "import", "s", "--features=x.csv", "--labels=y.npy", "--shard-rows=500", *options
-    said = feature_store(*command).stderr.splitlines()
-    assert [split.features.shape for split in open_store("s").splits.values()] == [values.shape]
-    return [line for line in said if line.startswith("Warning")]
+    return "import", "s", "--features=x.csv", "--labels=y.npy", "--shard-rows=500", "--replace"
 
 
-@pytest.mark.parametrize(
-    ("name", "column", "labels", "fault"),
-    [
-        ("y", Y, Y, "gives the label away"),
-        ("code", 9 - Y, np.array(list("abcde"))[Y], "gives the label away"),
-        ("y", Y % 2, Y, "usually means the label"),
-        ("frame", np.arange(ROWS) + 1, Y, "counts the rows"),
-    ],
-)
-def test_a_feature_that_is_the_label_or_the_row(feature_store, name, column, labels, fault):
-    (warning,) = warnings(feature_store, {"a": X[:, 0], name: column}, labels)
-    assert f"Column {name} of x.csv" in warning
-    assert fault in warning
+def assert_features(wanted):
+    np.testing.assert_array_equal(open_store("s")["train"].features, wanted.astype(np.float32))
+
+
+@pytest.mark.parametrize(("column", "labels", "fault"), GIVEAWAYS)
+def test_a_tables_column(feature_store, column, labels, fault):
+    command = importing({"a": X[:, 0], "Left over": column, "b": X[:, 1]}, labels)
+    said = feature_store.error(*command)
+    assert f"Column 'Left over' of x.csv is among the features, but {fault}" in said
+    assert "--drop 'Left over'" in said
+    feature_store(*command, "--drop=left over")
+    assert_features(X)
+    feature_store(*command, "--keep=Left over")
+    assert_features(np.c_[X[:, 0], column, X[:, 1]])
+    assert "Did you mean 'Left over'" in feature_store.error(*command, "--drop=Leftover")
+
+
+@pytest.mark.parametrize(("column", "labels", "fault"), GIVEAWAYS)
+def test_an_arrays_column(feature_store, column, labels, fault):
+    np.savez("d.npz", features=(x := np.c_[X, column]), labels=labels)
+    command = "import", "s", "--features=d.npz"
+    assert "Column 2 of d.npz:features" in feature_store.error(*command)
+    feature_store(*command, "--drop=2")
+    assert_features(X)
+    with pytest.raises(InputError, match=rf"Column 2 .* {fault}.*keep=\[2\]"):
+        from_arrays(x, labels)
+    assert from_arrays(x, labels, keep=[2])["train"].features.shape == (ROWS, 3)
+
+
+def test_a_column_of_text_may_be_dropped(feature_store, tmp_path):
+    (tmp_path / "t.csv").write_text("a,note,b,label\n1,no,2,x\n3,yes,4,y\n")
+    feature_store("import", "s", "--features=t.csv", "--drop=note")
+    assert_features(np.array([[1, 2], [3, 4]]))
+    assert "t.csv is empty" in feature_store.error(
+        "import", "t", "--features=t.csv", "--drop=note", "--drop=a", "--drop=b"
+    )
+
+
+def test_a_column_that_is_only_named_like_the_label_gets_a_warning(feature_store):
+    assert "usually means the label" in feature_store(*importing({"a": X[:, 0], "y": Y % 2})).stderr
 
 
 def test_plain_features_raise_no_doubt(feature_store):
     columns = {"x": X[:, 0], "y": X[:, 1], "bias": np.ones(ROWS), "even": Y % 2}
-    assert not warnings(feature_store, columns)
+    assert "Warning" not in feature_store(*importing(columns)).stderr
 
 
-def test_a_label_left_in_an_array(feature_store):
-    np.savez("d.npz", features=np.c_[X, Y], labels=Y)
-    assert "Column 2 of d.npz:features" in feature_store("import", "s", "--features=d.npz").stderr
+def test_the_sample_table_with_its_label_twice(feature_store, shared_cases):
+    command = "import", "s", f"--features={shared_cases}/features/label-twice.csv"
+    assert "--drop label_id" in feature_store.error(*command)
 
 
-@pytest.mark.parametrize(
-    ("labels", "split", "expected"),
-    [
-        (np.where(np.arange(ROWS) < 300, Y + np.arange(ROWS) % 3, -1), "train", ["90%"]),
-        (np.where(np.arange(ROWS) % 100, Y, -1), "train", []),
-        (np.where(Y % 2, 1, -1), "train", []),
-        (Y - 2, "train", []),
-        (Y - 1, "gallery", []),
-    ],
-)
-def test_minus_one_may_mean_unlabelled(feature_store, labels, split, expected):
-    said = warnings(feature_store, {"a": X[:, 0]}, labels, f"--split={split}")
-    assert [line.split()[1] for line in said] == expected
+def test_a_sparse_column_may_mark_the_one_row_of_a_rare_class():
+    x = np.c_[X[:100], np.eye(100)]
+    assert len(from_arrays(x, np.arange(100) == 7)["train"]) == 100

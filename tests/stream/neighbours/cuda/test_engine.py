@@ -209,3 +209,12 @@ def test_a_device_that_torch_cannot_use_is_a_message(monkeypatch):
     monkeypatch.setenv(engine.DEVICES_VARIABLE, "cuda:99")
     with pytest.raises(InputError, match="torch cannot use cuda:99"):
         chosen_by_the_engine()
+
+
+@pytest.mark.parametrize(
+    ("release", "refused"), [("3.2.0", True), ("3.3.1", False), ("3.10", False)]
+)
+def test_a_triton_that_would_abort_is_not_used(machine, monkeypatch, release, refused):
+    machine(libcuda([H100]))
+    monkeypatch.setattr(probe, "version", lambda _: release)
+    assert probe.obstacle().startswith("it needs Triton 3.3") == refused

@@ -1,4 +1,8 @@
-"""Tars: WebDataset's, where members that share a name are one sample, or packed class folders."""
+"""Samples, in which an image shares its name with the files that describe it.
+
+WebDataset packs them in tars, and img2dataset's `files` leaves them in folders. Tars of other
+images are a tree of folders like any other.
+"""
 
 import json
 import posixpath
@@ -6,14 +10,16 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from extract.images import Unreadable
 from extract.sources.archives import read_bytes, tar_members
 from extract.sources.columns import ROLE_NAMES, column_for, row_of, with_times
-from extract.sources.folders import Files, class_folders
 from extract.sources.source import (
+    Asked,
+    Files,
     ImageSource,
     Location,
     Row,
@@ -22,15 +28,18 @@ from extract.sources.source import (
     is_image_name,
     readable,
     split_named,
+    split_of_folders,
     splits_of,
 )
+from extract.sources.trees import Tree, folder_tree
 from stream.errors import InputError
-from stream.importers.interface import Hints
 from stream.importers.locate import in_number_order
+from stream.runtime.progress import log
 
 Sample = dict[str, Location]  # Its members, by what follows the sample's key in their names.
 _LABEL_ENDINGS = ROLE_NAMES["label"]
 _TEXT_ENDINGS = ("json", "txt", *_LABEL_ENDINGS)
+_DOWNLOADED = re.compile(r"(.*/)?[0-9]{5,}/[0-9]{9,}\.\w+")  # As img2dataset names an image.
 _NUMBERED_SHARD = re.compile(r"(^|[-_/.]|shard|part)[0-9]+$")
 
 
@@ -92,6 +101,10 @@ def _fields(root: Path, sample: Sample, chosen: Mapping[str, str], place: str) -
         raise InputError(f"{place}: its label or JSON is damaged ({error}). Correct it.") from None
 
 
+def _images(sample: Sample) -> list[Location]:
+    return [location for ending, location in sample.items() if is_image_name(f".{ending}")]
+
+
 def _sample_rows(
     root: Path, file: str, samples: dict[str, Sample], split: str | None, chosen: Mapping[str, str]
 ) -> list[Row]:
@@ -108,17 +121,20 @@ def _sample_rows(
                 f"{', '.join(fields) or 'none'}."
             )
         # A sample with no image points at the root, which is no file, and so is listed as missing.
-        image = next((m for name, m in sample.items() if is_image_name(f".{name}")), Location(""))
+        image = next(iter(_images(sample)), Location(""))
         rows.append(
             row_of(f"{readable(file)}/{key}", fields, image, split, {**chosen, **roles}, place)
         )
+    if more := [key for key, sample in samples.items() if len(_images(sample)) > 1]:
+        message = "Passed over all but the first image of %s samples in %s, such as '%s'."
+        log.warning(message, f"{len(more):,}", root / file, more[0])
     # img2dataset writes samples as their downloads end. Its zero-padded keys keep the order.
     return sorted(rows, key=lambda row: row.id) if downloaded else rows
 
 
 def _has_labels(samples: dict[str, Sample]) -> bool:
     """Whether any image has a text member beside it, or there are no images to go by."""
-    pictured = [s for s in samples.values() if any(is_image_name(f".{ending}") for ending in s)]
+    pictured = list(filter(_images, samples.values()))
     return not pictured or any(_last(e) in _TEXT_ENDINGS for sample in pictured for e in sample)
 
 
@@ -132,8 +148,8 @@ def _tree_name(file: str, name: str, split: str | None, *, alone: bool) -> str:
     return name
 
 
-def open_tars(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSource | None:
-    """One tar, a folder of them, or a folder of such folders."""
+def open_tars(path: Path, asked: Asked) -> ImageSource | Tree | None:
+    """One tar, a folder of them, or a folder of such folders. Without samples they are a tree."""
     root = path.parent if path.is_file() else path
     tars = [path] if path.is_file() else [*root.glob("*.tar"), *root.glob("*/*.tar")]
     names = (tar.relative_to(root).as_posix() for tar in tars)
@@ -146,21 +162,61 @@ def open_tars(path: Path, chosen: Mapping[str, str], hints: Hints) -> ImageSourc
     def members(file: str) -> list[tuple[str, Location]]:
         return [member for member in tar_members(root / file, file) if not is_hidden(member[0])]
 
-    def tree() -> Files:
-        for file in files:
-            for name, location in sorted(members(file)):
-                yield _tree_name(file, name, splits[file], alone=len(files) == 1), location
+    def unpacked(file: str) -> Files:
+        for name, location in sorted(members(file)):
+            yield _tree_name(file, name, splits[file], alone=len(files) == 1), location
 
     def listed(file: str) -> list[Row]:
-        return _sample_rows(root, file, _samples(root / file, members(file)), splits[file], chosen)
+        samples = _samples(root / file, members(file))
+        return _sample_rows(root, file, samples, splits[file], asked.columns)
 
-    if not _has_labels(_samples(root / files[0], members(files[0]))):
-        return class_folders(path, root, tree)
+    if asked.layout is not None or not _has_labels(_samples(root / files[0], members(files[0]))):
+        beside = folder_tree(path).survey.others if path.is_dir() else {}
+
+        def listing(prefix: str) -> Files:
+            notes = (file for file in beside.items() if file[0] not in splits)
+            return (f for f in chain(notes, *map(unpacked, files)) if f[0].startswith(prefix))
+
+        return Tree(path, root, listing)
     fingerprint = digest_of_texts(f"{file} {(root / file).stat().st_size}" for file in files)
     return ImageSource(
         f"WebDataset, in {len(files):,} tars",
         root,
         fingerprint,
-        lambda: with_times(root, files, listed, hints),
+        lambda: with_times(root, files, listed, asked.hints),
         has_columns=True,
+        read=["*.tar"],
+    )
+
+
+def open_side_files(tree: Tree, asked: Asked) -> ImageSource | None:
+    """Images with their labels in files beside them. A .txt is one only if that is asked for."""
+    folders, chosen = sorted(tree.survey.folders, key=in_number_order), asked.columns
+    splits = {folder: split_of_folders(f"{folder}/") for folder in folders}
+    is_divided = None not in splits.values() and len(set(splits.values())) > 1
+    downloaded = all(map(_DOWNLOADED.fullmatch, tree.survey.folders.values()))
+
+    def listed(folder: str) -> list[Row]:
+        files = list(tree.within(folder))
+        names = {location: readable(name) for name, location in files}
+        samples = {k: s for k, s in _samples(tree.path, files).items() if _images(s)}
+        rows = _sample_rows(tree.root, "", samples, splits[folder] if is_divided else None, chosen)
+        return [row._replace(id=names[row.location or Location("")]) for row in rows]
+
+    sides = [name for name in tree.telling.sides if _last(name) in _TEXT_ENDINGS]
+    if not sides or (folder := sides[0].rpartition("/")[0]) not in splits:
+        return None
+    first = next(filter(_images, _samples(tree.path, list(tree.within(folder))).values()), {})
+    fields = _fields(tree.root, first, chosen, str(tree.path / sides[0]))
+    if not downloaded and not column_for("label", fields, chosen):
+        return None
+    return ImageSource(
+        f"images with their labels beside them, as in {readable(sides[0])}",
+        tree.root,
+        digest_of_texts(chain(["samples"], (f"{n} {at.checksum}" for n, at in tree.images()))),
+        lambda: with_times(tree.path, folders, listed, asked.hints),
+        ordered=downloaded,
+        has_columns=True,
+        start=tree.path,
+        read=[f"*.{ending}" for ending in {_last(name) for name in sides}],
     )

@@ -1,4 +1,4 @@
-"""A backbone from the user's own code, given as FILE.py:NAME."""
+"""A backbone or a data set from the user's own code, given as FILE.py:NAME."""
 
 import traceback
 from collections.abc import Iterator
@@ -27,8 +27,8 @@ def blamed(file: Path | None) -> Iterator[None]:
         raise InputError(f"{file} failed:\n{''.join(lines).rstrip()}") from None
 
 
-def built_by(address: str, seed: int) -> tuple[nn.Module, str]:
-    """The network that NAME returns, and a digest of its file and the user's modules it imports."""
+def returned_by(address: str, seed: int) -> tuple[object, str]:
+    """What NAME returns, and a digest of its file and the user's modules it imports."""
     file, name = file_and_name(address)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -39,9 +39,7 @@ def built_by(address: str, seed: int) -> tuple[nn.Module, str]:
             raise InputError(f"'{name}' in {file} is not a class or function. Name one.")
         try:
             with blamed(file):
-                network = make()
+                made = make()
         except TypeError as error:
             raise InputError(f"{address} must need no arguments ({error}).") from None
-    if not isinstance(network, nn.Module):
-        raise InputError(f"{address} gives a {type(network).__name__}. Return a torch.nn.Module.")
-    return network.cpu().float(), code_digest(module)
+    return made, code_digest(module)
