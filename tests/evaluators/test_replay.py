@@ -93,7 +93,7 @@ def test_the_future_changes_no_prediction(seed):
     horizon = reference.horizon(row, settings["batch"], delay)
 
     def predictions(x, y):
-        store = from_arrays(x, y, pretrain=labelled(99, 10))
+        store = from_arrays(x, y, pretrain=labelled(99, 10), test=labelled(98, 30))
         run = replay(store, [spec(*head) for head in heads], **settings)
         return [named(run, result.online[: row + 1]) for result in run.results]
 
@@ -125,8 +125,8 @@ def online(x, y, head, **settings):
 
 @pytest.mark.parametrize("head", ["knn:k=4", "acm", "blind"])
 def test_nothing_learned_is_nothing_predicted(head):
-    result = replay(from_arrays([[1, 2]], [7], test=([[3, 1]], [7])), head).results[0]
-    assert (result.online.tolist(), result.a_T, result.IR) == ([-1], 0, {"all": 1})
+    result = replay(from_arrays([[1, 2]], [7], test=([[3, 1]] * 2, [7, 8])), head).results[0]
+    assert (result.online.tolist(), result.a_T, result.IR) == ([-1], 0, {"all": 0.5})
     assert online(*labelled(0, 30), head, delays=31) == [None] * 30
 
 

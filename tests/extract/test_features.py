@@ -89,9 +89,7 @@ def test_cropping_and_normalising_can_be_switched_off(extract, listing, small_we
         "list.csv", "s", *WHOLE, "--no-crop", "--size=48x24", "--no-normalise", "--dtype=float32"
     )
     images = [Image.open(path) for path, _ in listing]
-    wanted = plain_features(
-        images, SMALL, [transforms.Resize((48, 24), Image.BICUBIC)], small_weights
-    )
+    wanted = plain_features(images, SMALL, [transforms.Resize((48, 24))], small_weights)
     np.testing.assert_allclose(open_store("s")["train"].features, wanted, rtol=1e-3, atol=1e-5)
     extract("list.csv", "other", *WHOLE)
     assert origin("s")["preprocessing_sha256"] != origin("other")["preprocessing_sha256"]

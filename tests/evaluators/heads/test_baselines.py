@@ -104,8 +104,8 @@ def test_every_built_in_passes_check_head(spec):
     "name", ["ncm", "slda", "ridge", "ranpac:width=9", "randumb:width=9", "fecam", "sgd", "er"]
 )
 def test_one_row_and_a_delay_beyond_the_stream(name):
-    one = replay(from_arrays([[1, 2]], ["a"], test=([[3, 1]], ["a"])), name).results[0]
-    assert (one.online.tolist(), one.IR) == ([-1], {"all": 1})
+    one = replay(from_arrays([[1, 2]], ["a"], test=([[3, 1]] * 2, ["a", "b"])), name).results[0]
+    assert (one.online.tolist(), one.IR) == ([-1], {"all": 0.5})
     x, y = labelled(0, 40)
     late, soon = replay(from_arrays(x, y, test=(x, y)), name, delays=[10**12, 0]).results
     assert (late.online == -1).all()

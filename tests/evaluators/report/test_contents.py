@@ -112,7 +112,7 @@ def test_the_smallest_streams_have_a_report(rows, classes, monkeypatch):
     if rows == 1:  # Only one, since drawing is slow.
         monkeypatch.setattr("evaluators.report.page.draw", draw)
     y = np.arange(rows) % classes
-    run = replay(from_arrays(X[:rows], y, test=(X[-1:], y[:1])), "knn", out="run")
+    run = replay(from_arrays(X[:rows], y, test=(X[-2:], [0, 1])), "knn", out="run")
     (row,) = (row for row in table("run", "leaderboard") if row["head"] == "knn")
     assert float(row["a_T low"]) <= run.results[0].a_T <= float(row["a_T high"])
     assert "nan" not in page("run")

@@ -261,7 +261,7 @@ def test_a_share_of_the_identities_is_held_out_for_every_run(train):
 def test_held_out_rows_of_a_store_keep_their_features(train):
     labels = np.arange(40) % 10
     np.savez("x.npz", features=np.c_[labels, np.arange(40)], labels=labels)
-    import_split("store", "x.npz")
+    import_split("store", "x.npz", keep=[0, 1])
     options = "store", "x", "--method=joint", "--seeds=1", "--steps=2", "--epochs=1", "--dim=2"
     train(*options, "--unseen-share=0.3")
     held = open_store("x/untrained/seed-0/unseen")["test"]
@@ -310,7 +310,7 @@ def test_a_projector_from_stored_features_learns_to_ignore_noise(train):
         signal = rng.normal(size=(240, 8))[labels]
         features = np.hstack([signal, rng.normal(0, 3, (len(labels), 24))])
         np.savez("x.npz", features=features, labels=labels)
-        import_split("store", "x.npz", split=split)
+        import_split("store", "x.npz", split=split, keep=range(8))
     train("store", "x", "--method=joint", "--seeds=2", "--dim=8", "--epochs=30")
     level = scored("steps", "x")["untrained"]
     assert level["seeds"] == [0]
