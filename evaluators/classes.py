@@ -10,7 +10,14 @@ from stream import InputError, Store
 from stream.errors import one_of
 from stream.runtime.scratch import Scratch
 from stream.store.model import coded_column, where
-from stream.store.unlabelled import MEANINGS, MINUS_ONE, UNLABELLED, labelled_rows, usual_meaning
+from stream.store.unlabelled import (
+    MEANINGS,
+    MINUS_ONE,
+    REPLAYED,
+    UNLABELLED,
+    labelled_rows,
+    usual_meaning,
+)
 
 _ROWS_AT_ONCE = 2**16
 
@@ -66,8 +73,7 @@ def scorable(store: Store, options: Options, scratch: Scratch) -> Scorable:
         counts = (
             f"{lost:,} of {len(split):,} in '{name}'"
             for name, split in whole.splits.items()
-            if name in ("pretrain", "train", "test")
-            and (lost := len(split) - len(store.splits.get(name, ())))
+            if name in REPLAYED and (lost := len(split) - len(store.splits.get(name, ())))
         )
         warnings.append(
             f"Rows of the label -1 are unlabelled, and are neither learned nor scored: "

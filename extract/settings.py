@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from extract.sources.columns import ROLE_NAMES
 from extract.sources.source import digest_of_file, is_own_code
@@ -13,7 +13,7 @@ from stream.errors import InputError, one_of, whole_number
 from stream.runtime.user_code import file_and_name
 from stream.store.times import TIME_FORMATS
 
-AUTO = "auto"  # The backbone's own.
+AUTO: Final = "auto"  # The backbone's own.
 PAPER_BACKBONE, PAPER_SIZE = "resnet50.tv2_in1k", (224, 224)
 PAPER_CROP, PAPER_INTERPOLATION = 0.875, "bilinear"
 INTERPOLATIONS = (AUTO, "bilinear", "bicubic")
@@ -53,7 +53,7 @@ class Settings:
     weights: str | os.PathLike[str] | None = None  # FILE, or FILE:KEY.
     pooling: str | None = None
     size: tuple[int, int] | None = None  # Height and width.
-    crop: float | Literal["auto"] | None = "auto"  # None stretches the whole image to `size`.
+    crop: float | Literal["auto"] | None = AUTO  # None stretches the whole image to `size`.
     interpolation: str = AUTO
     mean: float | Sequence[float] | None = None  # Of pixels from 0 to 1: one value, or R, G and B.
     std: float | Sequence[float] | None = None

@@ -19,11 +19,8 @@ def _side(
 ) -> Embeddings:
     if not np.size(labels):
         raise InputError(f"There are no {name} rows. Give at least one.")
-    try:
-        split = split_over("train", {"features": features, "labels": labels, "groups": cameras})
-        return Embeddings(f"the {name}", split.features, *map(split.column, split.columns))
-    except InputError as error:
-        raise InputError(str(error).replace("the train ", f"the {name} ")) from None
+    split = split_over(name, {"features": features, "labels": labels, "groups": cameras})
+    return Embeddings(f"the {name}", split.features, *map(split.column, split.columns))
 
 
 def _matrix(distances: ArrayLike) -> InputArray:

@@ -68,7 +68,7 @@ def fetched(settings: Settings) -> Fetched:
 
 def _resized(own: Preprocessing, settings: Settings) -> Preprocessing:
     """`own`, with the size, crop and interpolation that the settings give in place of its own."""
-    size, crop = settings.size or own.size, own.crop if settings.crop == "auto" else settings.crop
+    size, crop = settings.size or own.size, own.crop if settings.crop == AUTO else settings.crop
     method = own.interpolation if settings.interpolation == AUTO else settings.interpolation
     squashed = tuple(int(side / crop) for side in size) if own.resize and crop else None
     return replace(own, size=size, crop=crop, interpolation=method, resize=squashed)

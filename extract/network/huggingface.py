@@ -195,6 +195,14 @@ def _colours(name: str, processor: Any) -> tuple[tuple[float, ...], tuple[float,
     )
 
 
+def _same_pixels(processor: Any, ours: Preprocessing, *, flipped: bool) -> bool:
+    coarse = np.random.default_rng(0).integers(0, 256, (30, 42, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((427, 301), Image.Resampling.BILINEAR)
+    theirs = _processed(processor, image)[..., :: -1 if flipped else 1]
+    levels, wanted = 255 * (theirs * ours.std + ours.mean), fitted(image, ours)
+    return levels.shape == wanted.shape and bool(np.abs(levels - wanted).mean() < 1)
+
+
 def own_preprocessing(name: str, *, exactly: bool) -> tuple[Preprocessing, bool]:
     """An image processor's steps in our terms, so that every decoder and device can take them; and
     whether it flips the colours. Unless `exactly`, only its size and colours need be right.
@@ -214,11 +222,7 @@ def own_preprocessing(name: str, *, exactly: bool) -> tuple[Preprocessing, bool]
     mean, std, flipped = _colours(name, processor)
     method = Image.Resampling(steps.get("resample", Image.Resampling.BILINEAR)).name.lower()
     ours = Preprocessing((size[0], size[-1]), None, method, mean, std, resize)
-    coarse = np.random.default_rng(0).integers(0, 256, (30, 42, 3), np.uint8)
-    image = Image.fromarray(coarse).resize((427, 301), Image.Resampling.BILINEAR)
-    levels = 255 * (_processed(processor, image)[..., :: -1 if flipped else 1] * std + mean)
-    wanted = fitted(image, ours)
-    if exactly and (levels.shape != wanted.shape or np.abs(levels - wanted).mean() >= 1):
+    if exactly and not _same_pixels(processor, ours, flipped=flipped):
         raise InputError(
             f"The image processor of '{name}' does more than resize, crop and normalise to one "
             "size. Pass --size to use only its colours."

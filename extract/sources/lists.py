@@ -7,7 +7,6 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 from extract.sources.archives import zip_members
@@ -73,7 +72,7 @@ def _column(path: Path, role: str) -> tuple[int, Iterator[object]]:
     if not path.is_file():
         raise InputError(f"{path} is missing. Each split needs its image paths and its labels.")
     source = open_hdf5(path).column(role, "store_list")
-    return source.shape[0], chain.from_iterable(chunk.tolist() for chunk in source.chunks())
+    return source.shape[0], source.values()
 
 
 def _rows(split: str, path_file: Path, label_file: Path, root: Path) -> Iterator[Row]:

@@ -38,10 +38,6 @@ _MARKS_A_SPLIT = re.compile(r"(is|in)?[-_ ]?(train|training|test|val)([-_ ]?(img
 _FROM_PATH: dict[str, Callable[[str], str | None]] = {"split": split_of_folders, "group": camera_in}
 
 
-def _values(column: Column) -> Iterator[object]:
-    return chain.from_iterable(chunk.tolist() for chunk in column.chunks())
-
-
 @dataclass(frozen=True)
 class _List:
     path: Path
@@ -59,12 +55,12 @@ class _List:
         tell = _FROM_PATH[role]
         if role in {*self.places, *chosen} or not all(map(tell, self.first_paths)):
             return False
-        found = {tell(str(path).replace("\\", "/")) for path in _values(self.columns["path"])}
+        found = {tell(str(path).replace("\\", "/")) for path in self.columns["path"].values()}
         return None not in found and (role == "group" or len(found) > 1)
 
     def rows(self, root: Path, split: str | None, from_path: Sequence[str]) -> Iterator[Row]:
         place = rows_of(str(self.path))
-        for row, values in enumerate(zip(*map(_values, self.columns.values()), strict=True)):
+        for row, values in enumerate(zip(*map(Column.values, self.columns.values()), strict=True)):
             cells = dict(zip(self.places, values, strict=True))
             path = below(root, str(cells["path"]), place, row)
             cells |= {role: _FROM_PATH[role](path) for role in from_path}
@@ -143,7 +139,7 @@ def _typed(path: Path, asked: Asked) -> _List:
         role: name for role in ROLE_NAMES if (name := column_for(role, table.names, asked.columns))
     }
     _check_roles(path, list(names), table.names, asked)
-    first = islice(_values(table.column("paths", names["path"])), _FIRST_ROWS)
+    first = islice(table.column("paths", names["path"]).values(), _FIRST_ROWS)
     return _List(
         path,
         {role: f"'{name}'" for role, name in names.items()},

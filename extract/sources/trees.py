@@ -88,9 +88,9 @@ class Tree:
         def listing(inner: str) -> Files:
             return ((n.removeprefix(prefix), place) for n, place in self.listing(prefix + inner))
 
-        path = self.path / prefix
         if not prefix:
             return self
+        path = self.path / prefix
         return folder_tree(path) if self.on_disk else Tree(path, self.root, listing)
 
     @cached_property

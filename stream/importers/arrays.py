@@ -19,6 +19,7 @@ from stream.importers.interface import (
     Hints,
     InputArray,
     column_source,
+    spelled,
     usual_name,
 )
 from stream.store.checks import check_feature_shape, checked_features, column_rows, rows_of
@@ -129,11 +130,10 @@ class ArrayFile:
         if name is None:
             return self.usual(role) or self._only_fitting(role)
         name = name if name in self._arrays else name.lstrip("/")
-        spellings = {own.lower(): own for own in self._arrays}
-        if name not in self._arrays and name.lower() not in spellings:
+        if (own := spelled(name, self._arrays)) is None:
             choices = suggest(name, self.names) if self.names else "It holds one unnamed array."
             raise InputError(f"{self.path} has no array '{name}'. {choices}")
-        return name if name in self._arrays else spellings[name.lower()]
+        return own
 
     def features(self, name: str | None) -> InputArray:
         name = self.choose("features", name)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -53,6 +54,11 @@ def usual_name(role: str, names: Iterable[str]) -> str | None:
     return next((by_spelling[name] for name in usual if name in by_spelling), None)
 
 
+def spelled(name: str, names: Collection[str]) -> str | None:
+    """`name` as `names` has it: as it is, or else in another letter case."""
+    return name if name in names else {own.lower(): own for own in names}.get(name.lower())
+
+
 def spare_names(names: Sequence[str]) -> set[str | None]:
     """Columns such as the labels, which must never become features even if they are not used."""
     return {usual_name(role, names) for role in USUAL_NAMES if role != "features"}
@@ -69,6 +75,10 @@ class InputArray:
     dated: bool = False  # Times that are seconds since 1970, and not plain numbers.
     positions: tuple[int, ...] = ()  # Of the feature columns in their file, where those differ.
 
+    def values(self) -> Iterator[object]:
+        """Each row of a column, as a Python value."""
+        return chain.from_iterable(chunk.tolist() for chunk in self.chunks())
+
     def column_name(self, column: int) -> str:
         """A column of features, as its file knows it."""
         if self.header:
@@ -78,10 +88,9 @@ class InputArray:
     def column_named(self, name: str) -> int:
         """The column of features that `column_name` calls so, in any letter case."""
         names = [self.column_name(column) for column in range(self.shape[1])]
-        for known, wanted in ((names, name), ([own.lower() for own in names], name.lower())):
-            if wanted in known:
-                return known.index(wanted)
-        raise InputError(f"{self.name} has no feature '{name}'. {suggest(name, names)}")
+        if (own := spelled(name, names)) is None:
+            raise InputError(f"{self.name} has no feature '{name}'. {suggest(name, names)}")
+        return names.index(own)
 
     def without(self, names: Collection[str]) -> "InputArray":
         """The features, less the columns of these names."""

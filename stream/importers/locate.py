@@ -25,6 +25,7 @@ from stream.importers.interface import (
     Hints,
     InputArray,
     InputFile,
+    spelled,
     usual_name,
     whole_column,
 )
@@ -164,8 +165,7 @@ def _unasked(
 
 def _features(file: InputFile, name: str | None, drop: Collection[str]) -> InputArray:
     """A table's columns are taken out by their names before they are read, as they may be text."""
-    parts = {part.lower(): part for part in file.names} | {part: part for part in file.names}
-    named = {own: part for own in drop if (part := parts.get(own) or parts.get(own.lower()))}
+    named = {own: part for own in drop if (part := spelled(own, file.names))}
     for part in named.values():
         file.column("ids", part)
     features, others = file.features(name), [own for own in drop if own not in named]

@@ -14,7 +14,7 @@ from stream.store.model import Pieces, Split, Store, coded_column, where
 
 MEANINGS = UNLABELLED, CLASS = "unlabelled", "class"
 MINUS_ONE = -1, "-1"  # The second is how it stands among labels of text.
-_REPLAYED = "pretrain", "train", "test"
+REPLAYED = "pretrain", "train", "test"
 
 
 def usual_meaning(labels: Collection[Any]) -> str | None:
@@ -58,7 +58,7 @@ def _labelled(split: Split) -> Split | None:
 
 def labelled_rows(store: Store) -> Store:
     """The splits that a replay reads, without their rows of the label -1. Nothing is copied."""
-    splits = {name: _labelled(store[name]) for name in _REPLAYED if name in store}
+    splits = {name: _labelled(store[name]) for name in REPLAYED if name in store}
     if splits["train"] is None:
         raise InputError(f"Every label in {where(store['train'])} is -1. Give it labelled rows.")
     return Store({name: split for name, split in splits.items() if split is not None}, store.path)
