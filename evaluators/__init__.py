@@ -5,7 +5,8 @@ from evaluators.heads.adapters import RiverHead, SklearnHead, TorchHead
 from evaluators.heads.spec import Head
 from evaluators.replay import replay
 from evaluators.report.api import make_report
-from evaluators.results import Result, Run
+from evaluators.results import Result
+from evaluators.run import Run
 from evaluators.run_reader import load_run
 
 __all__ = [

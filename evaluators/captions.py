@@ -1,6 +1,6 @@
 """Phrases about a run that the terminal, the page and the notebook share."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -33,16 +33,36 @@ def settings_line(data: dict[str, Any], rules: dict[str, Any]) -> str:
     return f"{data['store'] or 'Arrays'}: {', '.join(text for holds, text in facts if holds)}."
 
 
-def seeds_and_orders(repeats: list[tuple[int, Hashable]]) -> list[str]:
-    """Notes such as "3 orders", from the seed and the order of each result in a mean."""
-    seeds, orders = (len(set(values)) for values in zip(*repeats, strict=True))
+def seeds_and_orders(repeats: Iterable[tuple[Hashable, int]]) -> list[str]:
+    """Notes such as "3 orders", from the order and the seed of each result in a mean."""
+    orders, seeds = (len(set(values)) for values in zip(*repeats, strict=True))
     return [
         f"{count} {what}" for count, what in ((orders, "orders"), (seeds, "seeds")) if count > 1
     ]
 
 
-def top_heading(k: int, score: str) -> str:
-    return f"top-{k} {score}"
+def _within(value: float, interval: list[float], sign: str = "") -> str:
+    return f"{value:{sign}.4f} ({interval[0]:{sign}.4f} to {interval[1]:{sign}.4f})"
+
+
+def search_lines(search: dict[str, Any], *, effects: bool = True) -> list[str]:
+    """From the `search` of `summary.json`. There are none where no head needed a graph."""
+    if "k" not in search:
+        return []
+    kind = "Exact" if search["mode"] == "exact" else "Approximate"
+    how = "read from the cache" if search["cached"] else f"computed ({search['kernel']})"
+    lines = [f"{kind} {search['k']}-neighbour graph {how} in {search['seconds']:.2f} s."]
+    if not (audit := search.get("audit")):
+        return lines
+    recall = f"Recall@{search['k']} is {_within(audit['recall'], audit['interval'])}"
+    recall += f" on {audit['rows']:,} sampled rows"
+    if test := audit["test"]:
+        recall += f", and {_within(test['recall'], test['interval'])} on {test['rows']:,} test rows"
+    return [*lines, f"{recall}; {audit['wanted']:g} was asked for."] + [
+        f"Accuracy of {head['head']} at delay {head['delay']}, minus that with exact search: "
+        f"{_within(head['change'], head['interval'], '+')}."
+        for head in (audit["heads"] if effects else ())
+    ]
 
 
 def options_text(options: Mapping[str, Any]) -> str:

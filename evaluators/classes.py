@@ -4,14 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evaluators.driver.labels import Labels
+from evaluators.core.stream import Labels
 from evaluators.options import Options
 from stream import InputError, Store
-from stream.errors import one_of
 from stream.runtime.scratch import Scratch
 from stream.store.model import coded_column, where
 from stream.store.unlabelled import (
-    MEANINGS,
     MINUS_ONE,
     REPLAYED,
     UNLABELLED,
@@ -29,16 +27,14 @@ class Scorable(NamedTuple):
 
 
 def _without_test(store: Store, options: Options, remedy: str) -> Store:
-    if options.trials.ir or options.protocol.test_every or options.protocol.tasks:
+    if options.ir or options.test_every or options.tasks:
         raise InputError(f"--ir, --test-every and --tasks need the test split. {remedy}")
     return Store({name: own for name, own in store.splits.items() if name != "test"}, store.path)
 
 
 def _minus_one_is_no_label(store: Store, labels: Labels, said: str | None) -> bool:
-    if said is not None:
-        one_of("meaning of -1", said, MEANINGS)
     every: set[Any] = set(labels.classes)
-    if "pretrain" in store and not labels.warm_rows:  # Tuning may read it.
+    if "pretrain" in store and not labels.warm:  # Tuning may read it.
         every.update(coded_column(store["pretrain"], "labels").values.tolist())
     if every.isdisjoint(MINUS_ONE):
         return False
@@ -63,12 +59,12 @@ def scorable(store: Store, options: Options, scratch: Scratch) -> Scorable:
     """The store without unlabelled rows, and without a test split that no head could get right."""
 
     def read() -> Labels:
-        return Labels.read(store, scratch, warm_start=bool(options.protocol.warm_start))
+        return Labels.read(store, scratch, warm_start=options.warm_start)
 
-    if not options.trials.test:
+    if not options.test:
         store = _without_test(store, options, "Leave out --no-test.")
     labels, warnings = read(), []
-    if _minus_one_is_no_label(store, labels, options.trials.minus_one):
+    if _minus_one_is_no_label(store, labels, options.minus_one):
         whole, store = store, labelled_rows(store)
         counts = (
             f"{lost:,} of {len(split):,} in '{name}'"

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.labels import Labels
-from evaluators.driver.ordered_stream import OrderedStream
-from evaluators.driver.trial import Predictions, Trial
+from evaluators.core.queries import ONLINE, TEST, sample_of
+from evaluators.core.schedule import Schedule, Storage
+from evaluators.core.stream import Labels, Stream
+from evaluators.core.trial import Answers, Trial
 from evaluators.heads.interface import NONE
-from evaluators.heads.spec import ResolvedHead
+from evaluators.heads.spec import Recipe
 from evaluators.protocol import PAPER_UNSCORED
 from stream import InputError
 from stream.importers.formats import open_input
@@ -70,12 +71,17 @@ def _part(file: InputFile, names: Sequence[str]) -> str | None:
     return name or (parts[0] if len(parts) == 1 else None)
 
 
+def _has_ids(path: Path, split: Split) -> bool:
+    file = open_input(path, one_column=True, wanted=_NAMES)
+    return "ids" in split.columns and bool(id_names(file, []))
+
+
 def _predictions(path: Path, split: Split, ids: Callable[[], NDArray[Any]]) -> InputArray:
     """Where both the file and `split` have ids, those decide the order. `ids` gives that order."""
     file = open_input(path, one_column=True, wanted=_NAMES)
     name = _part(file, _NAMES)
     column = file.column("labels", name)
-    if "ids" not in split.columns or not id_names(file, []):
+    if not _has_ids(path, split):
         return column
     wanted = Ids("", where(split), lambda: ids()[: column.shape[0]])
     return column_by_ids([file], "labels", name, wanted)[0]
@@ -107,11 +113,11 @@ def _learn_meanings(
             )
 
 
-def _first_row(path: Path, rows: int, stream: OrderedStream) -> int:
+def _first_row(path: Path, rows: int, stream: Stream) -> int:
     """The row at which a file of so many predictions starts. It may lack the unscored ones."""
-    order, unscored = stream.order.rows, stream.protocol.unscored
+    order, unscored = stream.order.rows, stream.scored.unscored
     total = len(stream.store["train"] if order is None else order)
-    for whole in total, stream.protocol.rows:
+    for whole in total, stream.rows:
         if whole - rows in (0, unscored) or whole - rows == PAPER_UNSCORED <= unscored:
             return whole - rows
     remedy = "Give one for each labelled row, or for each after the first --unscored."
@@ -187,38 +193,61 @@ def _read_labels(
     return usual if meanings.items() <= usual.items() else meanings, delay
 
 
-def read_predictions(given: str, stream: OrderedStream, delay: int) -> tuple[Trial, Predictions]:
+def _is_as_stored(path: Path, stream: Stream) -> bool:
+    """Whether a file's rows must still be put in the stream's order."""
+    if stream.order.rows is None or _has_ids(path, stream.store["train"]):
+        return False
+    if stream.options.predictions_order is None:
+        raise InputError(
+            f"{path} has no ids, so its rows may be in the store's order or in that of --order. "
+            "Pass --predictions-order stored, or --predictions-order replayed."
+        )
+    return stream.options.predictions_order == "stored"
+
+
+def _online(path: Path, stream: Stream, first: int, meanings: Meanings) -> NDArray[np.int32]:
+    """For each row of the stream, from a file that starts at row `first`."""
+    train, scratch = stream.store["train"], stream.machine.scratch
+    column = _predictions(
+        path, train, lambda: stream.order.arranged(train.column("ids"), len(train))[first:]
+    )
+    as_stored = _is_as_stored(path, stream)
+    _fill(
+        out := scratch.full(len(train) if as_stored else stream.rows, NONE, np.int32),
+        column,
+        first,
+        meanings,
+    )
+    return stream.order.arranged(out, stream.rows) if as_stored else out
+
+
+def read_predictions(given: str, stream: Stream, delay: int) -> tuple[Trial, Answers]:
     """One --predictions, as if a head had made them at `delay`, or at the one that ACM's show."""
-    store, out = stream.store, Predictions.blank(stream)
+    store, out = stream.store, Answers(unranked=True)
     files = _files(given, tested="test" in store)
-    first = _first_row(files.online, _column(files.online, _NAMES).shape[0], stream)
+    rows, first, labels = _column(files.online, _NAMES).shape[0], 0, stream.labels
+    if not _is_as_stored(files.online, stream):
+        first = _first_row(files.online, rows, stream)
+    elif rows != len(store["train"]):
+        raise InputError(
+            f"{files.online} has {rows:,} predictions, and the store {len(store['train']):,} rows. "
+            "In the stored order, give one for each labelled row."
+        )
+    else:
+        labels = Labels.read(store, stream.machine.scratch, warm_start=bool(stream.warm))
     if files.test and (rows := _column(files.test, _NAMES).shape[0]) != len(store["test"]):
         raise InputError(
             f"{files.test} has {rows:,} predictions, and the test split {len(store['test']):,} "
             "rows. Give one for each labelled row."
         )
-    meanings, shown = _read_labels(files, first, stream.labels, delay)
-
-    def stream_ids() -> NDArray[Any]:
-        return stream.order.arranged(store["train"].column("ids"), len(store["train"]))[first:]
-
-    sample = stream.places.sample
-    online = (
-        out.online if sample is None else stream.scratch.full(stream.places.rows, NONE, np.int32)
-    )
-    _fill(online, _predictions(files.online, store["train"], stream_ids), first, meanings)
-    if sample is not None:
-        out.online[:] = online[sample]
-    out.tallies = None
-    out.drop_top()
-    if files.test and out.test is not None:
+    meanings, shown = _read_labels(files, first, labels, delay)
+    online, sample = _online(files.online, stream, first, meanings), sample_of(stream)
+    if files.test:
         column = _predictions(files.test, store["test"], lambda: store["test"].column("ids"))
-        _fill(out.test, column, 0, meanings)
-    else:
-        out.test = None
+        _fill(out.arrays.setdefault(TEST, np.full(rows, NONE, np.int32)), column, 0, meanings)
     if shown is not None:
         out.unscored = first + 2 * shown
-        out.online[: stream.places.before(out.unscored)] = NONE
+        online[: out.unscored] = NONE
         if shown != delay:
             log.warning(
                 "%s was made at delay %d, and this run's is %d, so it is ranked apart. To compare "
@@ -226,6 +255,6 @@ def read_predictions(given: str, stream: OrderedStream, delay: int) -> tuple[Tri
                 *(files.online, shown, delay, shown),
             )
             delay = shown
-    batch = stream.protocol.batch
-    head = ResolvedHead(name=files.name, kind="imported", build=lambda _: None, batch=batch)
-    return Trial(head, delay), out
+    out.arrays[ONLINE], batch = online if sample is None else online[sample], stream.options.batch
+    head = Recipe(name=files.name, form="imported", source="imported", batch=batch)
+    return Trial(head, Schedule(stream, batch, delay, Storage())), out

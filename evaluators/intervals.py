@@ -84,6 +84,11 @@ def interval(blocks: Blocks) -> list[float]:
 
 
 def difference(ours: Blocks, theirs: Blocks) -> tuple[float, list[float]]:
-    """Our accuracy minus theirs, and its interval. Each replicate draws the same blocks of both."""
-    change, reach = accuracy(ours) - accuracy(theirs), _reach(_pulls(ours) - _pulls(theirs))
+    """Our accuracy minus theirs, and its interval. Each replicate draws the same blocks of both.
+
+    Two heads may differ on so few rows that a sample has none. So one is added on each side.
+    """
+    unseen = _NORMAL * math.sqrt(2) / float(ours[1].sum())
+    reach = math.hypot(_reach(_pulls(ours) - _pulls(theirs)), unseen)
+    change = accuracy(ours) - accuracy(theirs)
     return change, [max(change - reach, -1.0), min(change + reach, 1.0)]

@@ -1,23 +1,25 @@
-"""The options of a replay, as they were asked for. Each is a keyword of `replay` and a flag.
+"""The options of a replay. Each is stated once, here, and the rest follows from its field.
 
-A field's name gives its flag, and its default is the keyword's. So the command line that repeats a
-run follows from these classes, and no option can be left out of it.
+That is the keyword of `replay`, the flag and its help, the check of its value, the command that
+repeats a run and, for a rule, the keys of kept results and which runs are ranked together.
 """
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
-from stream.neighbours.settings import USUAL_RECALL
+import click
+
+from stream.errors import InputError, one_of, real_number, whole_number
+from stream.neighbours.settings import ENGINES, MODES, USUAL_RECALL
+from stream.store.unlabelled import MEANINGS
 
 Location = str | os.PathLike[str]
-
-
-def _repeated(flag: str, *default: object) -> Any:
-    """A field of several values, whose flag is given once for each."""
-    return field(default=default, metadata={"flag": flag})
+AUTO, ALL = "auto", "all"
+KEEPS = ("recent", "reservoir", "balanced")
+USUAL_SAMPLE = 20_000  # It gives a_T to about 0.007.
 
 
 def as_tuple(given: object) -> tuple[Any, ...]:
@@ -27,113 +29,185 @@ def as_tuple(given: object) -> tuple[Any, ...]:
     return (given,)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrialOptions:
-    """What is run and scored. There is a result for each head, delay, capacity, order and seed."""
+class Kind(NamedTuple):
+    """What an option takes: how its flag is parsed, and how any value of it is checked."""
 
-    heads: tuple[object, ...] = _repeated("head")
-    delays: tuple[int | str, ...] = _repeated("delay", 0)
-    ir: tuple[int | str, ...] = _repeated("ir")
-    capacity: tuple[int | str, ...] = _repeated("capacity", "all")
-    keep: str = "recent"
-    orders: int = 1
-    seeds: int = 1
-    predictions: tuple[Location, ...] = _repeated("predictions")
-    test: bool = True
-    minus_one: str | None = None
+    parser: Any
+    check: Callable[[str, Any], Any] = lambda _, value: value
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProtocolOptions:
-    """The rules that all results share. None takes the preset's value, or else the usual one."""
+class _NumberOr(click.IntRange):
+    def __init__(self, word: str, least: int) -> None:
+        super().__init__(least)
+        self.word, self.name = word, f"whole number or '{word}'"
 
-    batch: int = 1
-    metric: str = "cosine"
-    protocol: str | None = None
-    scale: str | None = None
-    restore_norms: bool | None = None
-    unscored: int | None = None
-    score: str = "all"
-    warm_start: bool = False
-    rows: int | None = None
-    order: Location = "stored"
-    tasks: int | None = None
-    test_every: int | str | None = None
-    labelled: float = 1.0
-    sample: int | None = None
-    top: int | None = None
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if value == self.word else super().convert(value, param, ctx)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchOptions:
-    """How neighbours are found."""
-
-    search: str = "auto"
-    recall: float = USUAL_RECALL
-    search_seed: int = 0
-    engine: str = "auto"
-    graph_k: int | None = None
+def _whole(least: int, word: str | None = None) -> Kind:
+    """A whole number, or else that one word."""
+    parser = _NumberOr(word, least) if word else click.IntRange(least)
+    return Kind(parser, lambda name, v: v if v == word else whole_number(name, v, least))
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputOptions:
-    """What is made besides the scores."""
-
-    audit: bool = True
-    report: bool = True
+def _choice(choices: Sequence[str]) -> Kind:
+    return Kind(click.Choice(choices), lambda name, value: one_of(name, value, choices))
 
 
-@dataclass(frozen=True, kw_only=True)
-class MachineOptions:
-    """Where the work is done and kept. These change no result, so they stay out of the command."""
-
-    threads: int | None = None
-    memory: int | str | None = None
-    scratch: Location | None = None
-    scheduler: str | None = None
-    cache: bool | Location = True
-    checkpoint: Location | None = None
-    checkpoint_every: float = 300
-    out: Location | None = None
+def _share(name: str, share: float) -> float:
+    if not 0 < real_number(name, share, 0) <= 1:
+        raise InputError(f"--{name} is {share}. Give a share above 0 and up to 1, such as 0.1.")
+    return float(share)
 
 
+SWITCH = Kind(bool, lambda _, value: bool(value))
+_ANY, _TEXT = Kind(str), Kind(str, lambda _, value: str(value).strip())
+_NUMBER = Kind(float, lambda name, value: real_number(name, value, 0))
+_FOLDER = Kind(click.Path(file_okay=False))
+# A rule is shared by all results of a run. The machine's options change no result.
+Role = Literal["trials", "rule", "machine"]
+
+
+class About(NamedTuple):
+    role: Role
+    kind: Kind
+    metavar: str | None
+    help: str
+    repeated_as: str | None  # The flag of an option that takes several values.
+
+
+def _option(
+    role: Role, default: object, kind: Kind, metavar: str | None, help: str, each: str | None = None
+) -> Any:
+    return field(default=default, metadata={"about": About(role, kind, metavar, help, each)})
+
+
+def about(option: Field[Any]) -> About:
+    return option.metadata["about"]  # type: ignore[no-any-return]
+
+
+def flag_of(option: Field[Any]) -> str:
+    return about(option).repeated_as or option.name.replace("_", "-")
+
+
+# fmt: off
 @dataclass(frozen=True)
 class Options:
-    trials: TrialOptions
-    protocol: ProtocolOptions
-    search: SearchOptions
-    output: OutputOptions
-    machine: MachineOptions
+    """One that repeats becomes a tuple. None leaves the value to --protocol, or to the store."""
 
-    @classmethod
-    def of(cls, **keywords: Any) -> "Options":
-        """Sort keywords of `replay` into their groups. Those left out take their defaults."""
+    heads: Any = _option("trials", ("acm", "blind"), _ANY, "[NAME=]SPEC",
+        "A head to score, and its name in tables", each="head")
+    _: KW_ONLY
+    delays: Any = _option("trials", 0, _whole(0, AUTO), "D|auto",
+        "Rows by which labels lag. auto outlasts the bursts", each="delay")
+    batch: int = _option("rule", 1, _whole(1), "B",
+        "Rows predicted before any of them is learned")
+    ir: Any = _option("trials", (), _TEXT, "H",
+        "Retention on the last H test rows, a share (10%) or stream:H", each="ir")
+    metric: str = _option("rule", "cosine", _choice(("cosine", "euclidean")), None,
+        "How rows are compared")
+    protocol: str | None = _option("trials", None, _choice(("cloc", "cglm")), None,
+        "The ACM paper's scaler, norms, unscored rows, blind window and gradient batch")
+    scale: str | None = _option("rule", None, _choice(("none", "online")), None,
+        "online standardises each row by the rows up to it")
+    restore_norms: bool | None = _option("rule", None, SWITCH, None,
+        "Multiply rows by their stored norms first")
+    unscored: int | None = _option("rule", None, _whole(0), "N",
+        "Learn the first N rows without scoring them")
+    score: str = _option("rule", "all", _choice(("all", "other-group")), None,
+        "other-group skips rows of a user or album that was just learned, as CLOC does")
+    predictions: Any = _option("trials", (), _ANY, "[NAME=]ONLINE[,TEST]",
+        "Also score other code's predictions, such as ACM's .npy files", each="predictions")
+    predictions_order: str | None = _option("trials", None, _choice(("stored", "replayed")), None,
+        "Under --order, the order of the rows in --predictions that have no ids")
+    warm_start: bool = _option("rule", False, SWITCH, None,
+        "Learn the pretrain split before row 0")
+    rows: int | None = _option("rule", None, _whole(1), "N",
+        "Replay only the first N rows")
+    order: Location = _option("rule", "stored", _ANY, "SPEC|FILE",
+        "stored, shuffle, classes:tasks=10, blurry:tasks=5, groups, or a file of row numbers")
+    orders: int = _option("trials", 1, _whole(1), "N",
+        "Replay in N orders, counting up from the order's seed, and show their spread")
+    test_every: int | str | None = _option("rule", None, _TEXT, "N|P%|task",
+        "Also score the test split along the way, for A_auc, A_avg and forgetting")
+    tasks: int | None = _option("rule", None, _whole(1), "N",
+        "Cut the stream into N tasks, and test after each")
+    capacity: Any = _option("trials", ALL, _whole(1, ALL), "M|all",
+        "The most rows that neighbour heads and er may hold", each="capacity")
+    keep: str = _option("trials", "recent", _choice(KEEPS), None,
+        "Which rows a full memory holds")
+    labelled: float = _option("rule", 1.0, Kind(float, _share), "SHARE",
+        "The share of rows that ever get their label. All rows are scored")
+    minus_one: str | None = _option("trials", None, _choice(MEANINGS), None,
+        "What the label -1 is. By default it is unlabelled among 0, 1, 2, and a class beside 1")
+    sample: int | None = _option("rule", None, _whole(1), "N",
+        "Predict and score only N rows, spread over the stream. All rows are still learned")
+    top: int | None = _option("rule", None, _whole(1), "K",
+        "Also count a row as right when its class is among a head's K highest")
+    test: bool = _option("trials", True, SWITCH, None,
+        "Score the test split, if the store has one")
+    seeds: int = _option("trials", 1, _whole(1), "N",
+        "Run each random head with N seeds, and show their spread")
+    search: str = _option("trials", AUTO, _choice(MODES), None,
+        "auto is exact while that is affordable")
+    recall: float = _option("trials", USUAL_RECALL, _NUMBER, "SHARE",
+        "The share of true neighbours that an approximate search should find")
+    search_seed: int = _option("trials", 0, _whole(0), "N",
+        "Seeds an approximate search and its audit")
+    engine: str = _option("trials", AUTO, _choice(ENGINES), None,
+        "auto is cuda where that can run, and otherwise cpu")
+    graph_k: int | None = _option("trials", None, _whole(1), "K",
+        "Neighbours a row in the graph. By default 16, or the largest k")
+    audit: bool = _option("trials", True, SWITCH, None,
+        "Look for bursts and duplicate test rows")
+    report: bool = _option("trials", True, SWITCH, None,
+        "Save the page, figures and tables")
+    out: Location | None = _option("machine", None, _ANY, "RUN",
+        "A folder for report.html, summary.json, curves and predictions")
+    threads: int | None = _option("machine", None, _whole(1), "N",
+        "The cores to use. By default, all that this process may")
+    memory: int | str | None = _option("machine", None, _ANY, "SIZE",
+        "The most to allocate, such as 12G. By default, all that this process may")
+    scratch: Location | None = _option("machine", None, _FOLDER, "DIR",
+        "Where working files go; best on a local disk. By default, beside the cache")
+    scheduler: str | None = _option("machine", None, _ANY, "ADDRESS",
+        "Spread the work over this Dask scheduler's workers")
+    cache: bool | Location = _option("machine", True, _FOLDER, "DIR",
+        "Where graphs and results are kept. By default, in the store")
+    checkpoint: Location | None = _option("machine", None, _FOLDER, "DIR",
+        "Save learners here now and then, and resume from here")
+    checkpoint_every: float = _option("machine", 300, _NUMBER, "SECONDS",
+        "The time between checkpoints")
+    debug: bool = _option("machine", False, SWITCH, None,
+        "Run your own heads in this process, and let their exceptions through")
+    # fmt: on
 
-        def group(kind: Any) -> Any:
-            values = {}
-            for option in fields(kind):
-                value = keywords.pop(option.name, option.default)
-                values[option.name] = as_tuple(value) if "flag" in option.metadata else value
-            return kind(**values)
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, check = getattr(self, option.name), about(option).kind.check
+            if name := about(option).repeated_as:
+                value = tuple(check(name, one) for one in as_tuple(value))
+            elif value is not None or option.default is not None:
+                value = check(option.name, value)
+            object.__setattr__(self, option.name, value)
 
-        options = cls(*(group(part.type) for part in fields(cls)))
-        if keywords:
-            raise TypeError(f"{', '.join(keywords)} is in no group of options")
-        return options
+    @property
+    def rules(self) -> dict[str, Any]:
+        """The options that all results of a run share."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if about(f).role == "rule"}
 
     def _flags(self) -> Iterator[str]:
-        for group in (self.trials, self.protocol, self.search, self.output):
-            for option in fields(group):
-                value = getattr(group, option.name)
-                flag = option.metadata.get("flag", option.name.replace("_", "-"))
-                if value == option.default:
-                    continue
-                if isinstance(value, bool):
-                    yield f"--{flag}" if value else f"--no-{flag}"
-                else:
-                    yield from (f"--{flag} {shlex.quote(str(one))}" for one in as_tuple(value))
+        usual = Options()
+        for option in fields(self):
+            value, flag = getattr(self, option.name), flag_of(option)
+            if about(option).role == "machine" or value == getattr(usual, option.name):
+                continue
+            if isinstance(value, bool):
+                yield f"--{flag}" if value else f"--no-{flag}"
+            else:
+                yield from (f"--{flag} {shlex.quote(str(one))}" for one in as_tuple(value))
 
     def command(self, store: Location | None) -> str:
         """The command line that repeats the run. Options at their defaults are left out."""
-        path = shlex.quote(os.fspath(store or "STORE"))
-        return " ".join(["replay-stream", path, *self._flags()])
+        return " ".join(["replay-stream", shlex.quote(os.fspath(store or "STORE")), *self._flags()])

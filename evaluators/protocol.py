@@ -1,20 +1,15 @@
-"""The rules of one replay, and the presets that follow the ACM paper."""
+"""The rules of one replay once nothing is left open, and the presets that follow the ACM paper."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from evaluators.options import ProtocolOptions
+from evaluators.options import Options
 from stream import InputError, Store
-from stream.errors import one_of, real_number, whole_number
 from stream.orders import OrderSpec
 
-METRICS = ("cosine", "euclidean")
-SCALES = ("none", "online")
-SCORES = ("all", "other-group")
-KEEPS = ("recent", "reservoir", "balanced")
 PAPER_UNSCORED = 256
-USUAL_SAMPLE = 20_000  # It gives a_T to about 0.007.
+_ALWAYS_SAVED = ("metric", "warm_start", "score", "batch")  # Other rules, only where they are set.
 
 
 class Preset(NamedTuple):
@@ -25,53 +20,7 @@ class Preset(NamedTuple):
 PRESETS = {"cloc": Preset(25, 128), "cglm": Preset(1, 64)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Protocol:
-    """The settings that all results of a run share, checked and with none left open.
-
-    Every field keys the learners' cached results. Two runs are ranked together only if they agree
-    in every field that is compared.
-    """
-
-    name: str | None = field(compare=False)
-    metric: str
-    scale: str
-    restore_norms: bool
-    warm_start: bool
-    unscored: int
-    score: str
-    batch: int
-    rows: int
-    partial: bool = field(compare=False)
-    # A summary holds the fields below only where they differ from these defaults.
-    order: str = "stored"  # Without its seed.
-    tasks: int | None = None
-    test_every: str | None = None
-    labelled: float = 1.0
-    sample: int | None = None
-    top: int | None = field(default=None, compare=False)
-
-    @property
-    def head_defaults(self) -> dict[str, dict[str, object]]:
-        return {"blind": {"window": PRESETS[self.name].blind_window}} if self.name else {}
-
-    @property
-    def gradient_batch(self) -> int:
-        return PRESETS[self.name].gradient_batch if self.name else self.batch
-
-    def summary(self) -> dict[str, Any]:
-        defaults = {setting.name: setting.default for setting in fields(self)}
-        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
-
-
-def compared_settings(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a saved protocol: all that must be equal for two runs to be ranked together."""
-    defaults = {f.name: f.default for f in fields(Protocol) if f.default is not MISSING}
-    settings = defaults | dict(summary)
-    return {f.name: settings[f.name] for f in fields(Protocol) if f.compare}
-
-
-def _restores_norms(store: Store, asked: ProtocolOptions) -> bool:
+def _restores_norms(store: Store, asked: Options) -> bool:
     used = [store["pretrain"]] if asked.warm_start else []
     used += [store[split] for split in ("train", "test") if split in store]
     lacking = [split.name for split in used if "norms" not in split.columns]
@@ -83,52 +32,48 @@ def _restores_norms(store: Store, asked: ProtocolOptions) -> bool:
             f"Norms cannot be restored, since '{lacking[0]}' has none. "
             "Import it again with --norms, or pass --no-restore-norms."
         )
-    return bool(restore)
+    return restore
 
 
-def _labelled(share: float) -> float:
-    if not 0 < real_number("labelled", share, 0) <= 1:
-        raise InputError(f"--labelled is {share}. Give a share above 0 and up to 1, such as 0.1.")
-    return float(share)
+def settled(store: Store, asked: Options, order: OrderSpec) -> Options:
+    """The options, with those filled in that were left to the preset or the store.
 
-
-def resolve_protocol(store: Store, asked: ProtocolOptions, order: OrderSpec) -> Protocol:
-    """Check the options against the store, and fill in those that were left to the preset."""
-    if asked.protocol is not None:
-        one_of("protocol", asked.protocol, PRESETS)
+    The heads are left out, so that these can be sent to another process.
+    """
     total = len(store["train"]) if order.listed is None else len(order.listed)
-    rows = total if asked.rows is None else whole_number("rows", asked.rows, 1)
-    if rows > total:
+    if (rows := asked.rows or total) > total:
         raise InputError(f"--rows is {rows:,}, but the stream has {total:,}. Ask for fewer.")
-    unscored = asked.unscored
-    if unscored is None:
+    if (unscored := asked.unscored) is None:
         unscored = PAPER_UNSCORED if asked.protocol else 0
-    if whole_number("unscored", unscored, 0) >= rows:
+    if unscored >= rows:
         raise InputError(
             f"The first {unscored:,} rows are unscored, and only {rows:,} are replayed. "
             "Pass a smaller --unscored."
         )
-    test_every = None if asked.test_every is None else str(asked.test_every).strip()
-    if asked.tasks is not None and test_every is None:
-        test_every = "task"
-    return Protocol(
-        name=asked.protocol,
-        metric=one_of("metric", asked.metric, METRICS),
-        scale=one_of("scale", asked.scale or ("online" if asked.protocol else "none"), SCALES),
+    return replace(
+        asked,
+        heads=(),
+        scale=asked.scale or ("online" if asked.protocol else "none"),
         restore_norms=_restores_norms(store, asked),
-        warm_start=bool(asked.warm_start),
-        unscored=int(unscored),
-        score=one_of("score", asked.score, SCORES),
-        batch=whole_number("batch", asked.batch, 1),
+        unscored=unscored,
         rows=rows,
-        partial=rows < len(store["train"]),
         order=order.name,
-        tasks=None if asked.tasks is None else whole_number("tasks", asked.tasks, 1),
-        test_every=test_every,
-        labelled=_labelled(asked.labelled),
-        sample=None if asked.sample is None else whole_number("sample", asked.sample, 1),
-        top=None if asked.top is None else whole_number("top", asked.top, 1),
+        test_every="task" if asked.tasks and asked.test_every is None else asked.test_every,
     )
+
+
+def saved_rules(options: Options, store: Store) -> dict[str, Any]:
+    """Settled options, as the `protocol` of `summary.json` has them."""
+    usual = Options().rules
+    rules = {k: v for k, v in options.rules.items() if k in _ALWAYS_SAVED or v != usual[k]}
+    return {"name": options.protocol, **rules, "partial": rules["rows"] < len(store["train"])}
+
+
+def compared_rules(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a saved protocol: all that must be equal for two runs to be ranked together."""
+    return {
+        name: saved.get(name, usual) for name, usual in Options().rules.items() if name != "top"
+    }
 
 
 def _norms_are_lost(store: Store) -> bool:
@@ -138,27 +83,27 @@ def _norms_are_lost(store: Store) -> bool:
     return "norms" in store["train"].columns or bool((abs(lengths[lengths > 0] - 1) < 0.01).all())
 
 
-def departures(protocol: Protocol, store: Store, delays: list[int]) -> list[str]:
-    """How the settings differ from those of the protocol's preset, if it has one."""
-    if protocol.name is None:
-        return []
+def departures(options: Options, store: Store, delays: list[int]) -> list[str]:
+    """How settled options differ from those of their preset."""
     settings = [
-        ("metric", protocol.metric, "cosine"),
-        ("scale", protocol.scale, "online"),
-        ("unscored", protocol.unscored, PAPER_UNSCORED),
-        ("score", protocol.score, "all"),
-        ("batch", protocol.batch, 1),
-        ("order", protocol.order, "stored"),
-        ("labelled", protocol.labelled, 1),
+        ("metric", options.metric, "cosine"),
+        ("scale", options.scale, "online"),
+        ("unscored", options.unscored, PAPER_UNSCORED),
+        ("score", options.score, "all"),
+        ("batch", options.batch, 1),
+        ("order", options.order, "stored"),
+        ("labelled", options.labelled, 1),
         *(("delay", delay, 0) for delay in delays),
     ]
     found = [f"{key} is {ours}, not {theirs}" for key, ours, theirs in settings if ours != theirs]
-    if not protocol.restore_norms and _norms_are_lost(store):
+    if not options.restore_norms and _norms_are_lost(store):
         found.append("the features are normalised, and their norms are not restored")
-    if protocol.warm_start:
+    if options.warm_start:
         found.append("pretrain is learned first")
-    if protocol.partial:
-        found.append(f"only the first {protocol.rows:,} rows are replayed")
-    if protocol.sample:
+    if options.rows != len(store["train"]):
+        found.append(f"only the first {options.rows:,} rows are replayed")
+    if options.sample:
         found.append("only a sample of the rows is scored")
+    if any(isinstance(capacity, int) for capacity in options.capacity):
+        found.append("storage is bounded")
     return found

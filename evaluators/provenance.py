@@ -1,6 +1,5 @@
 """What it takes to tell whether a run was repeated: the versions, and fingerprints of the data."""
 
-import hashlib
 import platform
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +7,11 @@ from typing import Any
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
-from evaluators.driver.labels import Labels
-from evaluators.driver.ordered_stream import OrderedStream
-from evaluators.driver.scored_rows import coded_groups
-from evaluators.protocol import Protocol
-from stream import Store
-from stream.neighbours.digests import Digests
-from stream.runtime.hashing import digest_of
+from evaluators.core.scored_rows import coded_groups
+from evaluators.core.stream import Labels, Stream, mean_burst
+from stream.orders import class_by_class
+from stream.runtime.hashing import array_digest, digest_of
 from stream.runtime.machine import project_version
 from stream.runtime.scratch import Scratch
 from stream.store.folder import is_synthetic
@@ -33,50 +28,47 @@ def versions() -> dict[str, str]:
     return {"replay-stream": project_version(), **packages, "python": platform.python_version()}
 
 
-def _digest(*arrays: NDArray[Any] | None) -> list[str | None]:
-    return [None if a is None else hashlib.sha256(a.data).hexdigest() for a in arrays]
-
-
 @dataclass(frozen=True)
 class Fingerprints:
     """Of the stored rows that a run uses, whatever their files, their shards and their --order."""
 
-    store: Store
-    protocol: Protocol
+    stream: Stream
     labels: Labels  # As stored.
-    digests: Digests
 
     @cached_property
     def _used(self) -> dict[str, int]:
         """The splits, with how many rows of each."""
-        names = ("pretrain", "train", "test") if self.protocol.warm_start else ("train", "test")
-        used = {name: len(self.store[name]) for name in names if name in self.store}
-        return used | {"train": self.protocol.rows} if self.protocol.order == "stored" else used
+        store, options = self.stream.store, self.stream.options
+        names = ("pretrain", "train", "test") if options.warm_start else ("train", "test")
+        used = {name: len(store[name]) for name in names if name in store}
+        return used | {"train": self.stream.rows} if options.order == "stored" else used
 
     @cached_property
     def features(self) -> str:
+        store, digests = self.stream.store, self.stream.machine.digests
         chains = [
-            self.digests.chain(segment_of(self.store[name]), rows, _HASHED_ROWS)
-            for name, rows in self._used.items()
+            digests.chain(segment_of(store[n]), rows, _HASHED_ROWS)
+            for n, rows in self._used.items()
         ]
         return digest_of(list(self._used), [chain[-1] for chain in chains])
 
     def all(self) -> dict[str, str]:
-        labels, rows = self.labels, self._used["train"]
-        learned = labels.learned[: labels.warm_rows + rows]
+        store, labels, rows = self.stream.store, self.labels, self._used["train"]
+        truth = labels.learned[: labels.warm + rows], labels.test
         found = {"features": self.features}
-        found["labels"] = digest_of(labels.classes, _digest(learned, labels.test))
-        if self.protocol.restore_norms:
-            norms = (np.ascontiguousarray(self.store[name].column("norms")) for name in self._used)
-            found["norms"] = digest_of(_digest(*norms))
-        if self.protocol.score != "all":
-            found["groups"] = digest_of(_digest(coded_groups(self.store, Scratch())[0][:rows]))
+        found["labels"] = digest_of(labels.classes, [*map(array_digest, truth)])
+        if self.stream.options.restore_norms:
+            norms = (np.ascontiguousarray(store[name].column("norms")) for name in self._used)
+            found["norms"] = digest_of([*map(array_digest, norms)])
+        if self.stream.options.score != "all":
+            found["groups"] = digest_of([array_digest(coded_groups(store, Scratch())[0][:rows])])
         return found
 
 
-def data_summary(stream: OrderedStream, fingerprints: dict[str, str] | None) -> dict[str, Any]:
-    """The `data` of `summary.json`."""
-    store, features, order = stream.store, stream.store["train"].features, stream.order
+def data_summary(stream: Stream) -> dict[str, Any]:
+    """The `data` of `summary.json`, but for its fingerprints."""
+    store, order, test = stream.store, stream.order, stream.labels.test
+    features = store["train"].features
     data = {
         "store": store.path and str(store.path),
         "synthetic": is_synthetic(store),
@@ -84,8 +76,9 @@ def data_summary(stream: OrderedStream, fingerprints: dict[str, str] | None) -> 
         "rows": {name: len(split) for name, split in store.splits.items()},
         "row_bytes": features.shape[1] * features.dtype.itemsize + _LABEL_BYTES,
         "class_ordered": stream.class_ordered,
-        "fingerprints": fingerprints,
+        "test_class_ordered": test is not None and class_by_class(test),
+        "mean_burst": {"train": mean_burst(stream.labels.stream), "test": mean_burst(test)},
     }
     if order.rows is not None and order.seed is None:
-        data["order_file"] = digest_of(_digest(order.rows))
+        data["order_file"] = digest_of([array_digest(order.rows)])
     return data

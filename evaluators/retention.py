@@ -1,7 +1,8 @@
-"""Retention over time: the points at which `test` is scored, and the field's measures of them."""
+"""Retention: which test rows are scored and at which points, and the field's measures of them."""
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from statistics import fmean
@@ -10,16 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.protocol import Protocol
+from evaluators.options import Options
 from stream import InputError, Store
-from stream.orders import Order
+from stream.orders import Order, class_by_class
 from stream.runtime.limits import check_limit
-from stream.store.codes import NONE
+from stream.store.codes import NONE, arrival_codes
 from stream.store.model import where
 
 _MOST_POINTS, _MOST_TASKS = 10_000, 1000
 _EVERY = re.compile(r"0*([1-9][0-9]{0,17})|([0-9]{1,3}(?:\.[0-9]{1,9})?)%")
+_IR = re.compile(r"([0-9]{1,18})|([0-9]{1,9}(?:\.[0-9]{1,9})?)%|stream:([0-9]{1,18})")
 Numbers = NDArray[np.int64]
+Labels = NDArray[np.int32]
 
 
 def _shares(right: NDArray[Any], rows: NDArray[Any]) -> list[float | None]:
@@ -57,12 +60,9 @@ class RetentionPoints:
     tasks: Numbers  # Its task, or NONE.
 
     def learned(self, batch: int) -> Numbers:
-        """The rows learned at each point but the last, at which all are."""
-        return self.every[:-1] // batch * batch
-
-    def blank_tallies(self) -> Numbers:
-        """For each point but the last, which is tallied from the final predictions."""
-        return np.zeros((len(self.every) - 1, 2 + len(self.task_ends)), np.int64)
+        """The rows learned at each point but the last: whole batches, or else the whole task."""
+        points = self.every[:-1]
+        return np.where(np.isin(points, self.task_ends), points, points // batch * batch)
 
     def tally(self, point: int, start: int, predictions: NDArray[np.int32]) -> Numbers:
         """Of the predictions for the test rows from `start` on."""
@@ -72,9 +72,10 @@ class RetentionPoints:
         by_task = np.bincount(self.tasks[rows][hits] + 1, minlength=len(self.task_ends) + 1)[1:]
         return np.append([np.count_nonzero(hits), seen], by_task)
 
-    def scores(self, tallies: Numbers, final: NDArray[np.int32]) -> dict[str, Any]:
-        """As `summary.json` has them."""
-        right = np.vstack([tallies, self.tally(-1, 0, final)])
+    def scores(self, tallies: list[Numbers | None], final: Labels) -> dict[str, Any]:
+        """As `summary.json` has them. A point that came before any learning has no tally."""
+        last = self.tally(-1, 0, final)
+        right = np.array([*(0 * last if tally is None else tally for tally in tallies), last])
         seen = _shares(right[:, 1], np.sort(self.first_seen).searchsorted(self.every))
         asked, ends = self.every.searchsorted(self.asked), self.every.searchsorted(self.task_ends)
         task_sizes = self.tally(-1, 0, self.truth)[2:]
@@ -91,13 +92,28 @@ class RetentionPoints:
         return scores | _task_measures(matrix or [[None]])
 
 
+def _by_class(labels: Labels, truth: Labels, count: int) -> tuple[Numbers, Numbers]:
+    """Each class joins the stretch in which its rows lie on average, and a task is its classes."""
+    sizes = np.bincount(labels, minlength=truth.max() + 1)
+    middles = np.bincount(labels, np.arange(len(labels)) + 0.5, len(sizes)) / sizes.clip(1)
+    task_of_class = np.where(sizes, (middles * count / len(labels)).astype(np.int64), NONE)
+    rows = np.bincount(task_of_class[labels], minlength=count)
+    if not rows.all():
+        raise InputError(
+            f"The rows come class by class, and task {rows.argmin() + 1} of --tasks {count} would "
+            "have no class of its own. Ask for fewer tasks."
+        )
+    if 2 * sum(map(class_by_class, np.split(labels, rows.cumsum()[:-1]))) > count:
+        raise InputError(
+            f"Within each of --tasks {count}, the rows still come class by class. A head would "
+            "forget before a task's end, where no test sees it. Give the stream's own number of "
+            f"tasks, or mix each task's classes with --order classes:tasks={count}."
+        )
+    return rows.cumsum(), task_of_class[truth]
+
+
 def _stretches(store: Store, order: Order, rows: int, count: int) -> tuple[Numbers, Numbers]:
     """The ends of `count` equal stretches of the stream, and each test row's stretch."""
-    if count > rows:
-        raise InputError(
-            f"--tasks is {count:,}, but only {rows:,} rows are replayed. Ask for fewer."
-        )
-    check_limit("--tasks", count, "tasks", _MOST_TASKS, "Ask for fewer.")
     ends, test = np.arange(1, count + 1) * rows // count, store["test"]
     if "times" not in store["train"].columns or "times" not in test.columns:
         return ends, np.arange(len(test)) * count // len(test)
@@ -110,13 +126,19 @@ def _stretches(store: Store, order: Order, rows: int, count: int) -> tuple[Numbe
     return ends, openings.searchsorted(test.column("times"), "right")
 
 
-def _tasks(store: Store, protocol: Protocol, order: Order) -> tuple[Numbers, Numbers]:
-    """The tasks' ends, and each test row's task."""
-    if protocol.tasks is not None:
-        if order.seed is not None:
-            own = "has no stretches to compare" if order.task_ends is None else "has its own tasks"
-            raise InputError(f"--order {protocol.order} {own}. Leave out --tasks.")
-        return _stretches(store, order, protocol.rows, protocol.tasks)
+def _check_tasks(options: Options, order: Order, rows: int, count: int) -> None:
+    if order.seed is not None:
+        own = "has no stretches to compare" if order.task_ends is None else "has its own tasks"
+        raise InputError(f"--order {options.order} {own}. Leave out --tasks.")
+    if count > rows:
+        raise InputError(
+            f"--tasks is {count:,}, but only {rows:,} rows are replayed. Ask for fewer."
+        )
+    check_limit("--tasks", count, "tasks", _MOST_TASKS, "Ask for fewer.")
+
+
+def _of_order(store: Store, options: Options, order: Order, rows: int) -> tuple[Numbers, Numbers]:
+    """The ends of an order's own tasks, and each test row's task."""
     if order.task_ends is None:
         return np.zeros(0, np.int64), np.full(len(store["test"]), NONE)
     if order.test_tasks is None:
@@ -124,8 +146,8 @@ def _tasks(store: Store, protocol: Protocol, order: Order) -> tuple[Numbers, Num
             f"--order groups tests each group apart, and {where(store['test'])} has no groups. "
             "Import it again with --groups."
         )
-    ends = np.append(order.task_ends[order.task_ends < protocol.rows], protocol.rows)
-    check_limit(f"--order {protocol.order}", len(ends), "tasks", _MOST_TASKS, "Use fewer.")
+    ends = np.append(order.task_ends[order.task_ends < rows], rows)
+    check_limit(f"--order {options.order}", len(ends), "tasks", _MOST_TASKS, "Use fewer.")
     return ends, np.where(order.test_tasks < len(ends), order.test_tasks, NONE)
 
 
@@ -151,18 +173,83 @@ def _asked(text: str, rows: int, task_ends: Numbers) -> Numbers:
 
 def retention_points(
     store: Store,
-    protocol: Protocol,
+    options: Options,
     order: Order,
-    truth: NDArray[np.int32] | None,
-    first_rows: Numbers,
+    labels: Labels,
+    truth: Labels | None,
 ) -> RetentionPoints:
-    """`truth` has the test labels, and `first_rows` each class's first row in the stream."""
-    assert protocol.test_every is not None
+    """`labels` are the stream's, in its order, and `truth` the test split's."""
     if truth is None:
         raise InputError(
             f"--test-every and --tasks score the 'test' split, and {store.path or 'the stream'} "
             "has none. Add one with: feature-store import STORE --split test"
         )
-    ends, tasks = _tasks(store, protocol, order)
-    asked = _asked(protocol.test_every, protocol.rows, ends)
+    rows = len(labels)
+    if count := options.tasks:
+        _check_tasks(options, order, rows, count)
+        ends, tasks = (
+            _by_class(labels, truth, count)
+            if class_by_class(labels)
+            else _stretches(store, order, rows, count)
+        )
+    else:
+        ends, tasks = _of_order(store, options, order, rows)
+    asked = _asked(str(options.test_every), rows, ends)
+    first_rows = arrival_codes(labels, max(labels.max(), truth.max()) + 1).first_rows()
     return RetentionPoints(asked, ends, np.union1d(asked, ends), truth, first_rows[truth], tasks)
+
+
+@dataclass(frozen=True)
+class RetentionSpan:
+    """The test rows that one --ir stands for."""
+
+    key: str
+    unit: str
+    rows: NDArray[np.int64]
+
+
+def _in_period(
+    store: Store, order: Order, text: str, last: int, replayed: int
+) -> NDArray[np.int64]:
+    if not 0 < last <= replayed:
+        raise InputError(f"--ir {text} is beyond the stream: H runs from 1 to {replayed:,}.")
+    period = order.arranged(store["train"].column("times"), replayed)[-last:]
+    times = store["test"].column("times")
+    rows = np.flatnonzero((times >= period.min()) & (times <= period.max()))
+    if not len(rows):
+        raise InputError(f"--ir {text}: no test row has a time in that period. Take a larger H.")
+    return rows
+
+
+def _span(store: Store, order: Order, text: str, replayed: int) -> RetentionSpan:
+    total = len(store["test"])
+    if text == "all":
+        return RetentionSpan(text, "test rows", np.arange(total))
+    if not (match := _IR.fullmatch(text)):
+        raise InputError(
+            f"--ir {text} is not understood. Give test rows (100), a share of them (10%), "
+            "or the period of the stream's last H rows (stream:H)."
+        )
+    count, share, last = match.groups()
+    if last:
+        return RetentionSpan(
+            text, "stream rows", _in_period(store, order, text, int(last), replayed)
+        )
+    h = int(count) if count else math.ceil(Fraction(share) * total / 100)
+    if not 0 < h <= total:
+        raise InputError(
+            f"--ir {text} is outside the test split, which has {total:,} rows. "
+            f"Give an h from 1 to {total}, or a share up to 100%."
+        )
+    return RetentionSpan(
+        text, "test rows" if count else "share of test rows", np.arange(total - h, total)
+    )
+
+
+def retention_spans(
+    store: Store, order: Order, asked: Sequence[str], replayed: int
+) -> list[RetentionSpan]:
+    """What was asked for, then `all`. Nothing, for a store with no test split."""
+    if not asked and "test" not in store:
+        return []
+    return [_span(store, order, text, replayed) for text in dict.fromkeys([*asked, "all"])]

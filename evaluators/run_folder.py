@@ -4,8 +4,12 @@ import csv
 import io
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import fields
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +25,33 @@ from evaluators.out_folder import (
     our_files,
     replacing_ours,
 )
-from evaluators.results import Curve, Result, Run, as_json
+from evaluators.protocol import compared_rules
+from evaluators.results import Curve, Result, RunRecord, as_json
 from stream.errors import InputError
-from stream.runtime.atomic import claimed
-from stream.runtime.formats import as_text_cell, json_digest, write_arrays, write_npy
+from stream.runtime.atomic import claimed, discard_partials, replacing, sync
+from stream.runtime.formats import DAMAGE, as_text_cell, json_digest, write_arrays, write_npy
+from stream.runtime.progress import log
 
 FORMAT = 1
-FIELDS = (
-    *("head", "options", "delay", "batch", "cost", "seed", "a_T", "correct", "scored", "IR"),
-    *("updates", "seconds", "reused", "tuned", "error", "kind", "intervals", "balanced"),
+ARRAYS = ("online", "test", "order")  # In a summary, these fields of a result are paths.
+FIELDS = [own.name for own in fields(Result) if own.name not in (*ARRAYS, "_counts")]
+AS_THEY_ARE = (  # The fields of a run that its summary holds unchanged.
+    *("versions", "command", "data", "protocol", "search", "IR_spans", "over_seeds"),
+    *("differences", "audit", "warnings", "classes"),
 )
-FIELDS_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention", "top")
+_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention", "top", "imports")
+_TRIAL = (
+    "head",
+    "source",
+    "options",
+    "delay",
+    "batch",
+    "cost",
+    "seed",
+    "order_seed",
+    "capacity",
+    "keep",
+)
 _SAMPLE = "predictions/000-sample.npy"
 PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test|order|sample)\.npy")
 _FILES = re.compile(rf"counts\.npz|a_t\.csv|ir_h\.csv|{PREDICTIONS.pattern}")
@@ -54,10 +74,10 @@ def check_run_folder(folder: Path) -> None:
 def _entry(result: Result) -> dict[str, Any]:
     """Its fields in the summary, with no paths yet."""
     entry = {name: getattr(result, name) for name in FIELDS}
+    entry = {
+        name: value for name, value in entry.items() if value is not None or name not in _IF_SET
+    }
     entry |= {"options": as_json(result.options), "tuned": as_json(result.tuned)}
-    entry |= {n: getattr(result, n) for n in FIELDS_IF_SET if getattr(result, n) is not None}
-    if result.named:
-        entry["named"] = True
     return entry | {"a_T": None if result.error else result.a_T, "online": None, "test": None}
 
 
@@ -111,32 +131,60 @@ def _write_counts(path: Path, results: list[Result], summary: object) -> None:
     write_arrays(path, FORMAT, arrays | {"summary": np.array(json_digest(summary))})
 
 
-def summary_and_arrays(run: Run) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+def summary_and_arrays(run: RunRecord) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     """What `summary.json` holds, and the arrays that it names, by path."""
     entries, arrays = _entries(run.results)
     summary = {
         "format": FORMAT,
         "version": run.versions["replay-stream"],
-        "versions": run.versions,
-        "command": run.command,
-        "data": run.data,
-        "protocol": run.protocol,
-        "search": run.search,
-        "IR_spans": run.IR_spans,
+        **{name: getattr(run, name) for name in AS_THEY_ARE},
         "results": entries,
-        "over_seeds": run.over_seeds,
-        "differences": run.differences,
-        "audit": run.audit,
         "baselines": [_entry(result) for result in run.baselines],
-        "warnings": run.warnings,
-        "classes": run.classes,
     }
     if run.sample is not None:
         summary["sample"], arrays[_SAMPLE] = _SAMPLE, run.sample
     return summary, arrays
 
 
-def save_run(run: Run, folder: Path) -> None:
+def _findings(summary: dict[str, Any]) -> set[str]:
+    """Each score of a summary, with all that says what it is a score of."""
+    data, found = summary["data"], set()
+    rules = data["fingerprints"], data.get("order_file"), compared_rules(summary["protocol"])
+    for own in summary["results"]:
+        which = [own.get(name) for name in _TRIAL]
+        scores = {name: own.get(name) for name in ("a_T", "retention", "top")} | own["IR"]
+        found |= {
+            json_digest([rules, which, *pair]) for pair in scores.items() if pair[1] is not None
+        }
+    return found
+
+
+def _keep_aside(folder: Path, summary: dict[str, Any]) -> None:
+    """Copy the run in `folder` to a folder within it, if it has a result that the new one lacks."""
+    if not (folder / SUMMARY).exists():
+        return
+    old = (folder / SUMMARY).read_bytes()
+    with suppress(*DAMAGE):
+        if _findings(json.loads(old)) <= _findings(summary):
+            return
+    places = (folder / f"earlier-{number}" for number in count(1))
+    # One that holds this very run is from a command that was stopped here.
+    place = next(p for p in places if not p.exists() or _holds(p / SUMMARY, old))
+    if not place.exists():
+        discard_partials(place)
+        with replacing(place) as copy:
+            for name in our_files(folder):
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(folder / name, copy / name)
+                sync(copy / name)
+    log.warning("%s had results that this run lacks, so that run is kept in %s.", folder, place)
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def save_run(run: RunRecord, folder: Path) -> None:
     """An earlier run in `folder` is replaced only once all new files are complete."""
     (summary, arrays), sample = summary_and_arrays(run), run.protocol.get("sample")
     online = [(result, result.a_t) for result in run.results if result.a_t]
@@ -152,3 +200,4 @@ def save_run(run: Run, folder: Path) -> None:
             for path, array in arrays.items():
                 write_npy(staged(path), array)
             staged(SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
+            _keep_aside(folder, summary)

@@ -1,48 +1,53 @@
 """A run's folder, read back. `run_folder.py` writes it."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.audit.verdict import duplicate_warning
 from evaluators.counts import Counts
 from evaluators.options import Location
 from evaluators.out_folder import COUNTS, SUMMARY
-from evaluators.results import Result, Run
-from evaluators.run_folder import FIELDS, FIELDS_IF_SET, FORMAT, PREDICTIONS
+from evaluators.results import Result
+from evaluators.run import Run
+from evaluators.run_folder import AS_THEY_ARE, FIELDS, FORMAT, PREDICTIONS, summary_and_arrays
 from stream.errors import InputError
 from stream.runtime.formats import Arrays, json_digest, read_arrays, read_json, reading
 from stream.runtime.progress import log
 
-AGAIN = "Copy it or run it again."
+_AGAIN = "Copy it or run it again."
 _MAPPED_BYTES = 2**22  # Smaller files are read whole, since each map keeps a file open.
-
-
-@dataclass(frozen=True, eq=False)
-class RunFiles:
-    """All that a folder says of its run, except the predictions."""
-
-    folder: Path
-    summary: dict[str, Any]
-    counts: list[Counts | None]  # Of the results and then the baselines. A failed head has none.
-    edited: bool  # The summary is not as it was saved.
-
-
-def warn_of_edits(folder: Path) -> None:
-    log.warning("%s has changed since it was saved.", folder / SUMMARY)
+_FIRST_HEADS = "knn acm blind ncm slda ridge ranpac randumb fecam sgd er".split()  # noqa: SIM905
 
 
 def _add_later_fields(summary: dict[str, Any]) -> None:
-    """Version 0.1.0 saved no warnings, and timed the search only for the run as a whole."""
-    if "warnings" in summary:
-        return
-    summary["warnings"] = []
-    for fields in summary["results"]:
-        if fields["kind"] == "neighbours" and not summary["search"]["cached"]:
-            fields["search_seconds"] = summary["search"]["seconds"]
+    """What earlier releases did not save, as far as it can be told from the rest."""
+    audit, data = summary["audit"] or {}, summary["data"]
+    if "warnings" not in summary:  # That release timed the search only for the run as a whole.
+        summary["warnings"] = []
+        for fields in summary["results"]:
+            if fields["kind"] == "neighbours" and not summary["search"]["cached"]:
+                fields["search_seconds"] = summary["search"]["seconds"]
+    if "without_duplicates" not in audit and (audit.get("duplicates") or {}).get("rows"):
+        summary["warnings"].append(duplicate_warning(audit))
+    bursts = {"train": audit.get("mean_burst", 1), "test": audit.get("test_mean_burst", 1)}
+    summary["data"] = {
+        "class_ordered": False,
+        "test_class_ordered": False,
+        "mean_burst": bursts,
+    } | data
+    for fields in summary["results"] + summary["baselines"]:
+        name = fields["head"].partition(":")[0]
+        known = (
+            "imported" if fields["kind"] == "imported" else name if name in _FIRST_HEADS else None
+        )
+        fields.setdefault("source", known)
 
 
 def _check_paths(summary: dict[str, Any]) -> None:
@@ -67,38 +72,22 @@ def _counts(summary: dict[str, Any], saved: Arrays) -> list[Counts | None]:
     return every
 
 
-def folder_of(given: Location) -> Path:
+def _folder_of(given: Location) -> Path:
     """A run is named by its folder, or by the summary in that."""
     path = Path(given)
     return path.parent if path.name == SUMMARY else path
 
 
-def read_run_files(folder: Path) -> RunFiles:
-    if folder.suffix == ".npy" and folder.is_file():
-        raise InputError(
-            f"{folder} is not a run. Score predictions first: "
-            f"replay-stream STORE --predictions {folder} --out RUN"
-        )
-    if not (folder / SUMMARY).is_file():
-        problem = f"has no {SUMMARY}" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {problem}. Make a run with: replay-stream STORE --out RUN")
-    with reading(folder, AGAIN):
-        summary, saved = read_json(folder / SUMMARY, FORMAT), read_arrays(folder / COUNTS, FORMAT)
-        edited = saved["summary"].item() != json_digest(summary)
-        _add_later_fields(summary)
-        _check_paths(summary)
-        return RunFiles(folder.resolve(), summary, _counts(summary, saved), edited)
-
-
 class _SavedArrays:
     """The files in `predictions/`. One that several results name is opened once."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
+        """Without a folder, there are none."""
         self._folder = folder
         self._opened: dict[str, NDArray[Any]] = {}
 
     def get(self, name: str | None, length: int | None = None) -> Any:
-        if name is None:
+        if name is None or self._folder is None:
             return None
         if name not in self._opened:
             array = np.lib.format.open_memmap(self._folder / name, "r")
@@ -108,35 +97,48 @@ class _SavedArrays:
         return self._opened[name]
 
 
-def _curves(counts: Counts | None) -> dict[str, Any]:
-    if counts is None:
-        return {"a_t": None, "IR_h": None}
-    (correct, scored), test = counts.online, counts.test
-    some = scored > 0
-    return {
-        "a_t": (counts.t[some], correct[some] / scored[some]),
-        "IR_h": None if test is None else (test[1], test[0] / test[1]),
-    }
-
-
 def _result(
     fields: dict[str, Any], counts: Counts | None, summary: dict[str, Any], arrays: _SavedArrays
 ) -> Result:
-    rules, test_rows = summary["protocol"], summary["data"]["rows"].get("test", 0)
-    sample = arrays.get(summary.get("sample"))
-    online = arrays.get(fields["online"], rules["rows"] if sample is None else len(sample))
-    values = {name: fields[name] for name in FIELDS}
-    values |= {name: fields.get(name) for name in FIELDS_IF_SET}
-    values["a_T"] = math.nan if fields["error"] else fields["a_T"]
-    return Result(
-        **values,
-        **_curves(counts),
-        named=fields.get("named", False),
-        online=np.empty(0, np.int32) if online is None else online,
-        test=arrays.get(fields["test"], test_rows),
-        order=arrays.get(fields.get("order"), rules["rows"]),
-        _counts=counts,
-    )
+    rows, sample = summary["protocol"]["rows"], arrays.get(summary.get("sample"))
+    lengths = {"online": rows if sample is None else len(sample), "order": rows}
+    lengths["test"] = summary["data"]["rows"].get("test", 0)
+    values = {name: fields[name] for name in FIELDS if name in fields}
+    values |= {name: arrays.get(fields.get(name), length) for name, length in lengths.items()}
+    values |= {"a_T": math.nan if fields["error"] else fields["a_T"], "_counts": counts}
+    if values["online"] is None:
+        del values["online"]
+    return Result(**values)
+
+
+def _read(folder: Path, *, predictions: bool) -> Run:
+    if folder.suffix == ".npy" and folder.is_file():
+        raise InputError(
+            f"{folder} is not a run. Score predictions first: "
+            f"replay-stream STORE --predictions {folder} --out RUN"
+        )
+    if not (folder / SUMMARY).is_file():
+        problem = f"has no {SUMMARY}" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {problem}. Make a run with: replay-stream STORE --out RUN")
+    with reading(folder, _AGAIN):
+        summary, saved = read_json(folder / SUMMARY, FORMAT), read_arrays(folder / COUNTS, FORMAT)
+        if edited := saved["summary"].item() != json_digest(summary):
+            log.warning("%s has changed since it was saved.", folder / SUMMARY)
+        _add_later_fields(summary)
+        _check_paths(summary)
+        arrays, asked = _SavedArrays(folder if predictions else None), len(summary["results"])
+        entries = zip(
+            summary["results"] + summary["baselines"], _counts(summary, saved), strict=True
+        )
+        every = [_result(fields, counts, summary, arrays) for fields, counts in entries]
+        return Run(
+            results=every[:asked],
+            baselines=every[asked:],
+            sample=arrays.get(summary.get("sample")),
+            _folder=folder.resolve(),
+            _edited=edited,
+            **{name: summary[name] for name in AS_THEY_ARE},
+        )
 
 
 def load_run(folder: Location) -> Run:
@@ -145,28 +147,45 @@ def load_run(folder: Location) -> Run:
     Long arrays of predictions stay on disk until they are used. Those of baselines and of failed
     heads were not saved, so their `online` is empty.
     """
-    files = read_run_files(folder_of(folder))
-    if files.edited:
-        warn_of_edits(files.folder)
-    summary, arrays = files.summary, _SavedArrays(files.folder)
-    with reading(files.folder, AGAIN):
-        entries = zip(summary["results"] + summary["baselines"], files.counts, strict=True)
-        every = [_result(fields, counts, summary, arrays) for fields, counts in entries]
-        asked = len(summary["results"])
-        return Run(
-            results=every[:asked],
-            baselines=every[asked:],
-            sample=arrays.get(summary.get("sample")),
-            over_seeds=summary["over_seeds"],
-            differences=summary["differences"],
-            audit=summary["audit"],
-            warnings=summary["warnings"],
-            classes=summary["classes"],
-            protocol=summary["protocol"],
-            search=summary["search"],
-            data={"class_ordered": False} | summary["data"],
-            IR_spans=summary["IR_spans"],
-            command=summary["command"],
-            versions=summary["versions"],
-            _folder=files.folder,
+    return _read(_folder_of(folder), predictions=True)
+
+
+def named_runs(given: Sequence[Run | Location]) -> dict[str, Run]:
+    """For a report, which needs no predictions. Each run comes once.
+
+    It is named after its folder, or by its path where two names are the same. One with no folder
+    is named by its place among those given.
+    """
+    once: dict[Run | Path, Path | None] = {}
+    for run in given:
+        if isinstance(run, Run):
+            once[run._folder or run] = run._folder
+        else:
+            once[_folder_of(run).resolve()] = _folder_of(run)
+    loaded = {run._folder or run: run for run in given if isinstance(run, Run)}
+    short = [path.resolve().name if path else f"run {n}" for n, path in enumerate(once.values(), 1)]
+    taken = Counter(short)
+    return {
+        str(path) if path and taken[name] > 1 else name: (
+            loaded.get(source) or _read(path or Path(), predictions=False)
         )
+        for (source, path), name in zip(once.items(), short, strict=True)
+    }
+
+
+def is_saved_in(run: Run, folder: Path) -> bool:
+    if run._folder:
+        return run._folder == folder.resolve()
+    with reading(folder, _AGAIN):
+        saved = read_json(folder / SUMMARY, FORMAT)
+    return json_digest(summary_and_arrays(run)[0]) == json_digest(saved)
+
+
+@contextmanager
+def blaming_edits(runs: Iterable[Run]) -> Iterator[None]:
+    """A summary may be edited, say to rename a head. If it then cannot be used, it is named."""
+    with ExitStack() as stack:
+        for run in runs:
+            if run._edited and run._folder:
+                stack.enter_context(reading(run._folder, _AGAIN))
+        yield

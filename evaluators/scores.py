@@ -1,219 +1,213 @@
-"""From predictions to results: each trial's scores, their spread, and what a reader must know."""
+"""From a trial's answers to its result: the counts of right rows, and the scores that follow."""
 
-import math
 from collections.abc import Iterator
-from statistics import fmean, stdev
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from evaluators.counts import Counts, balanced
-from evaluators.driver.ordered_stream import OrderedStream
-from evaluators.driver.trial import Predictions, Trial
-from evaluators.intervals import Blocks, difference, interval
-from evaluators.metrics import RetentionSpan, online_counts, top_scores, with_test_counts
-from evaluators.results import MEASURES, Result
-from stream import Store
-from stream.importers.identities import store_training
-from stream.runtime.progress import log
+from evaluators.core.queries import ONLINE, TEST, numbers, point_name, sample_of, scored_queries
+from evaluators.core.trial import Answers, Trial, top_name
+from evaluators.counts import Counts, balanced, by_class
+from evaluators.estimates import Facts, doubt, of_rows
+from evaluators.intervals import BLOCKS, SAMPLED_BLOCKS, accuracy, in_blocks
+from evaluators.results import Result
+from evaluators.retention import RetentionSpan
 from stream.store.model import stored_rows
 
-_KINDS = {"vote": "neighbours", "rule": "neighbours", "labels": "blind"}  # As summaries have them.
+CURVE_POINTS = 10_000
+_ROWS_AT_ONCE = 2**18
+_FEW_CLOSED_ROWS = 20  # So few rows before the first label are no more than noise themselves.
+Mask = NDArray[np.bool_]
 
 
-def _accuracies(counts: Counts | None) -> dict[str, Any]:
-    """The fields of a result that follow from its counts. A head that failed has none."""
-    if counts is None:
-        nothing = dict.fromkeys(("intervals", "balanced", "a_t", "IR_h"))
-        return nothing | {"a_T": math.nan, "IR": {}, "correct": 0, "scored": 0}
-    (correct, scored), test, test_classes = counts.online, counts.test, counts.test_classes
-    some = scored > 0
+def curve_points(first: int, last: int) -> NDArray[np.int64]:
+    """Every count from `first` to `last`, or as many evenly spread ones as a curve holds."""
+    points = min(last - first + 1, CURVE_POINTS)
+    return first + np.arange(points) * (last - first) // max(points - 1, 1)
+
+
+class _RunningCount:
+    """How many of the first t predicted rows have some property, at each of the points t."""
+
+    def __init__(self, t: NDArray[np.int64]) -> None:
+        self._t, self.at, self._total = t, np.zeros(len(t), np.int64), 0
+
+    def add(self, span: slice, which: Mask | None) -> None:
+        """The next rows, and which have the property; None if all do."""
+        start, stop = span.start, span.stop
+        inside = slice(*np.searchsorted(self._t, [start, stop], side="right"))
+        lengths = self._t[inside] - start
+        if which is None:
+            self.at[inside] = self._total + lengths
+            self._total += stop - start
+        else:
+            running = which.cumsum(dtype=np.int32)
+            self.at[inside] = self._total + running[lengths - 1]
+            self._total += int(running[-1])
+
+
+def _both(ours: Mask | None, theirs: Mask | None) -> Mask | None:
+    """None stands for all rows."""
+    if ours is None or theirs is None:
+        return theirs if ours is None else ours
+    return ours & theirs
+
+
+def _online(trial: Trial, answers: Answers, name: str = ONLINE) -> NDArray[Any]:
+    """Of the rows behind a_t, where the head was asked about more."""
+    array, sample = answers.arrays[name], sample_of(trial.stream)
+    if sample is None or len(array) == len(sample):
+        return array
+    return np.asarray(array[trial.queries[0].before(sample)])
+
+
+def _spans(trial: Trial, answers: Answers) -> Iterator[tuple[slice, Any, Mask | None]]:
+    """Spans of those rows, each with its rows of the stream and which of them are scored."""
+    stream, timing = trial.stream, (trial.schedule.batch, trial.schedule.delay)
+    scored = replace(stream.scored, unscored=max(stream.scored.unscored, answers.unscored))
+    rows = scored_queries(stream).rows
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        span = slice(start, min(start + _ROWS_AT_ONCE, len(rows)))
+        if isinstance(rows, range):
+            yield span, span, scored.of_range(start, span.stop, *timing)
+        else:
+            yield span, rows[span], scored.of_rows(rows[span], *timing)
+
+
+def online_accuracy(
+    trial: Trial, answers: Answers, name: str = ONLINE, without: NDArray[np.int64] | None = None
+) -> float | None:
+    """a_T, or that of --top by its name, `without` some rows. None if no row is scored."""
+    said, truth, correct, scored = _online(trial, answers, name), trial.stream.labels.stream, 0, 0
+    for span, rows, counted in _spans(trial, answers):
+        hits = said[span] == truth[rows] if name == ONLINE else said[span]
+        if without is not None:
+            counted = _both(counted, ~np.isin(scored_queries(trial.stream).rows[span], without))
+        hits = hits if counted is None else hits[counted]
+        correct, scored = correct + int(np.count_nonzero(hits)), scored + len(hits)
+    return correct / scored if scored else None
+
+
+def _online_counts(trial: Trial, answers: Answers) -> Counts:
+    """The counts behind a_t, its interval, and each class's accuracy."""
+    stream, schedule, said = trial.stream, trial.schedule, _online(trial, answers)
+    queries, labels = scored_queries(stream), stream.labels
+    t = curve_points(stream.scored.unscored + 1, stream.rows)
+    correct, scored, opened = (_RunningCount(queries.before(t)) for _ in range(3))
+    classes = np.zeros((2, len(labels.classes)), np.int64)
+    some_closed = not stream.warm and schedule.batch + schedule.delay > _FEW_CLOSED_ROWS
+    for span, rows, counted in _spans(trial, answers):
+        hits = said[span] == (truth := labels.stream[rows])
+        correct.add(span, _both(hits, counted))
+        scored.add(span, counted)
+        if some_closed:  # A row is open once any label is out, and so a head could get it right.
+            all_open = schedule.horizons(numbers(queries.rows[span][:1]))[0]
+            could = (
+                None if all_open else (schedule.horizons(numbers(queries.rows[span])) > 0) | hits
+            )
+            opened.add(span, _both(could, counted))
+        which = slice(None) if counted is None else counted
+        classes += by_class(truth[which], hits[which], len(labels.classes))
+    blocks, count = None, SAMPLED_BLOCKS if stream.options.sample else BLOCKS
+    if 0 < opened.at[-1] < scored.at[-1]:  # The blocks are cut from where the first labels come.
+        late = t > min(schedule.delay, stream.rows - 1)
+        blocks = in_blocks(np.stack([correct.at, scored.at, opened.at])[:, late], count)
+    elif count != BLOCKS:
+        blocks = in_blocks(np.stack([correct.at, scored.at]), count)
+    return Counts(t, np.stack([correct.at, scored.at]), classes, None, None, {}, blocks)
+
+
+def _with_test(
+    counts: Counts, hits: Mask, truth: NDArray[Any], spans: list[RetentionSpan]
+) -> Counts:
+    """`counts`, with those behind IR_h and each span's interval."""
+    h = curve_points(1, len(truth))
+    blocks = {
+        span.key: in_blocks(np.cumsum([hits[span.rows], np.full(len(span.rows), True)], axis=1))
+        for span in spans
+    }
+    last_h = np.stack([hits[::-1].cumsum()[h - 1], h])
+    classes = by_class(truth, hits, counts.classes.shape[1])
+    return replace(counts, test=last_h, test_classes=classes, spans=blocks)
+
+
+def _top(trial: Trial, answers: Answers) -> dict[str, Any] | None:
+    """a_T and IR_all, counting the rows whose class is among the highest."""
+    if answers.unranked or top_name(ONLINE) not in answers.arrays:
+        return None
+    top = {"k": trial.stream.options.top, "a_T": online_accuracy(trial, answers, top_name(ONLINE))}
+    tested = answers.arrays.get(top_name(TEST))
+    return top if tested is None else top | {"IR_all": float(tested.mean())}
+
+
+def _scores(trial: Trial, answers: Answers, spans: list[RetentionSpan]) -> dict[str, Any]:
+    """The fields of a result that follow from its answers."""
+    stream, counts, test = trial.stream, _online_counts(trial, answers), answers.arrays.get(TEST)
+    if not counts.online[1, -1]:
+        remedy = "each is of a group in the batch before it. Take a smaller batch, or --score all."
+        if stream.options.sample:
+            remedy = "none of the sampled rows counts. Take a larger --sample."
+        name = f"'{trial.head.name}' (delay {trial.schedule.delay})"
+        return {"error": f"{name} has no scored row: {remedy}"}
+    retention = None
+    if test is not None:
+        counts = _with_test(counts, test == stream.labels.test, stream.labels.of("test"), spans)
+        if stream.points and trial.head.form != "imported":
+            names = map(point_name, range(len(stream.points.every) - 1))
+            retention = stream.points.scores(list(map(answers.arrays.get, names)), test)
+    correct, scored = counts.online[:, -1].tolist()
+    by_test = None if counts.test_classes is None else balanced(counts.test_classes)
     return {
-        "a_T": int(correct[-1]) / int(scored[-1]),
-        "correct": int(correct[-1]),
-        "scored": int(scored[-1]),
-        "IR": {key: int(b[0].sum()) / int(b[1].sum()) for key, b in counts.spans.items()},
-        "intervals": {
-            "a_T": interval(counts.scores["a_T"]),
-            "IR": {key: interval(blocks) for key, blocks in counts.spans.items()},
-        },
-        "balanced": {
-            "online": balanced(counts.classes),
-            "test": None if test_classes is None else balanced(test_classes),
-        },
-        "a_t": (counts.t[some], correct[some] / scored[some]),
-        "IR_h": None if test is None else (test[1], test[0] / test[1]),
+        "a_T": correct / scored,
+        "correct": correct,
+        "scored": scored,
+        "IR": {key: accuracy(blocks) for key, blocks in counts.spans.items()},
+        "balanced": {"online": balanced(counts.classes), "test": by_test},
+        "retention": retention,
+        "top": _top(trial, answers),
+        "online": _online(trial, answers),
+        "test": test,
+        "_counts": counts,
     }
 
 
 def result_of(
-    stream: OrderedStream, trial: Trial, made: Predictions, spans: list[RetentionSpan]
+    trial: Trial, answers: Answers, spans: list[RetentionSpan], rules: Facts, data: Facts
 ) -> Result:
-    head, storage, error = trial.head, trial.storage, made.error
-    counts = None if error else online_counts(stream, trial, made)
-    if counts and not counts.online[1, -1]:
-        counts = None
-        error = f"'{head.name}' (delay {trial.delay}) has no scored row: " + (
-            "none of the sampled rows counts. Take a larger --sample."
-            if stream.protocol.sample
-            else "each is of a group in the batch before it. Take a smaller batch, or --score all."
-        )
-    retention = None
-    if counts and made.test is not None:
-        counts = with_test_counts(counts, stream.labels, made.test, spans)
-        if stream.points and made.tallies is not None:
-            retention = stream.points.scores(made.tallies, made.test)
+    """`rules` and `data` are the run's `protocol` and `data`, which say where intervals hold."""
+    head, storage, stream = trial.head, trial.schedule.storage, trial.stream
     order = stream.order.rows
     if (kept := stored_rows(stream.store["train"])) is not None:
-        order = stream.order.arranged(kept, stream.protocol.rows)
-    return Result(
+        order = stream.order.arranged(kept, stream.rows)
+    result = Result(
         head=head.name,
-        kind=_KINDS.get(head.kind, head.kind),
+        kind=head.kind,
         named=head.named,
+        source=head.source,
+        imports=answers.imports or None,
         options=head.options,
-        delay=trial.delay,
+        delay=trial.schedule.delay,
         batch=head.batch,
         cost=head.cost,
         seed=trial.seed,
-        order=None if order is None else order[: stream.protocol.rows],
+        order=None if order is None else order[: stream.rows],
         order_seed=stream.order.seed,
         capacity=storage.capacity,
         keep=storage.keep if storage.capacity else None,
-        retention=retention,
-        top=top_scores(stream, trial, made) if counts else None,
-        updates=made.updates,
-        seconds=made.seconds,
-        search_seconds=made.search_seconds,
-        reused=made.reused,
-        tuned=trial.tuning,
-        error=error,
-        online=made.online,
-        test=made.test,
-        _counts=counts,
-        **_accuracies(counts),
+        updates=answers.updates,
+        seconds=answers.seconds,
+        search_seconds=answers.search_seconds,
+        reused=answers.reused,
+        error=answers.error,
     )
-
-
-def _spread(values: list[float | None]) -> dict[str, float] | None:
-    known = [value for value in values if value is not None]
-    return {"mean": fmean(known), "deviation": stdev(known)} if len(known) > 1 else None
-
-
-def _paired(ours: Blocks, theirs: Blocks) -> dict[str, Any]:
-    change, bounds = difference(ours, theirs)
-    return {"change": change, "interval": bounds}
-
-
-def _same_predictions(a: Result, b: Result) -> bool:
-    tests_agree = a.test is None or b.test is None or np.array_equal(a.test, b.test)
-    return tests_agree and np.array_equal(a.online, b.online)
-
-
-def _tuning_warnings(trial: Trial) -> Iterator[str]:
-    if tuning := trial.tuning:
-        for option, why in tuning["idle"].items():
-            yield f"On pretrain, the {option} of '{trial.head.name}' never took effect: {why}."
-        if tuning["tied"] > 1:
-            yield (
-                f"{tuning['tied']} of the {len(tuning['tried'])} tries of '{trial.head.name}' tie "
-                "for the best a_T on pretrain, so the first of them was taken and is not tuned. "
-                "Tune on more rows, or run each value as its own head."
-            )
-
-
-def _head_warnings(trial: Trial, made: Predictions, top: int | None) -> Iterator[str]:
-    head = trial.head
-    if top and made.top_online is None and not made.error:
-        yield f"'{head.name}' gives no scores, so it has no top-{top} and keeps its top-1."
-    if made.unlearned:
-        times = f"{made.unlearned:,} times"
-        yield f"'{head.name}' predicted unlearned classes {times}. Those count as wrong."
-    for option, why in made.idle_options.items():
-        if option in head.given:
-            yield f"The {option} of '{head.name}' never took effect on a_t: {why}."
-
-
-class Scoreboard:
-    """Gathers a run's results. A line is one head at one delay and capacity, over its seeds."""
-
-    def __init__(self, lines: list[list[Trial]]) -> None:
-        self._lines = lines
-        self._results: list[list[Result]] = [[] for _ in lines]  # By order, and then by seed.
-        self._warnings = [text for line in lines for text in _tuning_warnings(line[0])]
-        self.trials = [trial for line in lines for trial in line]
-
-    def add(
-        self, stream: OrderedStream, made: dict[Trial, Predictions], spans: list[RetentionSpan]
-    ) -> dict[Trial, Result]:
-        """Score every trial in one order."""
-        scored: dict[Trial, Result] = {}
-        for line, results in zip(self._lines, self._results, strict=True):
-            own = [result_of(stream, trial, made[trial], spans) for trial in line]
-            results += own
-            for trial, result in zip(line, own, strict=True):
-                scored[trial] = result
-                self._warnings += _head_warnings(trial, made[trial], stream.protocol.top)
-                if result.error and not made[trial].error:
-                    log.error("%s", result.error)
-            if len(own) > 1 and all(not r.error and _same_predictions(r, own[0]) for r in own):
-                self._warnings.append(
-                    f"All {len(own)} seeds of '{own[0].head}' gave identical predictions, so their "
-                    "spread says nothing. Check that its random numbers come from its `seed`."
-                )
-        return scored
-
-    def results(self) -> list[Result]:
-        return [result for line in self._results for result in line]
-
-    def spreads(self) -> list[dict[str, Any]]:
-        """The mean and sample deviation of each line that has several orders or seeds."""
-        spreads, stop = [], 0
-        for line in self._results:
-            start, stop, one = stop, stop + len(line), line[0]
-            if len(line) == 1 or any(result.error for result in line):
-                continue
-            spread = {
-                "head": one.head,
-                "delay": one.delay,
-                "results": list(range(start, stop)),
-                "a_T": _spread([result.a_T for result in line]),
-                "IR": {key: _spread([result.IR[key] for result in line]) for key in one.IR},
-            }
-            if one.capacity:
-                spread["capacity"] = one.capacity
-            if every := [result.retention for result in line if result.retention]:
-                spread["retention"] = {m: _spread([own[m] for own in every]) for m in MEASURES}
-            if tops := [result.top for result in line if result.top]:
-                measures = [key for key in tops[0] if key != "k"]
-                spread["top"] = {m: _spread([own[m] for own in tops]) for m in measures}
-            spreads.append(spread)
-        return spreads
-
-    def differences(self) -> list[dict[str, Any]]:
-        """Each result minus the best by a_T at its delay and order, with paired intervals."""
-        results = self.results()
-        counts = {at: result._counts for at, result in enumerate(results) if result._counts}
-        worst_first = sorted(counts, key=lambda at: (results[at].a_T, -at))
-        best = {(results[at].delay, results[at].order_seed): at for at in worst_first}
-        found = []
-        for at, ours in counts.items():
-            if (leader := best[results[at].delay, results[at].order_seed]) != at:
-                theirs = counts[leader]
-                shared = [key for key in ours.spans if key in theirs.spans]
-                spans = {key: _paired(ours.spans[key], theirs.spans[key]) for key in shared}
-                a_T = _paired(ours.scores["a_T"], theirs.scores["a_T"])
-                found.append({"result": at, "minus": leader, "a_T": a_T, "IR": spans})
-        return found
-
-    def warnings(self, store: Store, of_data: list[str]) -> list[str]:
-        """Each once. They are logged, and saved for the report."""
-        texts = list(dict.fromkeys(of_data + self._warnings))
-        tuning = any(trial.tuning for trial in self.trials)
-        if tuning and store.path and "pretrain" in store_training(store.path).fitted:
-            texts.append(
-                "Tuning used the pretrain rows that the projector was fitted on. They are easier "
-                "than the stream's, so the values chosen may not suit it."
-            )
-        for text in texts:
-            log.warning("%s", text)
-        return texts
+    result = result if result.error else replace(result, **_scores(trial, answers, spans))
+    if not result._counts:
+        return result
+    bounds = {
+        score: of_rows(blocks, doubt(result, score, rules, data)).interval
+        for score, blocks in result._counts.scores.items()
+    }
+    intervals = {"a_T": bounds["a_T"], "IR": {key: bounds[f"IR_{key}"] for key in result.IR}}
+    return replace(result, intervals=intervals)

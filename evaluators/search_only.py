@@ -1,32 +1,41 @@
 """`replay-stream --part` and `--plan`, which concern the neighbour search and run no head."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 import click
 
-from evaluators.driver.passes import Driver, driving
-from evaluators.driver.storage import Storage
-from evaluators.driver.trial import Trial
+from evaluators.core.graphs import Plan, plans
+from evaluators.core.schedule import Storage
+from evaluators.core.stream import Stream
 from evaluators.options import Options
 from evaluators.study import Study, check_study
 from stream import InputError
 from stream.neighbours import engines
+from stream.neighbours.budget import thread_pool
 from stream.neighbours.estimates import estimate
+from stream.neighbours.settings import Search
 from stream.neighbours.shares import search_part
 from stream.runtime.progress import log
 from stream.runtime.scratch import gigabytes
 from stream.runtime.terminal import print_table
 
 
-def _part(study: Study, driver: Driver, trials: list[Trial], part: int, parts: int) -> None:
+def _plans(study: Study, stream: Stream, search: Search, pool: Executor) -> list[Plan]:
+    entrants = (one for own in study.tries for one in own)
+    trials = [trial for one in entrants for trial in one.trials(stream, stream.options.seeds)]
+    return plans(trials, study.searching._replace(search=search), pool)
+
+
+def _part(study: Study, pool: Executor, part: int, parts: int) -> None:
     blocks, modes = 0, set()
     for stream in map(study.stream, study.orders):
-        for graph_pass in driver.graph_passes(stream, trials, driver.digests_for(stream)):
-            graph_pass.join.reserve(graph_pass.graphs)
-            blocks += search_part(graph_pass.join, graph_pass.graphs, part, parts)
-            modes.add(graph_pass.join.search.mode)
+        for plan in _plans(study, stream, study.searching.search, pool):
+            plan.join.reserve(plan.shareable)
+            blocks += search_part(plan.join, plan.shareable, part, parts)
+            modes.add(plan.join.search.mode)
     click.echo(
         f"Part {part} of {parts} of the {min(modes)} graph is cached: {blocks:,} blocks. "
         "When all parts are done, run the command without --part."
@@ -37,40 +46,37 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 600 else str(timedelta(seconds=round(seconds)))
 
 
-def _plan(study: Study, driver: Driver, trials: list[Trial]) -> None:
-    if any(trial.storage != Storage() for trial in trials):
+def _estimates(study: Study, pool: Executor) -> None:
+    if any(own[0].head.k and own[0].storage != Storage() for own in study.tries):
         raise InputError(
             "--plan estimates the search among all rows. Leave out --capacity and --labelled, "
             "whose searches are exact and take less than the exact one that it shows."
         )
-    stream, lines = study.first_stream, []
-    digests = driver.digests_for(stream)
-    taken = driver.join(stream, Storage(), digests).search
-    for search in engines.candidates(study.search):
+    (taken,), lines = _plans(study, study.first, study.searching.search, pool), []
+    for search in engines.candidates(study.searching.search):
         log.info("Measuring a sample: %s, %s.", search.engine, search.mode)
-        (graph_pass,) = replace(driver, search=search).graph_passes(stream, trials, digests)
-        seconds, *sizes = estimate(graph_pass.join, graph_pass.graphs)
-        note = "these options take this one" if graph_pass.join.search == taken else ""
+        (plan,) = _plans(study, study.first, search, pool)
+        seconds, *sizes = estimate(plan.join, plan.shareable)
+        note = "these options take this one" if plan.join.search == taken.join.search else ""
         lines.append([search.engine, search.mode, _duration(seconds), *map(gigabytes, sizes), note])
     click.echo(
-        f"Estimates for what is not cached of the {study.graph_k}-neighbour graph of one order, on "
-        f"{study.resources.threads} threads here. Heads and test points are not included.\n"
+        f"Estimates for what is not cached of the {study.searching.k}-neighbour graph of one "
+        f"order, on {study.first.machine.threads} threads here. Heads and test points are not "
+        "included.\n"
     )
     print_table(["engine", "search", "time", "memory", "cache", "scratch", ""], lines, (0, 1, 6))
 
 
 def search_only(store: Path, options: Options, part: tuple[int, int] | None) -> None:
     """Cache one part of the graphs or, without a part, show the plan."""
-    machine = replace(options.machine, out=None, scheduler=None)
-    study = check_study(store, replace(options, machine=machine))
-    tries = [trial for own in study.tries() for trial in own if trial.head.k]
-    if not (trials := [seeded for trial in tries for seeded in study.at_each_seed(trial)]):
+    study = check_study(store, replace(options, out=None, scheduler=None))
+    if not any(one.head.k for own in study.tries for one in own):
         raise InputError(
             f"{'--part' if part else '--plan'} concerns the neighbour search, and none of these "
             "heads needs one. Add a head such as acm, or leave that option out."
         )
-    with driving(study.store, study.resources, study.search, study.graph_k) as driver:
+    with thread_pool(study.first.machine.threads) as pool:
         if part:
-            _part(study, driver, trials, *part)
+            _part(study, pool, *part)
         else:
-            _plan(study, driver, trials)
+            _estimates(study, pool)

@@ -1,86 +1,73 @@
-"""A replay that is ready to run: all of its input is checked, and no head has run."""
+"""A replay that is ready to run: all of its input is checked, and no head has learned a row."""
 
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from evaluators.audit.run_audit import audit_labels, near_future_delay
 from evaluators.audit.verdict import Audit
 from evaluators.classes import scorable
-from evaluators.driver.labels import Labels
-from evaluators.driver.ordered_stream import OrderedStream
-from evaluators.driver.resources import Resources, checked_resources
-from evaluators.driver.storage import Storage
-from evaluators.driver.trial import Predictions, Trial
-from evaluators.heads.files import HeadFiles
-from evaluators.heads.spec import USUAL_K, ResolvedHead, head_departures, resolve
+from evaluators.core.graphs import Searching
+from evaluators.core.machine import checked_machine
+from evaluators.core.schedule import Schedule, Storage
+from evaluators.core.stream import Labels, Stream
+from evaluators.core.trial import Answers, Trial
+from evaluators.heads.spec import USUAL_K, Recipe, head_departures, resolve
 from evaluators.imported import read_predictions
-from evaluators.metrics import RetentionSpan, retention_spans
-from evaluators.options import Options, TrialOptions
-from evaluators.protocol import KEEPS, Protocol, departures, resolve_protocol
+from evaluators.options import ALL, AUTO, Options
+from evaluators.protocol import departures, settled
 from evaluators.report.sections import check_report_folder
+from evaluators.retention import RetentionSpan, retention_spans
 from evaluators.run_folder import check_run_folder
 from stream import Store, open_store
-from stream.errors import InputError, one_of, whole_number
+from stream.errors import InputError
 from stream.neighbours import engines
 from stream.neighbours.settings import Search
 from stream.orders import Order, arrange, order_spec
 from stream.runtime.limits import MAX_K
 from stream.runtime.progress import log
 
-AUTO, ALL = "auto", "all"
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """One head at one delay and capacity. It has a trial for each order and seed."""
+
+    head: Recipe
+    delay: int
+    storage: Storage
+    tuning: dict[str, Any] | None = None  # How its options were chosen.
+
+    def trials(self, stream: Stream, seeds: int = 1) -> list[Trial]:
+        """All heads share the storage's seeds, so that they learn and hold the same rows."""
+        head, random, trials = self.head, self.storage.random, []
+        for step in range(seeds if random or head.seed is not None else 1):
+            storage = replace(self.storage, seed=step * random)
+            schedule = Schedule(stream, head.batch, self.delay, storage, head.cost)
+            trials.append(Trial(head, schedule, (head.seed or 0) + step))
+        return trials
 
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    options: Options  # As they were asked for, but with each head as --head would give it.
-    store: Store
-    protocol: Protocol
-    resources: Resources
-    search: Search
-    graph_k: int
-    stored_labels: Labels
+    command: str
+    first: Stream  # In the first order. It has the store, the settled options and the machine.
+    stored: Labels
     orders: list[Order]
-    first_stream: OrderedStream
     spans: list[list[RetentionSpan]]  # For each order.
-    heads: list[list[ResolvedHead]]  # Each head once for each combination of the values to tune.
-    delays: list[int]
-    storages: list[Storage]  # One for each capacity.
-    seeds: int
-    imported: dict[Trial, Predictions]
+    searching: Searching
+    tries: list[list[Entrant]]  # For each head, delay and capacity, each combination to tune.
+    imported: dict[Trial, Answers]
+    smallest_batch: int  # That of the audit, since bursts help that head most.
     bursts: Audit | None  # The audit of the labels, where `--delay auto` has needed it already.
     departures: list[str]
     left_out: list[str]  # Warnings of the rows and splits that cannot be scored.
 
-    def stream(self, order: Order) -> OrderedStream:
-        if order is self.orders[0]:
-            return self.first_stream
-        scratch = self.resources.scratch
-        return OrderedStream(self.store, self.protocol, order, self.stored_labels, scratch)
-
-    def tries(self) -> list[list[Trial]]:
-        """For each head, delay and capacity, a trial of each combination of the values to tune."""
-        unbounded = [Storage(labelled=self.protocol.labelled)]
-        return [
-            [Trial(head, delay, head.seed or 0, storage) for head in combinations]
-            for combinations in self.heads
-            for delay in self.delays
-            for storage in (self.storages if combinations[0].keeps_rows else unbounded)
-        ]
-
-    def at_each_seed(self, trial: Trial) -> list[Trial]:
-        """All heads share the storage's seeds, so that they learn and hold the same rows."""
-        if trial.head.seed is None and not trial.storage.random:
-            return [trial]
-        return [
-            replace(trial, seed=trial.seed + step, storage=trial.storage.with_seed(step))
-            for step in range(self.seeds)
-        ]
-
-
-def smallest_batch(heads: list[list[ResolvedHead]], protocol: Protocol) -> int:
-    """The batch of the audit, since bursts help that head most."""
-    return min((combinations[0].batch for combinations in heads), default=protocol.batch)
+    def stream(self, order: Order) -> Stream:
+        first = self.first
+        if order is first.order:
+            return first
+        return Stream(first.store, first.options, order, first.machine, self.stored)
 
 
 def _opened(store: object) -> Store:
@@ -91,44 +78,36 @@ def _opened(store: object) -> Store:
     return store
 
 
-def _graph_width(heads: list[ResolvedHead], usual_k: int, *, fixed: bool) -> int:
+def _graph_width(heads: list[Recipe], asked: int | None) -> int:
     for head in heads:
-        if fixed and head.k > usual_k:
+        if asked and head.k > asked:
             raise InputError(
-                f"'{head.name}' needs {head.k} neighbours, but --graph-k is {usual_k}. Raise it."
+                f"'{head.name}' needs {head.k} neighbours, but --graph-k is {asked}. Raise it."
             )
-    if (width := max([usual_k, *(head.k for head in heads)])) > MAX_K:
+    if (width := max([asked or USUAL_K, *(head.k for head in heads)])) > MAX_K:
         raise InputError(f"{width:,} neighbours pass the limit of {MAX_K:,}. Take a smaller k.")
     return width
 
 
-def _storages(asked: TrialOptions, heads: list[ResolvedHead], labelled: float) -> list[Storage]:
-    keep, storages = one_of("keep", asked.keep, KEEPS), []
-    for capacity in dict.fromkeys(asked.capacity or [ALL]):
-        if capacity == ALL:
-            storages.append(Storage(labelled=labelled))
-        else:
-            rows = whole_number("capacity", capacity, 1)
-            storages.append(Storage(capacity=rows, keep=keep, labelled=labelled))
-    if not any(storage.capacity for storage in storages):
-        if keep != TrialOptions.keep:
-            raise InputError(
-                f"--keep {keep} says which rows a full memory holds. Add --capacity M."
-            )
-    elif not any(head.keeps_rows for head in heads):
-        log.warning("--capacity bounds neighbour heads and er. It changes none of these heads.")
-    return storages
+def _storages(head: Recipe, options: Options) -> list[Storage]:
+    """A head that holds no rows has one, with no bound."""
+    unbounded = Storage(labelled=options.labelled)
+    capacities: Any = options.capacity if (head.k or head.replays) and options.capacity else [ALL]
+    return [
+        unbounded if size == ALL else replace(unbounded, capacity=size, keep=options.keep)
+        for size in dict.fromkeys(capacities)
+    ]
 
 
-def _check_trials(asked: TrialOptions, heads: list[ResolvedHead], store: Store) -> None:
-    if not (heads or asked.predictions) or not asked.delays:
+def _check_trials(options: Options, heads: list[Recipe], store: Store) -> None:
+    if not (heads or options.predictions) or not options.delays:
         raise InputError("There is nothing to replay. Give at least one head and one delay.")
-    if asked.predictions and (len(asked.delays) > 1 or AUTO in asked.delays):
+    if options.predictions and (len(options.delays) > 1 or AUTO in options.delays):
         raise InputError(
             "--predictions were made at one delay: give that --delay alone. "
             "replay-report puts runs at several delays together."
         )
-    if asked.predictions and asked.orders != 1:
+    if options.predictions and options.orders != 1:
         raise InputError(
             "--predictions were made in one order: leave out --orders. "
             "replay-report puts runs in several orders together."
@@ -139,78 +118,69 @@ def _check_trials(asked: TrialOptions, heads: list[ResolvedHead], store: Store) 
                 f"'{head.name}' has options to tune, and there is no 'pretrain' split to do it on. "
                 "Import one, or run each value as its own head."
             )
+    if not set(options.capacity) - {ALL}:
+        if options.keep != Options.keep:
+            raise InputError(
+                f"--keep {options.keep} says which rows a full memory holds. Add --capacity M."
+            )
+    elif not any(head.k or head.replays for head in heads):
+        log.warning("--capacity bounds neighbour heads and er. It changes none of these heads.")
 
 
-def _check_out(options: Options) -> None:
-    if options.machine.out is not None:
-        check_run_folder(Path(options.machine.out))
-        if options.output.report:
-            check_report_folder(Path(options.machine.out))
-
-
-def check_study(given: object, options: Options) -> Study:
+def check_study(given: object, asked: Options) -> Study:
     """Raise an `InputError` for anything that is wrong with the store or the options."""
-    store, asked, searching = _opened(given), options.trials, options.search
-    resources, stored = checked_resources(store, options.machine), len(store["train"])
-    store, labels, left_out = scorable(store, options, resources.scratch)
-    spec = order_spec(options.protocol.order, store, stored)
-    protocol = resolve_protocol(store, options.protocol, spec)
+    store = _opened(given)
+    machine, stored_rows = checked_machine(store, asked), len(store["train"])
+    store, labels, left_out = scorable(store, asked, machine.scratch)
+    spec = order_spec(asked.order, store, stored_rows)
+    options = settled(store, asked, spec)
 
-    fixed_k = searching.graph_k is not None
-    usual_k = whole_number("graph_k", searching.graph_k, 1) if fixed_k else USUAL_K
-    files = HeadFiles()
-    heads = [resolve(head, protocol, usual_k, files) for head in asked.heads]
-    every = [head for combinations in heads for head in combinations]
-    _check_trials(asked, every, store)
-    graph_k = _graph_width(every, usual_k, fixed=fixed_k)
-    storages = _storages(asked, every, protocol.labelled)
-    seeds = whole_number("seeds", asked.seeds, 1)
-    order_seeds = spec.seeds(whole_number("orders", asked.orders, 1))
-    delays = [whole_number("delay", delay, 0) for delay in asked.delays if delay != AUTO]
-
-    search = Search.checked(
-        searching.search, searching.recall, searching.search_seed, searching.engine
-    )
-    if resources.scheduler is None:  # Otherwise it is the workers that need the engine.
+    combinations = resolve(asked.heads, options, machine.threads)
+    heads = [head for own in combinations for head in own]
+    _check_trials(options, heads, store)
+    search = Search.checked(options.search, options.recall, options.search_seed, options.engine)
+    searching = Searching(search, _graph_width(heads, options.graph_k), machine.cache)
+    if options.scheduler is None:  # Otherwise it is the workers that need the engine.
         engines.require(search.engine)
-    _check_out(options)
+    if options.out is not None:
+        check_run_folder(Path(options.out))
+        if options.report:
+            check_report_folder(Path(options.out))
 
-    classes = len(labels.classes)
-    orders = [
-        arrange(spec, seed, store, labels.stream, labels.test, classes) for seed in order_seeds
-    ]
-    stream = OrderedStream(store, protocol, orders[0], labels, resources.scratch)
-    ir = [str(span).strip() for span in asked.ir]
-    spans = [retention_spans(store, order, ir, protocol.rows) for order in orders]
+    classes, seeds = len(labels.classes), spec.seeds(options.orders)
+    orders = [arrange(spec, seed, store, labels.stream, labels.test, classes) for seed in seeds]
+    first = Stream(store, options, orders[0], machine, labels)
+    spans = [retention_spans(store, order, options.ir, first.rows) for order in orders]
 
-    bursts = None
-    if AUTO in asked.delays:
-        bursts = audit_labels(stream, smallest_batch(heads, protocol), delays, resources.threads)
+    delays, bursts = [delay for delay in options.delays if delay != AUTO], None
+    batch = min((head.batch for head in heads), default=options.batch)
+    if AUTO in options.delays:
+        bursts = audit_labels(first, batch, delays)
         if (auto := near_future_delay(bursts)) not in delays:
-            delays.insert(asked.delays.index(AUTO), auto)
-    imported = dict(read_predictions(os.fspath(p), stream, delays[0]) for p in asked.predictions)
-    names = tuple(combinations[0].in_command for combinations in heads)
-    departed = departures(protocol, store, delays) + head_departures(every, protocol)
-    if protocol.name and any(storage.capacity for storage in storages):
-        departed.append("storage is bounded")
+            delays.insert(options.delays.index(AUTO), auto)
+    imported = dict(read_predictions(os.fspath(p), first, delays[0]) for p in options.predictions)
+    departed = []
+    if options.protocol:
+        departed = departures(options, store, delays) + head_departures(heads, options)
     for departure in departed:
-        log.warning("Departure from the %s protocol: %s.", protocol.name, departure)
+        log.warning("Departure from the %s protocol: %s.", options.protocol, departure)
     return Study(
-        options=replace(options, trials=replace(asked, heads=names)),
-        store=store,
-        protocol=protocol,
-        resources=resources,
-        search=search,
-        graph_k=graph_k,
-        stored_labels=labels,
+        command=replace(asked, heads=[own[0].in_command for own in combinations]).command(
+            store.path
+        ),
+        first=first,
+        stored=labels,
         orders=orders,
-        first_stream=stream,
         spans=spans,
-        heads=heads,
-        delays=delays,
-        storages=storages,
-        seeds=seeds,
+        searching=searching,
+        tries=[
+            [Entrant(head, delay, storage) for head in own]
+            for own in combinations
+            for delay in delays
+            for storage in _storages(own[0], options)
+        ],
         imported=imported,
+        smallest_batch=batch,
         bursts=bursts,
         departures=departed,
         left_out=left_out,

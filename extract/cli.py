@@ -15,7 +15,7 @@ from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PAPER_BACKBONE, P
 from stream import open_store
 from stream.importers.options import time_format_option
 from stream.runtime.machine import project_version
-from stream.runtime.terminal import part_of, printable, reporting
+from stream.runtime.terminal import Command, part_of, printable, reporting
 
 _USUAL = Settings()
 
@@ -44,7 +44,7 @@ def _numbers(_context: object, _option: object, text: str | None) -> list[float]
         raise click.BadParameter(f"'{text}' is not 0.5, or three as in 0.5,0.4,0.3.") from None
 
 
-class _Command(click.Command):
+class _Command(Command):
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         """--mean 0.5 0.4 0.3, as timm's scripts take it, is one value to click."""
         for at in reversed(range(len(words) - 3)):

@@ -12,7 +12,7 @@ from stream.importers.options import time_format_option
 from stream.neighbours.cache import GRAPHS, holdings, remove
 from stream.runtime.machine import project_version
 from stream.runtime.scratch import gigabytes
-from stream.runtime.terminal import print_table, printable, reporting
+from stream.runtime.terminal import Group, print_table, printable, reporting
 from stream.store.export import export_store
 from stream.store.folder import describe, verify_store
 from stream.store.model import SPLITS
@@ -26,7 +26,7 @@ _cache = click.option(
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(project_version())
 @click.pass_context
 def main(context: click.Context) -> None:

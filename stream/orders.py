@@ -26,6 +26,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "blurry": {"tasks": 5, "disjoint": 0.5, "blur": 0.1, "uneven": False, "seed": USUAL_SEED},
     "groups": {"seed": USUAL_SEED},
 }
+_CLASS_ORDERED = 0.6  # Two tasks give 0.75, and a shuffled stream 0.
+_ROWS_TO_JUDGE = 2**16
 Numbers = NDArray[np.int64]
 
 
@@ -72,6 +74,18 @@ class Order:
     def arranged(self, column: NDArray[Any], count: int) -> NDArray[Any]:
         """The values of a column of `train` at the first `count` places."""
         return column[:count] if self.rows is None else column[self.rows[:count]]
+
+
+def class_by_class(labels: NDArray[np.int32]) -> bool:
+    """Whether a row's class tells most of where the row lies."""
+    labels = labels[:: -(-len(labels) // _ROWS_TO_JUDGE)]
+    sizes, places = np.bincount(labels), np.arange(float(len(labels)))
+    classes = np.count_nonzero(sizes)
+    if not 1 < classes <= len(labels) // 2:
+        return False
+    middles = np.bincount(labels, places) / sizes.clip(1)
+    within = np.square(places - middles[labels]).sum() / (len(labels) - classes)
+    return bool(1 - within / places.var(ddof=1) > _CLASS_ORDERED)
 
 
 def _checked_option(kind: str, key: str, value: Any) -> Any:
@@ -174,7 +188,7 @@ def _blur(
     # The disjoint classes are spread evenly along the permuted ones, and so over the tasks.
     disjoint_so_far = np.floor(np.arange(len(permuted) + 1) * options["disjoint"] + 0.5)
     blurry = permuted[np.diff(disjoint_so_far) == 0]
-    sizes = np.bincount(labels, minlength=len(permuted))
+    sizes = np.bincount(labels)
     by_class = np.split(labels.argsort(kind="stable"), sizes.cumsum()[:-1])
     for label in blurry:
         moved = rng.choice(by_class[label], round(options["blur"] * sizes[label]), replace=False)
@@ -201,7 +215,10 @@ def arrange(
     test_labels: NDArray[np.int32] | None,
     classes: int,
 ) -> Order:
-    """The order of one seed. Labels index the sorted classes, and `labels` are as stored."""
+    """The order of one seed. Labels index the sorted classes, and `labels` are as stored.
+
+    A class that `train` lacks is in no task, and has no say in the order.
+    """
     if seed is None:
         return Order(rows=spec.listed)
     rng = np.random.default_rng(seed)
@@ -212,10 +229,10 @@ def arrange(
         task_of_row, test_tasks = _group_tasks(store, seed)
         sizes = np.bincount(task_of_row)
     else:
-        permuted = np.random.RandomState(seed).permutation(classes)
+        permuted = np.random.RandomState(seed).permutation(np.flatnonzero(np.bincount(labels)))
         tasks = spec.options["tasks"]
-        task_of_class = np.empty(classes, np.int64)
-        classes_in_task = _task_sizes(spec.options, classes, rng)
+        task_of_class = np.full(classes, NONE)
+        classes_in_task = _task_sizes(spec.options, len(permuted), rng)
         task_of_class[permuted] = np.arange(tasks).repeat(classes_in_task)
         task_of_row = task_of_class[labels]
         test_tasks = None if test_labels is None else task_of_class[test_labels]
@@ -225,7 +242,7 @@ def arrange(
     if not sizes.all():
         raise InputError(
             f"At seed {seed}, task {sizes.argmin() + 1} of --order {spec.name} has no row, since "
-            "its classes are not in 'train'. Ask for fewer tasks, or another seed."
+            "all of them were blurred into others. Ask for fewer tasks, or another seed."
         )
     rows = shuffled[task_of_row[shuffled].argsort(kind="stable")]
     return Order(seed, rows, sizes.cumsum(), test_tasks)

@@ -6,8 +6,8 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.driver.labels import Released
-from evaluators.driver.scored_rows import ScoredRows
+from evaluators.core.schedule import Given
+from evaluators.core.scored_rows import ScoredRows
 from evaluators.heads.blind import Blind
 from evaluators.heads.interface import NONE
 from stream.horizon import horizon
@@ -16,13 +16,13 @@ WINDOWS = (1, 5, 25, 100)
 STEP = 2**16  # Horizons at a time: their predictions stay in the CPU's cache for all delays.
 
 
-def _guesses(released: Released, low: int, high: int) -> Iterator[NDArray[np.int32]]:
+def _guesses(given: Given, low: int, high: int) -> Iterator[NDArray[np.int32]]:
     """For each window, the guess once each count of rows from `low` to before `high` is learned."""
-    start = max(0, released.before(low) - max(WINDOWS))
-    recent = released.labels[start : released.before(high - 1)]
+    start = max(0, given.before(low) - max(WINDOWS))
+    recent = given.labels[start : given.before(high - 1)]
     which: slice | NDArray[np.int64] = slice(low - start, None)
-    if released.rows is not None:
-        which = released.before(np.arange(low, high)) - start
+    if given.rows is not None:
+        which = given.before(np.arange(low, high)) - start
     for window in WINDOWS:
         if window == 1 or not len(recent):
             yield np.insert(recent, 0, NONE)[which]
@@ -33,7 +33,7 @@ def _guesses(released: Released, low: int, high: int) -> Iterator[NDArray[np.int
 def blind_counts(
     learned: NDArray[np.int32],
     warm: int,
-    released: Released,
+    given: Given,
     scoring: ScoredRows,
     batch: int,
     delays: Sequence[int],
@@ -53,7 +53,7 @@ def blind_counts(
         return min(-(-(reached + delay) // batch) * batch, rows) if reached else 0
 
     def of_horizons(low: int, high: int) -> NDArray[np.int64]:
-        guesses = [guess.astype(narrow) for guess in _guesses(released, warm + low, warm + high)]
+        guesses = [guess.astype(narrow) for guess in _guesses(given, warm + low, warm + high)]
         found = np.zeros((len(delays), len(WINDOWS) + 1), np.int64)
         for at, delay in enumerate(delays):
             first, stop = first_row(low, delay), first_row(high, delay)

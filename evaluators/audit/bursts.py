@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.audit.blind_grid import STEP, WINDOWS, blind_counts
-from evaluators.driver.labels import Labels, Released
-from evaluators.driver.scored_rows import ScoredRows
+from evaluators.core.schedule import Given
+from evaluators.core.scored_rows import ScoredRows
+from evaluators.core.stream import Labels, mean_burst, repeats
 
 _LONGEST_DELAY = 1 / 20  # Of the stream. What lasts longer is drift.
 _PER_DECADE = (12, 15, 20, 30, 50, 70, 100)
@@ -27,17 +28,10 @@ def tried_delays(rows: int) -> list[int]:
     return sorted({d for d in (*range(11), *spaced, longest) if d <= longest})
 
 
-def _repeats(labels: NDArray[np.int32], lag: int) -> int:
-    """How many rows have the label of the row `lag` before."""
-    later, earlier = labels[lag:], labels[:-lag]
-    steps = range(0, len(later), STEP)
-    return sum(int(np.count_nonzero(later[i : i + STEP] == earlier[i : i + STEP])) for i in steps)
-
-
 def _return_rate(labels: NDArray[np.int32], groups: NDArray[np.int32] | None, lag: int) -> float:
     """The share of rows with the label of the row `lag` before, among those of another group."""
     if groups is None:
-        return _repeats(labels, lag) / (len(labels) - lag)
+        return repeats(labels, lag) / (len(labels) - lag)
     same = pairs = 0
     for first in range(0, len(labels) - lag, STEP):
         stop = min(first + STEP, len(labels) - lag)
@@ -81,7 +75,7 @@ def _period(
 
 def audit_bursts(
     labels: Labels,
-    released: Released,
+    given: Given,
     scoring: ScoredRows,
     batch: int,
     delays: Sequence[int],
@@ -89,12 +83,11 @@ def audit_bursts(
 ) -> dict[str, Any]:
     """`delays` are scored too, but have no say in the delay that is named."""
     stream, tried = labels.stream, tried_delays(len(labels.stream))
-    test = labels.test
     every = sorted({*tried, *delays})
-    counts = blind_counts(labels.learned, labels.warm_rows, released, scoring, batch, every, pool)
+    counts = blind_counts(labels.learned, labels.warm, given, scoring, batch, every, pool)
     accuracy = counts[:, :-1] / np.maximum(counts[:, -1:], 1)
     chance = _chance(stream[scoring.unscored :], len(labels.classes))
-    bursts = len(stream) - _repeats(stream, 1)
+    bursts = len(stream) - repeats(stream, 1)
     noise = math.sqrt(chance * (1 - chance) / bursts)  # A burst is one draw, however long.
     margin = min(max(3 * noise, 0.01), (1 - chance) / 10)
     best = dict(zip(every, accuracy.max(axis=1).tolist(), strict=True))
@@ -107,7 +100,7 @@ def audit_bursts(
         "chance": chance,
         "margin": margin,
         "mean_burst": len(stream) / bursts,
-        "test_mean_burst": None if test is None else len(test) / (len(test) - _repeats(test, 1)),
+        "test_mean_burst": mean_burst(labels.test),
         "delay": None if period else delay,
         "period": period,
         "longest_tried": tried[-1],

@@ -1,7 +1,6 @@
 """The audit of one run: bursts, the blind baselines that they call for, and duplicate rows."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import numpy as np
@@ -15,26 +14,28 @@ from evaluators.audit.verdict import (
     rival_delays,
     why_no_delay,
 )
-from evaluators.driver.kept import remembered
-from evaluators.driver.label_pass import label_pass
-from evaluators.driver.ordered_stream import OrderedStream
-from evaluators.driver.passes import Driver
-from evaluators.driver.storage import Storage
-from evaluators.driver.trial import Predictions, Trial
+from evaluators.core.kept import remembered
+from evaluators.core.schedule import Schedule, Storage
+from evaluators.core.stream import Stream
+from evaluators.core.trial import Answers, Trial
 from evaluators.heads.spec import Head, resolve
-from evaluators.metrics import RetentionSpan, a_T_without
 from evaluators.provenance import Fingerprints
 from evaluators.results import Result
-from evaluators.scores import result_of
+from evaluators.scores import online_accuracy
 from stream import InputError
+from stream.neighbours.budget import thread_pool
 from stream.runtime.formats import Arrays
 from stream.runtime.progress import log
 
 
-def audit_labels(stream: OrderedStream, batch: int, delays: Sequence[int], threads: int) -> Audit:
-    released = stream.released(Storage(labelled=stream.protocol.labelled))
-    with ThreadPoolExecutor(threads) as pool:
-        return audit_bursts(stream.labels, released, stream.scored, batch, delays, pool)
+def _schedule(stream: Stream, batch: int, delay: int = 0) -> Schedule:
+    return Schedule(stream, batch, delay, Storage(labelled=stream.options.labelled))
+
+
+def audit_labels(stream: Stream, batch: int, delays: Sequence[int]) -> Audit:
+    with thread_pool(stream.machine.threads) as pool:
+        given = _schedule(stream, batch).given
+        return audit_bursts(stream.labels, given, stream.scored, batch, delays, pool)
 
 
 def near_future_delay(audit: Audit) -> int:
@@ -48,90 +49,82 @@ def near_future_delay(audit: Audit) -> int:
     return int(delay)
 
 
+def _duplicates(stream: Stream) -> Arrays:
+    """The "test" rows that are learned too, and the stored rows of "train" that warm-start."""
+    store, none = stream.store, np.empty(0, np.int64)
+    drawn = stream.order.rows if stream.rows < len(store["train"]) else None
+    train = (store["train"] if drawn is None else stream.features.segments["train"]).features
+    learned, rows = [(train, stream.rows)], {"test": none, "train": none}
+    with thread_pool(stream.machine.threads) as pool:
+        if stream.warm:
+            learned.append((warm := store["pretrain"].features, len(warm)))
+            own = shared_rows(warm, train, stream.rows, pool)[1]
+            rows["train"] = own if drawn is None else drawn[own]
+        if "test" in store:
+            each = [shared_rows(store["test"].features, *split, pool)[0] for split in learned]
+            rows["test"] = np.unique(np.concatenate(each))
+    return rows
+
+
 class RunAudit:
     """Its counts are of the run's first order. `bursts` is that audit, if it is already made."""
 
     def __init__(
-        self,
-        stream: OrderedStream,
-        batch: int,
-        trials: list[Trial],
-        driver: Driver,
-        bursts: Audit | None,
-        fingerprints: Fingerprints,
+        self, fingerprints: Fingerprints, batch: int, delays: list[int], bursts: Audit | None
     ) -> None:
-        self._stream, self._driver, self._fingerprints = stream, driver, fingerprints
-        self._found: Arrays | None = None  # The duplicates of the first order.
+        self._first, self._fingerprints = fingerprints.stream, fingerprints
+        self._batch, self._delays = batch, list(dict.fromkeys(delays))
+        self._bursts = bursts or audit_labels(self._first, batch, self._delays)
         self._without: dict[Result, dict[str, float | None]] = {}
-        delays = list(dict.fromkeys(trial.delay for trial in trials))
-        self._bursts = bursts or audit_labels(stream, batch, delays, driver.resources.threads)
-        blind = [t for t in trials if t.head.built_in == "blind" and t.head.batch == batch]
-        asked = {(trial.delay, trial.head.options["window"]) for trial in blind}
-        self._baselines = []  # The best blind classifier at each delay, unless it was asked for.
-        for delay in delays:
-            window, _ = best_blind(self._bursts, delay)
-            if (delay, window) not in asked:
-                given = Head("blind", name=f"blind:window={window}", window=window, batch=batch)
-                storage = Storage(labelled=stream.protocol.labelled)
-                self._baselines.append(Trial(resolve(given, stream.protocol)[0], delay, 0, storage))
 
-    def baselines(self, stream: OrderedStream, spans: list[RetentionSpan]) -> list[Result]:
-        results = [result_of(stream, t, label_pass(stream, t), spans) for t in self._baselines]
-        return [result for result in results if not result.error]
+    def baselines(self, stream: Stream, trials: list[Trial]) -> list[Trial]:
+        """The best blind classifier at each delay, unless it is among the trials."""
+        blind = [t for t in trials if t.head.source == "blind" and t.head.batch == self._batch]
+        asked, found = {(t.schedule.delay, t.head.options["window"]) for t in blind}, []
+        for delay in self._delays:
+            if (delay, window := best_blind(self._bursts, delay)[0]) not in asked:
+                head = Head(
+                    "blind", name=f"blind:window={window}", window=window, batch=self._batch
+                )
+                ((recipe,),) = resolve([head], stream.options)
+                found.append(Trial(recipe, _schedule(stream, self._batch, delay)))
+        return found
 
-    def _duplicates(self, stream: OrderedStream) -> Arrays:
-        """The "test" rows that are learned too, and the stored rows of "train" that warm-start.
+    def _found(self, stream: Stream) -> Arrays:
+        """Finding duplicates takes a pass over the features, so they are kept in the cache."""
+        first, cache = self._first, stream.machine.cache
+        if stream.order.rows is not None and stream.rows < len(stream.store["train"]):
+            return stream.shared("duplicates", lambda: _duplicates(stream))  # Of its own rows.
 
-        Finding them takes a pass over the features, so they are kept in the cache.
-        """
-        store, protocol, cache = stream.store, stream.protocol, self._driver.resources.cache
-        drawn = stream.order.rows if protocol.partial else None  # Each order then has other rows.
-        pool, none = self._driver.pool, np.empty(0, np.int64)
+        def kept() -> Arrays:
+            if not cache or not ("test" in first.store or first.warm):
+                return _duplicates(first)
+            key = "duplicates", self._fingerprints.features
+            return remembered(cache, key, lambda: _duplicates(first))
 
-        def found() -> Arrays:
-            train = (store["train"] if drawn is None else stream.rows.segments["train"]).features
-            learned, rows = [(train, protocol.rows)], {"test": none, "train": none}
-            if protocol.warm_start:
-                learned.append((warm := store["pretrain"].features, len(warm)))
-                own = shared_rows(warm, train, protocol.rows, pool)[1]
-                rows["train"] = own if drawn is None else drawn[own]
-            if "test" in store:
-                each = [shared_rows(store["test"].features, *split, pool)[0] for split in learned]
-                rows["test"] = np.unique(np.concatenate(each))
-            return rows
+        return first.shared("duplicates", kept)
 
-        if self._found is not None and drawn is None:
-            return self._found
-        if cache is None or drawn is not None or not ("test" in store or protocol.warm_start):
-            return found()
-        return remembered(cache, ("duplicates", self._fingerprints.features), found)
-
-    def leave_out_duplicates(
-        self, stream: OrderedStream, results: dict[Trial, Result], made: dict[Trial, Predictions]
-    ) -> None:
-        """Score one order's results again, without the rows that a head had already been given."""
-        found, order, truth = self._duplicates(stream), stream.order.rows, stream.labels.test
-        self._found = self._found or found
-        places = found["train"] if order is None else np.flatnonzero(np.isin(order, found["train"]))
-        for trial, result in results.items():
-            own = self._without[result] = {}
-            if len(places) and not result.error:
-                own["a_T"] = a_T_without(stream, trial, made[trial], places)
-            if len(found["test"]) and result.IR:
-                hits = np.delete(result.test == truth, found["test"])
-                own["IR_all"] = float(hits.mean()) if len(hits) else None
+    def leave_out_duplicates(self, trial: Trial, answers: Answers, result: Result) -> None:
+        """Score a result again, without the rows that its head had already been given."""
+        found, order = self._found(trial.stream), trial.stream.order.rows
+        own = self._without[result] = {}
+        if len(places := found["train"]) and not result.error:
+            places = places if order is None else np.flatnonzero(np.isin(order, places))
+            own["a_T"] = online_accuracy(trial, answers, without=places)
+        if len(found["test"]) and result.IR:
+            hits = np.delete(result.test == trial.stream.labels.test, found["test"])
+            own["IR_all"] = float(hits.mean()) if len(hits) else None
 
     def summary(self, results: list[Result]) -> Audit:
         """The `audit` of `summary.json`."""
-        assert self._found
-        store, protocol = self._stream.store, self._stream.protocol
+        store, found = self._first.store, self._found(self._first)
         seeing = [(r.delay, r.a_T) for r in results if r.kind != "blind" and not r.error]
-        tested = {"rows": len(self._found["test"]), "of": len(store.splits.get("test", ()))}
-        streamed = {"rows": len(self._found["train"]), "of": protocol.rows}
+        tested = {"rows": len(found["test"]), "of": len(store.splits.get("test", ()))}
+        streamed = {"rows": len(found["train"]), "of": self._first.rows}
         return self._bursts | {
             "rivals_at": rival_delays(self._bursts, seeing),
             "duplicates": tested if "test" in store else None,
-            "warm_start_duplicates": streamed if protocol.warm_start else None,
+            "warm_start_duplicates": streamed if self._first.warm else None,
             "without_duplicates": [self._without[result] for result in results],
         }
 
@@ -154,9 +147,7 @@ def _with_and_without(results: list[Result], without: list[Audit], score: str) -
     return f" {score} with them and without: {'; '.join(shown)}." if shown else ""
 
 
-def duplicate_warnings(audit: Audit | None, results: list[Result]) -> list[str]:
-    if not audit:
-        return []
+def duplicate_warnings(audit: Audit, results: list[Result]) -> list[str]:
     texts, without = [], audit["without_duplicates"]
     if any("IR_all" in own for own in without):
         texts.append(duplicate_warning(audit) + _with_and_without(results, without, "IR_all"))

@@ -54,16 +54,6 @@ def duplicate_warning(audit: Audit) -> str:
     )
 
 
-def warnings(audit: Audit | None, *, class_ordered: bool) -> list[str]:
-    """Where rows come class by class, `class_order_warning` says more than that of bursts."""
-    if not audit:
-        return []
-    lines = [burst_warning(audit, delay) for delay in audit["rivals_at"][:1] if not class_ordered]
-    if audit["duplicates"] and audit["duplicates"]["rows"]:
-        lines.append(duplicate_warning(audit))
-    return lines
-
-
 def class_order_warning(*, tested: bool) -> str:
     remedy = "Judge heads by retention" if tested else "Add a test split, and judge heads by it"
     return (

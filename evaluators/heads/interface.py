@@ -1,8 +1,11 @@
-"""The kinds of head, as the driver sees them. Users write learners and rule functions."""
+"""The four forms of a head, and the optional members that make one quicker or serve more.
+
+Built-in heads have no other members than these, and a user's head may have any of them.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,15 +15,22 @@ from stream.store.codes import NONE as NONE  # No neighbour, or no prediction.
 Rows = NDArray[np.float32]
 Codes = NDArray[np.int64]
 Table = NDArray[np.float64] | None  # For scores, if they are wanted.
+# A rule is a function of (labels, similarities, ages), and the others are below.
+Form = Literal["learner", "rule", "vote", "labels", "imported"]
 
 
 @runtime_checkable
 class Learner(Protocol):
     """Classes are numbered 0, 1, 2, ... in the order in which the learner first meets them.
 
-    A learner may also have `scores(x)`, which gives (n, classes met), for --top. With
-    `mergeable = True` it promises that learning two batches at once equals learning them in turn.
-    A hybrid is a learner whose `predict` has a parameter named `neighbours`.
+    A hybrid is a learner whose `predict` has a parameter named `neighbours`. These are optional:
+
+    - `scores(x)` gives (n, classes met), for --top.
+    - `mergeable = True` promises that learning two batches at once equals learning them in turn.
+    - `updates` counts its gradient steps.
+    - `use_past(past, capacity)` is called first. `past(slots)` then gives the rows and classes in
+      those slots of its memory, which holds all learned rows until there are `capacity`.
+    - `idle_options()` gives the options that have had no effect so far, each with the reason.
     """
 
     def learn(self, x: Rows, y: Codes) -> object:
@@ -32,9 +42,9 @@ class Learner(Protocol):
 
 @runtime_checkable
 class BlockLearner(Learner, Protocol):
-    """A built-in learner that is exact row by row, yet works a block at a time.
+    """A learner that is exact row by row, yet works a block at a time.
 
-    One that takes gradient steps takes one for each row, so its blocks serve batch 1 alone.
+    One that counts `updates` takes a step for each row, so its blocks serve batch 1 alone.
     """
 
     @property
@@ -50,36 +60,6 @@ class BlockLearner(Learner, Protocol):
         """
 
 
-def is_mergeable(learner: object) -> bool:
-    return getattr(learner, "mergeable", False) is True
-
-
-def takes_neighbours(method: Callable[..., Any]) -> bool:
-    try:
-        return "neighbours" in inspect.signature(method).parameters
-    except (TypeError, ValueError):  # Compiled methods may have no signature.
-        return False
-
-
-@runtime_checkable
-class Replaying(Protocol):
-    """A built-in learner that reads its past from the store, and so need not keep it."""
-
-    def use_past(self, past: Callable[[Codes], tuple[Rows, Codes]], capacity: int | None) -> None:
-        """`past` gives the rows and classes at positions among those held.
-
-        All learned rows are held, until there are `capacity` of them.
-        """
-
-
-@runtime_checkable
-class WithIdleOptions(Protocol):
-    """A built-in learner with options that may not come into play on a short stream."""
-
-    def idle_options(self) -> dict[str, str]:
-        """The options that have had no effect so far, each with a clause that says why."""
-
-
 @runtime_checkable
 class Resumable(Protocol):
     """A learner that can be checkpointed."""
@@ -87,6 +67,13 @@ class Resumable(Protocol):
     def state_dict(self) -> Mapping[str, ArrayLike]: ...
 
     def load_state_dict(self, state: Mapping[str, NDArray[Any]]) -> object: ...
+
+
+def takes_neighbours(method: Callable[..., Any]) -> bool:
+    try:
+        return "neighbours" in inspect.signature(method).parameters
+    except (TypeError, ValueError):  # Compiled methods may have no signature.
+        return False
 
 
 class Neighbours(NamedTuple):
@@ -97,7 +84,7 @@ class Neighbours(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """How the driver picks among a rule's candidates: see `evaluators.driver.choice`."""
+    """How one of a rule's candidates is picked: see `evaluators.core.choice`."""
 
     first: int
     period: int
@@ -106,34 +93,30 @@ class Choice(NamedTuple):
 
 @runtime_checkable
 class Vote(Protocol):
-    """A built-in neighbour rule. It has no state, so threads may share it."""
+    """A neighbour rule on the graph's own arrays. It has no state, so threads may share it.
+
+    With several candidates it has a `choice`. For --top, `ranking(neighbours, chosen, top)` gives
+    (n, up to top): the best classes of each row's `chosen` candidate, and then NONE.
+    """
 
     @property
     def k(self) -> int: ...
 
-    @property
-    def choice(self) -> Choice | None:
-        """None for a rule with one candidate."""
-
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
         """(n, candidates). Output row r depends on input row r alone."""
-
-    def ranking(
-        self, neighbours: Neighbours, chosen: NDArray[np.int32], top: int
-    ) -> NDArray[np.int32]:
-        """(n, up to top): the best classes of each row's `chosen` candidate, and then NONE."""
 
 
 @runtime_checkable
 class LabelRule(Protocol):
+    """A head that sees no feature. Labels index the sorted classes.
+
+    For --top, `ranking(labels, counts, top)` gives (len(counts), top): its best classes after each
+    ascending count of the labels.
+    """
+
     @property
     def window(self) -> int:
         """It reads only this many of the last learned labels."""
 
     def after_each(self, labels: NDArray[np.int32]) -> NDArray[np.int32]:
         """(n,) -> (n + 1,): element h is the prediction after learning the first h labels."""
-
-    def ranking(
-        self, labels: NDArray[np.int32], counts: NDArray[np.int64], top: int
-    ) -> NDArray[np.int32]:
-        """(len(counts), top): its best classes after each ascending count of the labels."""

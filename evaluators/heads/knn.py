@@ -21,8 +21,6 @@ class Knn:
     weights: Literal["uniform", "distance"] = "uniform"
     ties: Literal["nearest", "smallest"] = "nearest"
 
-    choice = None
-
     def vote(self, neighbours: Neighbours) -> NDArray[np.int32]:
         by_distance, to_smallest = self.weights == "distance", self.ties == "smallest"
         return votes(neighbours, [self.k], by_distance=by_distance, to_smallest=to_smallest)

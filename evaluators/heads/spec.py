@@ -1,33 +1,35 @@
-"""From a head as the user gave it to one that the driver can build and run.
+"""From a head as the user gave it to a recipe, from which each of its trials makes its own.
 
-A `Head` is a spec or an object, with options. `resolve` checks it and finds out its kind, and gives
-a `ResolvedHead` for each combination of the values to tune.
+A `Head` is a spec or an object, with options. `resolve` checks it, and gives a `Recipe` for each
+combination of the values to tune. A user's code runs in a process of its own even for that.
 """
 
-import copy
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from itertools import product
-from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from evaluators.heads.adapters import check_needs_no_adapter, seeding_torch
-from evaluators.heads.files import HeadFiles
-from evaluators.heads.interface import Choice, LabelRule, Learner, Replaying, Vote, takes_neighbours
+from evaluators.heads.apart import seeded
+from evaluators.heads.making import (
+    SHARED_OPTIONS,
+    InFile,
+    Traits,
+    identified,
+    make_own,
+    own_traits,
+    traits_of,
+)
 from evaluators.heads.names import name_and_spec, with_name
-from evaluators.protocol import Protocol
+from evaluators.options import Options
+from evaluators.protocol import PRESETS
 from stream.errors import InputError, one_of, real_number, whole_number
+from stream.runtime.processes import Died, each_alone
 from stream.runtime.specs import split_spec, value_of, written_options
-from stream.runtime.user_code import code_digest
+from stream.runtime.user_code import file_and_name
 
 USUAL_K = 16
-_DRIVER_OPTIONS = ("batch", "cost")  # Every head takes these, and the driver acts on them.
-_RULE_OPTIONS = ("k", "period", "window")  # And every user's rule takes these.
-_USUAL_PERIOD = _USUAL_WINDOW = 1000
-# A vote is a built-in neighbour rule, a rule is a user's, and `labels` sees no feature.
-Kind = Literal["learner", "hybrid", "vote", "rule", "labels", "imported"]
 
 
 class Head:
@@ -65,6 +67,10 @@ class Head:
         self._name, self._named = name or self._spec, bool(name)
         if empty := [key for key, values in self._tune.items() if not values]:
             raise InputError(f"The head '{self._name}' gives no values to try for {empty[0]}.")
+        if self._tune.keys() & {*SHARED_OPTIONS, "seed"}:
+            raise InputError(
+                f"'{self._name}' tunes its batch, cost or seed, which are not its to choose."
+            )
 
     def __repr__(self) -> str:
         return f"Head({self._name!r})"
@@ -75,6 +81,12 @@ class Head:
         if self._named and isinstance(self._target, str):
             return with_name(self._name, self._spec)
         return self._name
+
+    @property
+    def _combinations(self) -> list[dict[str, Any]]:
+        """Of the values to tune. With none, there is one."""
+        every = product(*self._tune.values())
+        return [dict(zip(self._tune, values, strict=True)) for values in every]
 
     def _read(self, spec: str) -> None:
         for key, text in written_options(spec, "head", "knn:k=5,ties=smallest").items():
@@ -87,215 +99,164 @@ class Head:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ResolvedHead:
+class Recipe(Traits):
     """A checked head with one value for each option."""
 
     name: str  # In results.
+    batch: int
+    make: Callable[[int], Any] = lambda _: None  # A fresh head for a seed.
+    cost: float = 1.0
+    # A built-in head's name, or a digest of a user's. None for one that cannot be identified.
+    source: str | None = None
+    target: Any = None  # A user's class, object, function or place in a file.
+    packages: frozenset[str] = frozenset()  # The installed ones that a user's head names.
     named: bool = False  # Whether the user gave that name.
     in_command: str = ""  # As the command that repeats the run gives it.
-    kind: Kind
-    build: Callable[[int], Any]  # A fresh head for a seed.
-    batch: int
-    built_in: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # With a built-in's defaults filled in.
     given: tuple[str, ...] = ()  # The options that the user set or tunes.
     tuned: dict[str, Any] = field(default_factory=dict)  # The values that this is a try of.
-    seed: int | None = None  # The first, or None for a head that is not random.
-    gradient: bool = False  # It counts its updates.
-    keeps_rows: bool = False  # So --capacity bounds it.
-    cost: float = 1.0
-    module: ModuleType | None = None  # The user's file that it came from.
-    code: str | None = None  # A digest of that file, and of the user's modules that it imports.
-    k: int = 0  # Neighbours needed.
-    choice: Choice | None = None
+    attempt: int = 0  # Which of the head's combinations of those it is.
+
+    @property
+    def own(self) -> bool:
+        """Whether it is a user's, which runs alone and is checked as it runs."""
+        return self.target is not None
+
+    @property
+    def kind(self) -> str:
+        """As results have it."""
+        if self.form == "learner" and self.k:
+            return "hybrid"
+        return {"rule": "neighbours", "vote": "neighbours", "labels": "blind"}.get(
+            self.form, self.form
+        )
 
 
-class _Built(NamedTuple):
-    """How to make a head, and what making one has shown."""
+class _Seen(NamedTuple):
+    """What a user's head has shown in the process that looked at it."""
 
-    build: Callable[[int], Any]
-    sample: object  # None if making it failed.
-    kind: Kind
-    seed: int | None
-
-
-def _integer(owner: object, name: str) -> int | None:
-    """An attribute, if there is one and it is an integer."""
-    value = getattr(owner, name, None)
-    return value if isinstance(value, int) else None
+    traits: list[Traits]  # For each combination.
+    code: str | None
+    source: str | None
+    packages: frozenset[str]
 
 
-def _built_in(name: str, options: dict[str, Any], protocol: Protocol) -> _Built:
+def _recipe(head: Head, attempt: int, traits: Traits, rules: Options, **rest: Any) -> Recipe:
+    name, tuned = head._name, head._combinations[attempt]
+    options = head._options | tuned
+    usual = PRESETS[rules.protocol].gradient_batch if traits.gradient and rules.protocol else None
+    cost = real_number(f"The cost of '{name}'", options.get("cost", 1), 1)
+    if cost != 1 and (traits.form != "learner" or traits.k):
+        why = (
+            "sees all learned rows as neighbours" if traits.form == "learner" else "does not train"
+        )
+        raise InputError(f"'{name}' {why}, so it has no cost. Leave that option out.")
+    seed = (
+        None if traits.seed is None else whole_number("seed", options.get("seed", traits.seed), 0)
+    )
+    shown = rest.pop("options", options)
+    return Recipe(
+        **vars(replace(traits, seed=seed)),
+        name=name,
+        named=head._named,
+        in_command=head._in_command,
+        batch=whole_number(f"The batch of '{name}'", options.get("batch", usual or rules.batch), 1),
+        cost=cost,
+        options={key: v for key, v in shown.items() if key not in (*SHARED_OPTIONS, "seed")},
+        given=tuple(options),
+        tuned=tuned,
+        attempt=attempt,
+        **rest,
+    )
+
+
+def _make_built_in(kind: Any, values: dict[str, Any], seed: int) -> Any:
+    return kind(**values | ({"seed": seed} if hasattr(kind, "seed") else {}))
+
+
+def _built_in(head: Head, rules: Options) -> list[Recipe]:
     from evaluators.heads.catalogue import BUILT_IN, checked_option  # It imports numba.
 
-    one_of("head", name, BUILT_IN)
-    known = [option.name for option in fields(BUILT_IN[name])]
-    values = dict(protocol.head_defaults.get(name, {}))
-    for key, value in options.items():
-        if one_of(f"{name} option", key, [*known, *_DRIVER_OPTIONS]) in known:
-            values[key] = checked_option(name, key, value)
-
-    def build(seed: int) -> Any:
-        return BUILT_IN[name](**values | ({"seed": seed} if "seed" in known else {}))
-
-    sample = BUILT_IN[name](**values)
-    kind: Kind = "learner"
-    if isinstance(sample, Vote | LabelRule):
-        kind = "vote" if isinstance(sample, Vote) else "labels"
-    return _Built(build, sample, kind, _integer(sample, "seed"))
+    kind = BUILT_IN[name := one_of("head", head._target, BUILT_IN)]
+    known, recipes = [option.name for option in fields(kind)], []
+    for attempt, tuned in enumerate(head._combinations):
+        values: dict[str, Any] = {}
+        if name == "blind" and rules.protocol:
+            values["window"] = PRESETS[rules.protocol].blind_window
+        for key, value in (head._options | tuned).items():
+            if one_of(f"{name} option", key, [*known, *SHARED_OPTIONS]) in known:
+                values[key] = checked_option(name, key, value)
+        first = kind(**values)
+        made = {"make": partial(_make_built_in, kind, values), "options": asdict(first)}
+        recipes.append(_recipe(head, attempt, traits_of(first, name), rules, source=name, **made))
+    return recipes
 
 
-def _users_kind(head: object, name: str) -> Kind:
-    if isinstance(head, Learner):
-        return "hybrid" if takes_neighbours(head.predict) else "learner"
-    check_needs_no_adapter(head, name)
-    if not callable(head):
-        raise InputError(
-            f"'{name}' is not a head. A learner has learn(x, y) and predict(x); a neighbour rule "
-            "is a function of (labels, similarities, ages)."
-        )
-    return "rule"
+def _look_at(heads: list[tuple[Head, Any]], rules: Options, _tell: object = None) -> list[_Seen]:
+    """Each head comes with its object or its place in a file."""
+    seen, k, sampled = [], rules.graph_k or USUAL_K, bool(rules.sample)
+    for head, target in heads:
+        with seeded(0):
+            loaded, code = target.load() if isinstance(target, InFile) else (target, None)
+            fixed = {k: v for k, v in head._options.items() if k not in (*SHARED_OPTIONS, "seed")}
+            known = identified(loaded, code and f"{code}:{target.name}", (fixed, head._tune))
+            traits = [
+                own_traits(loaded, head._options | tuned, head._name, k, sampled=sampled)
+                for tuned in head._combinations
+            ]
+        seen.append(_Seen(traits, code, *known))
+    return seen
 
 
-def _is_factory(target: Any) -> bool:
-    """A class makes heads, and so does a function, unless it needs a rule's three arguments."""
-    if not (inspect.isfunction(target) or isinstance(target, partial)):
-        return inspect.isclass(target)
-    parameters = inspect.signature(target).parameters.values()
-    positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL and p.default is p.empty]
-    return len(positional) < 3 and not any(p.kind == p.VAR_POSITIONAL for p in positional)
+def _own_target(head: Head) -> Any:
+    if not isinstance(head._target, str):
+        return head._target
+    path, name = file_and_name(head._target)
+    return InFile(path, name, path.read_bytes())
 
 
-def _takes_keyword(function: Any, key: str) -> bool:
-    try:
-        inspect.signature(function).bind_partial(**{key: None})
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _users(target: Any, options: dict[str, Any], name: str) -> _Built:
-    """A user's head gets the options that it names, and those that the driver has no use for."""
-    is_factory = _is_factory(target)
-    is_rule = not is_factory and _users_kind(target, name) == "rule"
-    parameters = list(inspect.signature(target).parameters.items()) if is_factory or is_rule else []
-    named = dict(parameters[3:] if is_rule else parameters)
-    reserved = [*_DRIVER_OPTIONS, *_RULE_OPTIONS, "seed"]
-    own = {key: value for key, value in options.items() if key in named or key not in reserved}
-
-    def refuse(key: str) -> None:
-        one_of(f"option of '{name}':", key, dict.fromkeys([*named, *_DRIVER_OPTIONS]))
-
-    def build(seed: int | None) -> Any:
-        values = own | ({"seed": seed} if "seed" in named else {})
-        with seeding_torch(seed if "seed" in named else None):
-            head = target(**values) if is_factory else copy.deepcopy(target)
-        # A factory that takes the seed may still leave an adapter's own at its default of 0.
-        held = _integer(head, "seed")
-        if seed is not None and held not in (None, seed) and (held == 0 or "seed" not in named):
-            head.seed = seed
-        return partial(head, **values) if is_rule and values else head
-
-    for key in own:
-        if not (parameters and _takes_keyword(target, key)):
-            refuse(key)
-    seed = (_integer(named["seed"], "default") or 0) if "seed" in named else None
-    try:
-        sample = build(seed)
-    except (Exception, SystemExit):  # It fails again in its trial, which reports it.
-        return _Built(build, None, "rule" if is_rule else "learner", seed)
-    kind = _users_kind(sample, name)
-    seed = _integer(sample, "seed") if seed is None else seed
-    usable = {*own, *_DRIVER_OPTIONS, *{"rule": _RULE_OPTIONS, "hybrid": ("k",)}.get(kind, ())}
-    for key in options:
-        if key not in usable and (key != "seed" or seed is None):
-            refuse(key)
-    return _Built(build, sample, kind, seed)
-
-
-def _neighbours_needed(
-    built: _Built, target: Any, options: dict[str, Any], name: str, usual_k: int
-) -> tuple[int, Choice | None]:
-    """The head's k, and how the driver chooses among its candidates."""
-    if built.kind == "vote":
-        assert isinstance(built.sample, Vote)
-        return built.sample.k, built.sample.choice
-    if built.kind not in ("rule", "hybrid"):
-        return 0, None
-    parameter = inspect.isfunction(target) and inspect.signature(target).parameters.get("k")
-    own_k = _integer(built.sample, "k") or _integer(parameter, "default") or usual_k
-    if built.kind == "hybrid":
-        return whole_number(f"The k of '{name}'", options.get("k", own_k), 1), None
-    k, period, window = (
-        whole_number(f"The {key} of '{name}'", options.get(key, default), 1)
-        for key, default in zip(_RULE_OPTIONS, (own_k, _USUAL_PERIOD, _USUAL_WINDOW), strict=True)
-    )
-    return k, Choice(0, period, window)
-
-
-def resolve(
-    given: object, protocol: Protocol, usual_k: int = USUAL_K, files: HeadFiles | None = None
-) -> list[ResolvedHead]:
-    """One head, or one for each combination of the values to tune."""
-    head = given if isinstance(given, Head) else Head(given)
-    name, target, module, built_in = head._name, head._target, None, None
-    if isinstance(target, str) and ".py" in target:
-        module, target = (files or HeadFiles()).load(target)
-    elif isinstance(target, str):
-        built_in = target
-    if head._tune.keys() & {*_DRIVER_OPTIONS, "seed"}:
-        raise InputError(f"'{name}' tunes its batch, cost or seed, which are not its to choose.")
-
-    def with_values(tuned: dict[str, Any]) -> ResolvedHead:
-        options = head._options | tuned
-        if built_in is not None:
-            built = _built_in(built_in, options, protocol)
-            shown = asdict(built.sample)  # type: ignore[call-overload]
+def resolve(given: Sequence[object], rules: Options, threads: int = 1) -> list[list[Recipe]]:
+    """For each head, a recipe for each combination of its values to tune."""
+    heads = [head if isinstance(head, Head) else Head(head) for head in given]
+    recipes: dict[Head, list[Recipe]] = {}
+    together: dict[object, list[tuple[Head, Any]]] = {}  # The heads of a file share its imports.
+    for head in dict.fromkeys(heads):
+        if isinstance(head._target, str) and ".py" not in head._target:
+            recipes[head] = _built_in(head, rules)
         else:
-            built, shown = _users(target, options, name), options
-        learns = built.kind in ("learner", "hybrid")
-        gradient = learns and _integer(built.sample, "updates") is not None
-        batch = options.get("batch", protocol.gradient_batch if gradient else protocol.batch)
-        cost = real_number(f"The cost of '{name}'", options.get("cost", 1), 1)
-        if cost != 1 and built.kind != "learner":
-            why = "sees all learned rows as neighbours" if learns else "does not train"
-            raise InputError(f"'{name}' {why}, so it has no cost. Leave that option out.")
-        k, choice = _neighbours_needed(built, target, options, name, usual_k)
-        seed = options.get("seed", built.seed)
-        return ResolvedHead(
-            name=name,
-            named=head._named,
-            in_command=head._in_command,
-            kind=built.kind,
-            build=built.build,
-            batch=whole_number(f"The batch of '{name}'", batch, 1),
-            built_in=built_in,
-            options={key: v for key, v in shown.items() if key not in (*_DRIVER_OPTIONS, "seed")},
-            given=tuple(options),
-            tuned=tuned,
-            seed=None if built.seed is None else whole_number("seed", seed, 0),
-            gradient=gradient,
-            keeps_rows=k > 0 or (bool(built_in) and isinstance(built.sample, Replaying)),
-            cost=cost,
-            module=module,
-            code=code_digest(module) if module else None,
-            k=k,
-            choice=choice,
-        )
-
-    combinations = product(*head._tune.values())
-    return [with_values(dict(zip(head._tune, values, strict=True))) for values in combinations]
+            target = _own_target(head)
+            key = target.path if isinstance(target, InFile) else head
+            together.setdefault(key, []).append((head, target))
+    groups = list(together.values())
+    works = [partial(_look_at, group, rules) for group in groups]
+    here = ((index, work()) for index, work in enumerate(works))
+    with closing(here if rules.debug else each_alone(works, threads)) as looks:
+        for index, found in looks:
+            if isinstance(found, Died):
+                raise InputError(f"'{groups[index][0][0]._name}' could not be made. {found}")
+            for (head, target), seen in zip(groups[index], found, strict=True):
+                recipes[head] = _own(head, target, seen, rules)
+    return [recipes[head] for head in heads]
 
 
-def head_departures(heads: Iterable[ResolvedHead], protocol: Protocol) -> list[str]:
-    """How the heads' options differ from those of the protocol's preset, if it has one."""
-    if protocol.name is None:
-        return []
+def _own(head: Head, target: Any, seen: _Seen, rules: Options) -> list[Recipe]:
+    target = target._replace(code=seen.code) if isinstance(target, InFile) else target
+    known = {"target": target, "source": seen.source, "packages": seen.packages}
+    makers = [partial(make_own, target, head._options | tuned) for tuned in head._combinations]
+    return [
+        _recipe(head, attempt, traits, rules, make=makers[attempt], **known)
+        for attempt, traits in enumerate(seen.traits)
+    ]
+
+
+def head_departures(recipes: Iterable[Recipe], rules: Options) -> list[str]:
+    """How the heads' options differ from those of the protocol's preset."""
+    assert rules.protocol
     found = []
-    for head in heads:
-        usual = {"batch": protocol.gradient_batch if head.gradient else protocol.batch}
-        if head.built_in in ("acm", "blind"):
-            usual |= resolve(head.built_in, protocol)[0].options
-        ours, name = head.options | {"batch": head.batch}, head.built_in or head.name
+    for head in recipes:
+        usual = {"batch": PRESETS[rules.protocol].gradient_batch if head.gradient else rules.batch}
+        if head.source in ("acm", "blind"):
+            usual |= _built_in(Head(head.source), rules)[0].options
+        ours, name = head.options | {"batch": head.batch}, head.name if head.own else head.source
         found += [f"{name}'s {k} is {ours[k]}, not {v}" for k, v in usual.items() if ours[k] != v]
     return list(dict.fromkeys(found))

@@ -15,7 +15,7 @@ from evaluators.identity.report import check_out, hand_over, step_details
 from stream.errors import InputError
 from stream.importers.pairs import read_pairs
 from stream.runtime.machine import project_version
-from stream.runtime.terminal import reporting
+from stream.runtime.terminal import Group, reporting
 
 _PATH = click.Path(path_type=Path)
 
@@ -61,7 +61,9 @@ _retrieval_options = _together(
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=Group, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(project_version())
 def main() -> None:
     """Score embeddings on identities that were never trained on, in percent.

@@ -15,7 +15,7 @@ from evaluators.identity.embeddings import Scores
 from evaluators.out_folder import check_folder, check_ours, check_page
 from evaluators.report.figures import REFERENCE, Line, Plot, Style, styles
 from evaluators.report.page import Alert, Code, Folded, Part, Section, write_report
-from evaluators.report.tables import Cell, Estimate, Heading, Table
+from evaluators.tables import Cell, Estimate, Heading, Table
 from stream.errors import InputError
 from stream.importers.experiment import UNTRAINED
 from stream.runtime.atomic import claimed

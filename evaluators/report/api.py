@@ -7,7 +7,7 @@ from pathlib import Path
 from evaluators.options import Location, as_tuple
 from evaluators.out_folder import PAGE
 from evaluators.report.options import Limits, ReportOptions
-from evaluators.results import Run
+from evaluators.run import Run
 from stream.errors import InputError
 
 

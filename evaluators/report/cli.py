@@ -7,7 +7,7 @@ import click
 from evaluators.report.options import Limits, ReportOptions
 from stream.runtime.machine import project_version
 from stream.runtime.progress import log
-from stream.runtime.terminal import print_table, printable, reporting
+from stream.runtime.terminal import Command, print_table, printable, reporting
 
 
 def _limits(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, Limits]:
@@ -25,7 +25,7 @@ def _limits(_context: object, _option: object, texts: tuple[str, ...]) -> dict[s
     return found
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(project_version())
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option(
@@ -70,9 +70,9 @@ def main(
     Runs on different data, or under different protocols, are ranked apart. To compare
     predictions made by other code, score them first with replay-stream --predictions.
     """
+    from evaluators.alerts import alerts, incomparable
+    from evaluators.leaderboards import leaderboard
     from evaluators.out_folder import PAGE
-    from evaluators.report.alerts import alerts, incomparable
-    from evaluators.report.leaderboards import leaderboard
     from evaluators.report.samples import marked_table
     from evaluators.report.sections import build_report
 
@@ -84,5 +84,5 @@ def main(
             click.echo(printable(board.name) + "\n")
             if board.entries:
                 print_table(*marked_table(leaderboard(board), board).plain())
-            click.echo("".join(f"\n{printable(alert.text)}" for alert in alerts(board)) + "\n")
+            click.echo("".join(f"\n{printable(alert)}" for alert in alerts(board)) + "\n")
         log.info("Saved in %s. Open %s.", out, out / PAGE)

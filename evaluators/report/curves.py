@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.boards import Board, Entry
 from evaluators.intervals import in_blocks
-from evaluators.report.boards import Board, Entry
 from evaluators.report.figures import BASELINE, REFERENCE, Line, Plot, Style, styles
 
 POINTS = 400
@@ -23,7 +23,7 @@ Looks = Mapping[str, Style]
 def looks_of(boards: list[Board], sweeps: Iterable[str]) -> Looks:
     """Colours are for sweeps, and the heads that see features. Blind ones are black or grey."""
     entries = [entry for board in boards for entry in board.entries]
-    windows = {e.name: e["options"].get("window") for e in entries if e["kind"] == "blind"}
+    windows = {e.name: e.first.options.get("window", 0) for e in entries if e.first.kind == "blind"}
     looks = styles([*(entry.name for entry in entries if entry.name not in windows), *sweeps])
     for at, (head, window) in enumerate(windows.items()):
         other = Style("#666666", (2 + 2 * at, 1.5), "x")
@@ -65,7 +65,7 @@ def windowed(board: Board, delay: int, looks: Looks) -> Plot:
 def retention(board: Board, looks: Looks) -> list[Plot]:
     """A head has learned every row by then, so its curve is that of its smallest delay."""
     lines: dict[str, Line] = {}
-    for entry in sorted(board.entries, key=lambda entry: entry["delay"]):
+    for entry in sorted(board.entries, key=lambda entry: entry.first.delay):
         if (test := entry.counts.test) is not None:
             lines.setdefault(entry.name, _thinned(entry, test[1], test, looks))
     caption = "IR_h: accuracy on the last h test rows, after the whole stream"
@@ -76,9 +76,9 @@ def retention(board: Board, looks: Looks) -> list[Plot]:
 def with_intervals(
     name: str, x: list[Any], entries: list[Entry], style: Style, score: str = "a_T"
 ) -> Line:
-    """A point for each entry, in a band of their intervals."""
+    """A point for each entry, in a band of the intervals that they have."""
     estimates = [estimate for entry in entries if (estimate := entry.estimate(score))]
-    low, high = zip(*(estimate.interval or () for estimate in estimates), strict=True)
+    low, high = zip(*(e.interval or (e.value, e.value) for e in estimates), strict=True)
     return Line(name, x, [estimate.value for estimate in estimates], style, low, high)
 
 
@@ -90,10 +90,10 @@ def over_delay(board: Board, looks: Looks) -> Plot:
     """With an audit, its curve over all delays stands for the blind baselines."""
     by_head: dict[str, list[Entry]] = {}
     for entry in (e for delay in board.delays for e in board.at(delay)):
-        if not (board.audits and entry["kind"] == "blind"):
+        if not (board.audits and entry.first.kind == "blind"):
             by_head.setdefault(entry.name, []).append(entry)
     lines = [
-        with_intervals(h, [e["delay"] for e in own], own, looks[h]) for h, own in by_head.items()
+        with_intervals(h, [e.first.delay for e in own], own, looks[h]) for h, own in by_head.items()
     ]
     for audit in board.audits[:1]:
         best = np.max(audit["blind"], axis=0)

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evaluators.report.tables import one_line
+from evaluators.tables import one_line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

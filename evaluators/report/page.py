@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evaluators.out_folder import GENERATOR, PAGE, write_files
 from evaluators.report.figures import Line, Matrices, Plot, draw
-from evaluators.report.tables import Table, as_html
+from evaluators.tables import Table, as_html
 from stream.runtime.terminal import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"

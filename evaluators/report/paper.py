@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from evaluators.boards import Board, Entry
 from evaluators.captions import options_text
-from evaluators.report.boards import Board, Entry
-from evaluators.report.tables import Cell, Estimate, Heading, Table, without_empty_columns
-from evaluators.results import MEASURES
+from evaluators.leaderboards import plain
+from evaluators.tables import Cell, Estimate, Heading, Table, without_empty_columns
 
 _ON_PAPER = ("A_avg", "A_auc", "forgetting")
 _BLIND = "blind (best window)"
@@ -22,22 +22,16 @@ def _data_set(board: Board, delay: int) -> str:
     return ", ".join(words)
 
 
-def _estimate(entry: Entry, score: str) -> Estimate | None:
-    if score in MEASURES:
-        return entry.measure(score)
-    return entry.estimate(score, bounded=False) or entry.top(score)
-
-
 def _chosen(entry: Entry) -> str:
     """The tuned values. Runs in other orders or at other seeds may have chosen others."""
     return " or ".join(dict.fromkeys(options_text(tuned["chosen"]) for tuned in entry.tunings))
 
 
 def _rows_at(board: Board, delay: int, *, audited: bool) -> dict[str, Entry]:
-    rows = {entry.name: entry for entry in board.at(delay) if not entry.results[0].baseline}
-    blinds = [entry for entry in board.at(delay) if entry["kind"] == "blind"]
+    rows = {entry.name: entry for entry in board.at(delay) if not entry.baseline}
+    blinds = [entry for entry in board.at(delay) if entry.first.kind == "blind"]
     if audited and blinds:
-        rows[_BLIND] = max(blinds, key=lambda entry: entry.a_T)
+        rows[_BLIND] = max(blinds, key=lambda entry: entry.scores["a_T"])
     return rows
 
 
@@ -58,15 +52,15 @@ def paper_table(boards: list[Board], order: list[str], *, percent: bool) -> Tabl
 
     `order` has the heads' names.
     """
-    audited = any(entry.results[0].baseline for board in boards for entry in board.entries)
+    audited = any(entry.baseline for board in boards for entry in board.entries)
     header: list[Heading] = ["head"]
     columns: list[Column] = []
     for board in boards:
-        measures = [m for m in _ON_PAPER if any(entry.measure(m) for entry in board.entries)]
+        measures = [m for m in _ON_PAPER if any(m in entry.scores for entry in board.entries)]
         for delay in board.delays:
             rows, group = _rows_at(board, delay, audited=audited), _data_set(board, delay)
             for score in board.scores + board.tops + measures:
-                column: Column = {head: _estimate(entry, score) for head, entry in rows.items()}
+                column: Column = {head: plain(entry, score) for head, entry in rows.items()}
                 header.append((group, score))
                 columns.append(_in_percent(column, score) if percent else column)
             if any(entry.tunings for entry in rows.values()):
@@ -81,11 +75,11 @@ def options_table(boards: list[Board]) -> Table:
     """What each head that has a name of the user's, or was tuned, ran with on each data set."""
     rows: list[list[Cell]] = [
         [
-            *(entry.name, _data_set(board, entry["delay"])),
-            *(options_text(entry.untuned_options), _chosen(entry), entry["batch"]),
+            *(entry.name, _data_set(board, entry.first.delay)),
+            *(options_text(entry.untuned_options), _chosen(entry), entry.first.batch),
         ]
         for board in boards
         for entry in board.entries
-        if entry.named or entry.tunings
+        if entry.first.named or entry.tunings
     ]
     return without_empty_columns("options", ["head", "data set", "options", "tuned", "batch"], rows)

@@ -1,15 +1,13 @@
 """What a report says of retention over time, and of bounded storage."""
 
-from statistics import fmean
-
 import numpy as np
 
-from evaluators.report.boards import Board, Entry
+from evaluators import leaderboards
+from evaluators.boards import Board, Entry
 from evaluators.report.curves import POINTS, Looks, with_intervals
 from evaluators.report.figures import Line, Matrices, Plot
 from evaluators.report.page import Folded, Part
-from evaluators.report.tables import Cell, Table, without_empty_columns
-from evaluators.results import MEASURES
+from evaluators.tables import Cell, Table
 
 _MATRICES_DRAWN, _TASKS_TABULATED = 12, 50
 _CURVES = {"seen": "Accuracy on the classes seen so far", "all": "Accuracy on the whole test split"}
@@ -22,7 +20,7 @@ _MEASURES = (
 
 def _mean(entry: Entry, field: str) -> np.ndarray:
     """A field of `retention` over the entry's orders and seeds, with NaN for no value."""
-    every = [np.array(result.fields["retention"][field], float) for result in entry.results]
+    every = [np.array((result.retention or {})[field], float) for result in entry.results]
     return np.asarray(np.mean([own for own in every if own.shape == every[0].shape], axis=0))
 
 
@@ -60,7 +58,7 @@ def _task_table(entries: list[Entry], suffix: str) -> list[Part]:
 
 
 def _tested(board: Board) -> list[Entry]:
-    return [e for delay in board.delays for e in board.ranked(delay) if e.measure("A_auc")]
+    return [e for delay in board.delays for e in board.ranked(delay) if e.first.retention]
 
 
 def _each_once(board: Board) -> list[Entry]:
@@ -75,12 +73,10 @@ def over_time(board: Board, drawn: Board, looks: Looks) -> list[Part]:
     """The tables have the heads of `board`, and the figures those of `drawn`."""
     if not (tested := _tested(board)):
         return []
-    rows: list[list[Cell]] = [[e.name, e["delay"], *map(e.measure, MEASURES)] for e in tested]
-    table = without_empty_columns(f"retention{board.suffix}", ["head", "delay", *MEASURES], rows)
-    parts: list[Part] = [table, _MEASURES]
+    parts: list[Part] = [leaderboards.over_time(board), _MEASURES]
     if entries := _each_once(drawn):
         parts += [_curve(entries, field, board.suffix, looks) for field in _CURVES]
-    if tested[0]["retention"]["tasks"]:
+    if (tested[0].first.retention or {})["tasks"]:
         if entries:
             parts.append(_task_figure(entries, board.suffix))
         parts += _task_table(_each_once(board), board.suffix)
@@ -89,43 +85,44 @@ def over_time(board: Board, drawn: Board, looks: Looks) -> list[Part]:
 
 def _rows_held(entry: Entry) -> int:
     """At the end. Under --labelled it is the expected count."""
-    rules, sizes = entry.run.summary["protocol"], entry.run.summary["data"]["rows"]
+    rules, sizes = entry.run.protocol, entry.run.data["rows"]
     learned = round(rules["rows"] * rules.get("labelled", 1))
     if rules["warm_start"]:
         learned += sizes["pretrain"]
-    return int(min(entry.capacity or learned, learned))
+    return int(min(entry.first.capacity or learned, learned))
 
 
 def _against_storage(board: Board, delay: int, score: str, row_bytes: int, looks: Looks) -> Plot:
     """A line for each head and --keep. Heads that hold no rows are level lines."""
-    entries = [e for e in board.at(delay) if score in e.blocks and e["kind"] != "blind"]
-    kinds = dict.fromkeys((e.head, e["keep"]) for e in entries if e.capacity)
+    entries = [e for e in board.at(delay) if score in e.scores and e.first.kind != "blind"]
+    kinds = dict.fromkeys((e.head, e.first.keep) for e in entries if e.first.capacity)
     lines = []
     for head, keep in kinds:
-        own = [e for e in entries if e.head == head and (not e.capacity or e["keep"] == keep)]
+        own = [
+            e for e in entries if e.head == head and (not e.first.capacity or e.first.keep == keep)
+        ]
         own.sort(key=_rows_held)
         x, look = list(map(_rows_held, own)), looks[own[0].name]
         lines.append(with_intervals(f"{head}, {keep}", x, own, look, score))
     held = [x for line in lines for x in np.ravel(line.x)] or [1]
     for entry in entries:
-        if entry["kind"] == "learner" and entry.head not in dict(list(kinds)):
-            level = fmean(result.accuracies[score] for result in entry.results)
+        if entry.first.kind == "learner" and entry.head not in dict(list(kinds)):
             look = looks[entry.name]._replace(dashes=(1, 1.2), marker="")
-            lines.append(Line(entry.name, [min(held), max(held)], [level] * 2, look))
+            lines.append(Line(entry.name, [min(held), max(held)], [entry.scores[score]] * 2, look))
     name = f"storage{'' if score == 'a_T' else '_ir'}{board.suffix}"
     caption = f"{score} at delay {delay} against what is stored, with 95% intervals"
     return Plot(name, "rows stored", score, lines, "log", caption, ("bytes stored", row_bytes))
 
 
 def storage(board: Board, drawn: Board, looks: Looks) -> list[Part]:
-    if not (bounded := [entry for entry in board.entries if entry.capacity]):
+    if not (bounded := [entry for entry in board.entries if entry.first.capacity]):
         return []
-    row_bytes, delay = bounded[0].run.summary["data"]["row_bytes"], min(e["delay"] for e in bounded)
+    row_bytes, delay = bounded[0].run.data["row_bytes"], min(e.first.delay for e in bounded)
     scores = [score for score in ("a_T", "IR_all") if score in board.scores]
     heads = {entry.head for entry in bounded}
     rows: list[list[Cell]] = [
         [
-            *(entry.head, entry["delay"], entry.results[0].fields.get("keep", "all")),
+            *(entry.head, entry.first.delay, entry.first.keep or "all"),
             *(_rows_held(entry), _rows_held(entry) * row_bytes, *map(entry.estimate, scores)),
         ]
         for entry in board.entries

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from evaluators.boards import Board
 from evaluators.captions import sample_phrase
-from evaluators.report.boards import Board
 from evaluators.report.figures import Matrices, Plot
 from evaluators.report.page import Folded, Part
-from evaluators.report.tables import Table
+from evaluators.tables import Table
 
 
 def marked_table(table: Table, board: Board) -> Table:

@@ -5,25 +5,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from evaluators import leaderboards
+from evaluators.alerts import alerts, incomparable, missing_intervals
 from evaluators.audit.verdict import why_no_delay
+from evaluators.boards import SEARCHING, Board, boards_of
 from evaluators.captions import settings_line
 from evaluators.options import Location
 from evaluators.out_folder import SUMMARY, check_folder, check_page, write_files
-from evaluators.report import curves, leaderboards, retention
-from evaluators.report.alerts import alerts, incomparable
-from evaluators.report.boards import Board, boards_of
+from evaluators.report import curves, retention
 from evaluators.report.curves import Looks
 from evaluators.report.limits import with_limits
 from evaluators.report.options import ReportOptions
 from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
 from evaluators.report.paper import options_table, paper_table
 from evaluators.report.samples import marked
-from evaluators.report.saved import SEARCHING, SavedRun, blaming_edits, read_runs
 from evaluators.report.searches import search_parts
 from evaluators.report.selection import MOST_HEADS, chosen_heads, leading_heads, row_order
 from evaluators.report.sweeps import sweep_plots, sweeps_at
-from evaluators.report.tables import Cell, Table
-from evaluators.results import Run
+from evaluators.results import RunRecord
+from evaluators.run import Run
+from evaluators.run_reader import blaming_edits, is_saved_in, named_runs
+from evaluators.tables import Cell, Table
 from stream.errors import InputError
 from stream.runtime.atomic import claimed
 
@@ -40,9 +42,9 @@ _FILES = re.compile(
     rf"figures/({_FIGURES}){_NUMBERED}\.(pdf|png)|tables/({_TABLES}){_NUMBERED}\.(csv|md|tex)"
 )
 _INTERVALS = (
-    "Brackets are 95% intervals from a block bootstrap over the rows. ± is the deviation over "
-    "orders and seeds. Differences are paired: where one's interval holds 0, this stream does not "
-    "tell the two heads apart."
+    "± is the deviation over orders and seeds, and brackets are 95% intervals: from that spread "
+    "where there is one, and otherwise from a block bootstrap over the rows. Where the interval of "
+    "a difference holds 0, these runs do not tell the two heads apart."
 )
 
 
@@ -56,10 +58,14 @@ class _Heads(NamedTuple):
 
 def _leaderboard(heads: _Heads) -> list[Part]:
     board, chosen, drawn = heads
-    spans = {key: span for run in board.runs for key, span in run.summary["IR_spans"].items()}
+    spans = {key: span for run in board.runs.values() for key, span in run.IR_spans.items()}
     sizes = "; ".join(f"IR_{key}: {span['test_rows']:,}" for key, span in spans.items())
     note = f"{_INTERVALS} Test rows in {sizes}." if sizes else _INTERVALS
-    parts: list[Part] = [leaderboards.leaderboard(board), note]
+    parts: list[Part] = [
+        leaderboards.leaderboard(board),
+        note,
+        *missing_intervals(board, board.scores),
+    ]
     if (pairs := leaderboards.differences(chosen)).rows:
         whole = all(len(chosen.at(delay)) <= leaderboards.PAIRED for delay in chosen.delays)
         parts.append(Folded(f"Every pair of {'heads' if whole else 'the best heads'}", pairs))
@@ -104,7 +110,7 @@ def _over_time(board: Board, looks: Looks) -> list[Part]:
 def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
     parts += [plot for d in board.drawn_delays for plot in curves.against_cost(board, d, looks)]
-    searching = [entry for entry in board.entries if entry["kind"] in SEARCHING]
+    searching = [entry for entry in board.entries if entry.first.kind in SEARCHING]
     if searching:
         parts.append(
             "A neighbour head's time includes the search for its graphs, as it was timed when "
@@ -133,21 +139,25 @@ def _sections(heads: _Heads, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
     worst = Folded("The ten worst classes of each head", leaderboards.worst_classes(board))
     yield "Classes", [leaderboards.classes(board), note, worst]
     searches: list[Part] = []
-    for number, run in enumerate(board.runs, 1):
+    for number, (name, run) in enumerate(board.runs.items(), 1):
         suffix = f"{board.suffix}-run{number}" if len(board.runs) > 1 else board.suffix
-        searches += search_parts(run.summary["search"], run.name, suffix)
+        searches += search_parts(run.search, name, suffix)
     yield "Search", searches
 
 
-def _reproduction(run: SavedRun) -> list[Part]:
+def _reproduction(name: str, run: RunRecord) -> list[Part]:
     def listed(values: dict[str, str]) -> str:
         return ", ".join(f"{name} {value}" for name, value in values.items())
 
-    summary = run.summary
-    about = f"{run.name} was made by {listed(summary['versions'])}."
-    if fingerprints := summary["data"]["fingerprints"]:
+    about = f"{name} was made by {listed(run.versions)}."
+    if fingerprints := run.data["fingerprints"]:
         about += f" Fingerprints of its data: {listed(fingerprints)}."
-    return [Code(summary["command"]), about]
+    own = {
+        f"'{result.head}' is {result.source}, with {listed(result.imports)}.": None
+        for result in run.results
+        if result.imports
+    }
+    return [Code(run.command), about, *own]
 
 
 def _for_a_paper(chosen: list[Board], options: ReportOptions) -> Section:
@@ -164,14 +174,14 @@ def _for_a_paper(chosen: list[Board], options: ReportOptions) -> Section:
 def _board_sections(heads: _Heads, looks: Looks, *, several: bool) -> Iterator[Section]:
     """Where a report has several boards, each title names its own."""
     board = heads.every
-    opening: list[Part] = [settings_line(board.runs[0].summary["data"], board.rules)]
-    yield Section(board.name if several else "", [*opening, *alerts(board)])
+    opening: list[Part] = [settings_line(board.first.data, board.rules)]
+    yield Section(board.name if several else "", [*opening, *map(Alert, alerts(board))])
     for title, parts in _sections(heads, looks):
         title = f"{board.name}: {title.lower()}" if several else title
         yield Section(title, [marked(part, board) for part in parts])
 
 
-def _write_report(runs: list[SavedRun], out: Path, options: ReportOptions) -> list[Board]:
+def _write_report(runs: dict[str, Run], out: Path, options: ReportOptions) -> list[Board]:
     boards = boards_of(runs)
     chosen = chosen_heads(boards, options.heads)
     drawn = chosen if options.heads else list(map(leading_heads, boards))
@@ -184,7 +194,9 @@ def _write_report(runs: list[SavedRun], out: Path, options: ReportOptions) -> li
     ]
     sections.insert(0 if several else len(sections), _for_a_paper(chosen, options))
     sections.insert(0, Section("", [*map(Alert, incomparable(boards))]))
-    sections.append(Section("To reproduce", [p for run in runs for p in _reproduction(run)]))
+    sections.append(
+        Section("To reproduce", [p for own in runs.items() for p in _reproduction(*own)])
+    )
     title = f"Replay of {boards[0].name}" if len(runs) == 1 else f"{len(runs)} replays compared"
     write_files(out, report_files(title, with_limits(sections, options)))
     return boards
@@ -201,8 +213,8 @@ def build_report(
 ) -> list[Board]:
     with claimed(out, wait=True):  # From the reading on, since `out` may be the run itself.
         check_report_folder(out)
-        runs = read_runs(given)
-        if (out / SUMMARY).exists() and not (len(runs) == 1 and runs[0].is_saved_in(out)):
+        runs = named_runs(given)
+        if (out / SUMMARY).exists() and [is_saved_in(r, out) for r in runs.values()] != [True]:
             raise InputError(f"{out} holds a run, whose own report would be lost. Change --out.")
-        with blaming_edits(runs):
+        with blaming_edits(runs.values()):
             return _write_report(runs, out, options or ReportOptions())

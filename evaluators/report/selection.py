@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from evaluators.report.boards import Board, Entry
+from evaluators.boards import Board, Entry
 from evaluators.report.sweeps import sweeps_at
 from stream.errors import one_of
 
@@ -13,8 +13,8 @@ _BASELINES = "blind"  # The name that chooses those that the audit added.
 
 def _names(entry: Entry) -> list[str]:
     """As it is shown, as it was typed, and without its capacity or what tells it apart."""
-    names = [entry.name, entry.head, entry.given, *(r.fields["head"] for r in entry.results)]
-    return [*names, _BASELINES] if entry.results[0].baseline else names
+    names = [entry.name, entry.head, entry.given, *(r.head for r in entry.results)]
+    return [*names, _BASELINES] if entry.baseline else names
 
 
 def _in_order(entries: Iterable[Entry], heads: Sequence[str]) -> list[Entry]:
@@ -42,7 +42,7 @@ def row_order(boards: list[Board], heads: Sequence[str]) -> list[str]:
 
 def leading_heads(board: Board) -> Board:
     """As many heads as a figure can show. A sweep is left to its best at each delay drawn."""
-    ranked = [e for d in board.delays for e in board.ranked(d) if not e.results[0].baseline]
+    ranked = [e for d in board.delays for e in board.ranked(d) if not e.baseline]
     heads = list(dict.fromkeys(entry.head for entry in ranked))
     if len(heads) <= _FEW_HEADS:
         return board
@@ -55,5 +55,5 @@ def leading_heads(board: Board) -> Board:
             best.setdefault((family[entry], delay), entry.head)
     beaten = swept - set(best.values())
     kept = [head for head in heads if head not in beaten][:MOST_HEADS]
-    entries = [e for e in board.entries if e.head in kept or e.results[0].baseline]
+    entries = [e for e in board.entries if e.head in kept or e.baseline]
     return replace(board, entries=entries)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from evaluators.report.boards import Board, Entry
+from evaluators.boards import Board, Entry
 from evaluators.report.curves import Looks, file_name, with_intervals
 from evaluators.report.figures import Plot
 from stream.runtime.specs import split_spec
@@ -40,13 +40,15 @@ def sweeps_at(board: Board, delay: int) -> list[Sweep]:
     """A grid gives a sweep along each of its rows and columns."""
     groups: dict[tuple[str, str, str], list[Entry]] = {}
     for entry in board.at(delay):
-        if entry.results[0].baseline:
+        if entry.baseline:
             continue
-        family = entry.given if entry.named else split_spec(entry.given)[0]
+        family = entry.given if entry.first.named else split_spec(entry.given)[0]
         for option, value in entry.settings.items():
             if type(value) in (int, float):
                 others = sorted(pair for pair in entry.settings.items() if pair[0] != option)
-                fixed = repr((others, entry.capacity and (entry.capacity, entry["keep"])))
+                fixed = repr(
+                    (others, entry.first.capacity and (entry.first.capacity, entry.first.keep))
+                )
                 groups.setdefault((family, option, fixed), []).append(entry)
     sweeps = []
     for (family, option, _), entries in groups.items():
@@ -71,7 +73,7 @@ def _ticks(values: list[float]) -> list[float]:
 
 def _plot(sweeps: list[Sweep], score: str, name: str, where: str, looks: Looks) -> Plot:
     def best(sweep: Sweep) -> float:
-        return max(entry.accuracies[score] for entry in sweep.entries)
+        return max(entry.scores[score] for entry in sweep.entries)
 
     option = sweeps[0].option
     caption = f"{score}{where} against {option}, with 95% intervals"
@@ -96,7 +98,7 @@ def sweep_plots(board: Board, looks: Looks) -> Iterator[Plot]:
             word = re.sub(r"\W", "_", option)
             name = file_name(f"sweep-{word}", board, delay)
             yield _plot(sweeps, "a_T", name, f" at delay {delay}", looks)
-            sweeps = [s for s in sweeps if all("IR_all" in e.accuracies for e in s.entries)]
+            sweeps = [s for s in sweeps if all("IR_all" in e.scores for e in s.entries)]
             if sweeps and option not in tested:
                 tested.add(option)
                 yield _plot(sweeps, "IR_all", f"sweep_ir-{word}{board.suffix}", "", looks)

@@ -13,9 +13,9 @@ from extract.cli import size_of
 from extract.continual.api import train_continual
 from extract.continual.options import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES, TRAIN, USUAL_SEEDS
 from stream.runtime.machine import project_version
-from stream.runtime.terminal import part_of, printable, reporting
+from stream.runtime.terminal import Command, part_of, printable, reporting
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _named(_context: object, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -31,11 +31,13 @@ def _named(_context: object, option: click.Parameter, texts: tuple[str, ...]) ->
     return found
 
 
-def _by_name(*names: str, metavar: str, help: str) -> Callable[[Command], Command]:
+def _by_name(*names: str, metavar: str, help: str) -> Callable[[F], F]:
     return click.option(*names, metavar=metavar, multiple=True, callback=_named, help=help)
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.command(
+    cls=Command, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(project_version())
 @click.argument("source", type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))

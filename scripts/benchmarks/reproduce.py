@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 import numpy as np
+from evaluators.terminal import show
 from numpy.typing import NDArray
 
 from evaluators import replay
-from evaluators.terminal import show
 from scripts.benchmarks.datasets import FASHION_MNIST
 from stream import from_arrays
 from stream.runtime.terminal import reporting

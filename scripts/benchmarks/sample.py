@@ -11,11 +11,11 @@ from unittest.mock import patch
 
 import click
 import numpy as np
+from evaluators.driver.places import drawn_places
 from numpy.typing import NDArray
 from scipy import sparse
 
 from evaluators import Run, replay
-from evaluators.driver.places import drawn_places
 from evaluators.protocol import USUAL_SAMPLE
 from scripts.benchmarks import datasets
 from scripts.benchmarks.measuring import machine, seconds

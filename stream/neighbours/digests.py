@@ -9,10 +9,10 @@ so a sample of the rows is part of that key, and small inputs are hashed whole i
 import hashlib
 import math
 import time
-from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path
 
+from stream.neighbours.budget import thread_pool
 from stream.neighbours.cache import FORMAT, GraphCache
 from stream.rows import Segment
 from stream.runtime.atomic import sync
@@ -22,6 +22,7 @@ from stream.runtime.progress import log
 from stream.store.features import Features, MappedArray, pieces_of, sample_checksums
 
 _MEMO = "digests.json"
+_OPENING = f'{{"format": {FORMAT}, "checksum": "'.encode()
 _ROWS_AT_ONCE = 8192
 ALWAYS_HASHED_BYTES = 2**25  # Of a split.
 SETTLED_NANOSECONDS = 2 * 10**9  # A newer file could change again within one tick of its clock.
@@ -57,20 +58,26 @@ def _hash(features: Features, start: int, stop: int) -> str:
     return digest.hexdigest()[:32]
 
 
+def _remember(path: Path, digests: dict[str, str]) -> None:
+    """--cache may be a folder of the user's, so only a file that opens as ours is replaced."""
+    if path.exists() and not _OPENING.startswith(path.read_bytes()[: len(_OPENING)]):
+        log.warning("%s is not this version's, so it stays, and each run reads all features.", path)
+    else:
+        write_sealed(path, FORMAT, {"digests": digests})
+
+
 class Digests:
     """One run's hashes of features."""
 
-    def __init__(self, cache: GraphCache | None, pool: Executor) -> None:
-        self._cache, self._pool = cache or GraphCache([]), pool
+    def __init__(self, cache: GraphCache | None, threads: int) -> None:
+        self._cache, self._threads = cache or GraphCache([]), threads
         self._remembered: dict[str, str] = {}
         self._of_this_run: dict[tuple[Features, int, int], str] = {}
-        self._newer: set[Path] = set()
         for folder in self._cache.folders:
             try:
                 self._remembered |= read_sealed(folder / _MEMO, FORMAT)["digests"]
             except NewerFormat as newer:
                 log.warning("%s Until then each run reads all the features.", newer)
-                self._newer.add(folder)
             except (OSError, *DAMAGE):
                 pass
 
@@ -95,10 +102,11 @@ class Digests:
             return digests
 
         known, links = len(self._remembered), [""]
-        for block in self._pool.map(of_block, range(0, rows, block_rows)):
-            links.append(digest_of(links[-1], block))
+        with thread_pool(self._threads) as pool:
+            for block in pool.map(of_block, range(0, rows, block_rows)):
+                links.append(digest_of(links[-1], block))
         folder = len(self._remembered) > known and self._cache.writable
-        if folder and folder not in self._newer:
+        if folder:
             with suppress(OSError):
-                write_sealed(folder / _MEMO, FORMAT, {"digests": self._remembered})
+                _remember(folder / _MEMO, self._remembered)
         return links[1:]

@@ -81,7 +81,7 @@ class Join:
         if cache is None:
             digests = None
         elif digests is None:
-            digests = Digests(cache, place.pool)
+            digests = Digests(cache, place.threads)
         method = engines.method(search)
         self._keys = GraphKeys(inputs, metric, k, search, method, digests, lifetimes)
         self.earlier = EarlierGraphs(self._keys, cache, place.pool)

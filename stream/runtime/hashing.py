@@ -5,6 +5,7 @@ import json
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 PACKAGES = ("stream", "extract", "evaluators")
 _ROOT = Path(__file__).parents[2]
@@ -16,6 +17,11 @@ _OUR_IMPORT = re.compile(
 def digest_of(*parts: object) -> str:
     """A short hash of values that JSON can hold. Stored graphs are keyed by it: never change it."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def array_digest(array: Any) -> str | None:
+    """A hash of a contiguous array's bytes. None stays None."""
+    return None if array is None else hashlib.sha256(array.data).hexdigest()
 
 
 @cache

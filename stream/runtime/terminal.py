@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -67,6 +68,22 @@ def reporting() -> Iterator[None]:
         log.setLevel(level)
 
 
+class Command(click.Command):
+    """Refuses a second value for an option that takes one, where click would keep the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, count in given.items():
+            if count > 1 and not option.multiple:
+                names = " or ".join(option.opts + option.secondary_opts)
+                raise click.UsageError(f"{names} is given {count} times. Give it once.", ctx)
+        return super().parse_args(ctx, args)
+
+
+class Group(click.Group):
+    command_class = Command
+
+
 def part_of(_context: object, _option: object, text: str | None) -> tuple[int, int] | None:
     """The callback of a --part I/N option. Part 0 is part N, for arrays that count from 0."""
     if text is None:
@@ -81,7 +98,7 @@ def part_of(_context: object, _option: object, text: str | None) -> tuple[int, i
         raise click.BadParameter(str(error)) from None
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+def table_text(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> str:
     """Columns other than those in `left` align right. Cells are plain text and are never cut."""
     from rich import box
     from rich.console import Console
@@ -93,4 +110,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequ
         table.add_column(Text(name), justify="left" if column in left else "right")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=100_000).print(table)
+    with (console := Console(width=100_000)).capture() as capture:
+        console.print(table)
+    return capture.get().rstrip("\n")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int]) -> None:
+    click.echo(table_text(header, rows, left))

@@ -33,6 +33,14 @@ def _top(name: str) -> str:
     return name.partition(".")[0]
 
 
+def is_users(name: str) -> bool:
+    """Whether the module of that name, which has been imported, is the user's own code."""
+    if _top(name) in _NEVER_THE_USERS:
+        return name == "__main__"
+    spec = getattr(sys.modules.get(_top(name)), "__spec__", None)
+    return spec is None or not _is_installed(spec)
+
+
 def _take_out(name: str) -> dict[str, ModuleType]:
     """Remove a module and its submodules from `sys.modules`."""
     return {key: sys.modules.pop(key) for key in list(sys.modules) if _top(key) == name}
@@ -200,9 +208,12 @@ def file_and_name(address: str) -> tuple[Path, str]:
     return path, name
 
 
-def run_file(path: Path) -> ModuleType:
-    """Run the file as a module. As for a script, its own folder is searched for imports."""
-    source = path.read_bytes()
+def run_file(path: Path, source: bytes | None = None) -> ModuleType:
+    """Run the file as a module. As for a script, its own folder is searched for imports.
+
+    `source` is what the file held earlier, for a caller that must not see an edit.
+    """
+    source = path.read_bytes() if source is None else source
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)  # Registered, since dataclasses look there.
     module.__file__ = str(path)
@@ -220,24 +231,6 @@ def run_file(path: Path) -> ModuleType:
 def code_digest(module: ModuleType) -> str:
     """A hash of the file that `run_file` ran, and of the user's modules that it imports."""
     return _digests[module]
-
-
-@contextmanager
-def fresh_imports(folder: Path) -> Iterator[None]:
-    """Within the block, users' modules are imported anew, first from `folder`. Then they go."""
-    importer, path_before = _Importer(folder), list(sys.path)
-    beside = importer.in_folder()
-    earlier = {key: module for name in beside for key, module in _take_out(name).items()}
-    names_before = set(sys.modules)
-    sys.path.append(str(folder))
-    try:
-        with importer.in_force(beside):
-            yield
-    finally:
-        for name in importer.users(set(map(_top, list(sys.modules))) - names_before):
-            _take_out(name)
-        sys.modules.update(earlier)
-        sys.path[:] = path_before
 
 
 def defined_in(module: ModuleType, name: str) -> object:

@@ -46,6 +46,14 @@ class ArrivalCodes:
         return self._first_rows[: self.met].searchsorted(rows)
 
 
+def arrival_codes(labels: NDArray[Any], classes: int) -> ArrivalCodes:
+    """The numbering after all of `labels`, which may be very many."""
+    arrival = ArrivalCodes(classes)
+    for start in range(0, len(labels), 2**16):
+        arrival.add(labels[start : start + 2**16])
+    return arrival
+
+
 def by_first_appearance(labels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """The distinct values of `labels` (n,) in order of appearance, and each row's index to them."""
     values, sorted_codes = np.unique(labels, return_inverse=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from evaluators.driver.kept import Checkpoints
 
 from evaluators import replay
-from evaluators.driver.kept import Checkpoints
 from evaluators.out_folder import write_files
 from evaluators.report.cli import main as report_main
 from evaluators.report.figures import Drawn

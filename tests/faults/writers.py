@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from evaluators.report.saved import read_runs
 
 from evaluators import replay
 from evaluators.cli import main as replay_stream
 from evaluators.identity.cli import main as score_identities
 from evaluators.report.cli import main as replay_report
-from evaluators.report.saved import read_runs
 from stream import InputError, open_store, synthesise
 from stream.cli import main as feature_store
 from stream.store.folder import verify_store

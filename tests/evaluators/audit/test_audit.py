@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from evaluators.driver.labels import Released
+from evaluators.driver.scored_rows import ScoredRows
 
 from evaluators import metrics, replay
 from evaluators.audit import blind_grid, duplicates
-from evaluators.driver.labels import Released
-from evaluators.driver.scored_rows import ScoredRows
 from stream import InputError, from_arrays, import_split
 from tests.streams import labelled, stored
 

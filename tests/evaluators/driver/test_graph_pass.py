@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from evaluators.driver.search_audit import paired_change
 
 from evaluators import replay
-from evaluators.driver.search_audit import paired_change
 from stream import InputError, from_arrays
 from stream.neighbours import cache, engines, join
 from stream.neighbours.budget import Budget

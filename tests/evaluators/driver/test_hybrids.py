@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from evaluators.driver.storage import Storage
 
 from evaluators import Head, replay
-from evaluators.driver.storage import Storage
 from stream import InputError, from_arrays
 from tests import reference
 from tests.evaluators.driver.test_storage import memory_of

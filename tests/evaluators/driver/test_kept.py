@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from evaluators.driver import kept, learner_pass, turns
 
 from evaluators import Head, TorchHead, replay
-from evaluators.driver import kept, learner_pass, turns
 from stream import from_arrays
 from tests.evaluators.heads import examples as e
 from tests.streams import labelled

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from evaluators.driver.ranking import among_top
 
 from evaluators import Head, RiverHead, SklearnHead, TorchHead, replay
-from evaluators.driver.ranking import among_top
 from evaluators.heads.catalogue import BUILT_IN
 from tests import reference
 from tests.evaluators.heads import examples as e

@@ -6,10 +6,10 @@ import logging
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from evaluators.driver.places import drawn_places
 
 from evaluators import Head, replay
 from evaluators.cli import main
-from evaluators.driver.places import drawn_places
 from evaluators.heads.catalogue import BUILT_IN
 from stream import InputError, from_arrays
 from stream.neighbours.cache import holdings

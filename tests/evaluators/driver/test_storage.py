@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-
-from evaluators import Head, replay
 from evaluators.driver.labels import Labels
 from evaluators.driver.storage import Storage
+
+from evaluators import Head, replay
 from evaluators.protocol import KEEPS
 from stream import InputError, from_arrays
 from stream.kernels.cpu import KERNEL_VARIABLE, kernel_names

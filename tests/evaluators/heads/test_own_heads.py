@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from evaluators.driver import neighbourhood, pace
 
 from evaluators import Head, replay
-from evaluators.driver import neighbourhood, pace
 from stream import from_arrays
 from stream.rows import Segment
 from tests import reference

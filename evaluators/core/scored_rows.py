@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.protocol import Protocol
+from evaluators.options import Options
 from stream import InputError, Store
 from stream.horizon import horizon
 from stream.orders import Order
@@ -53,17 +53,18 @@ class ScoredRows:
     group_count: int = 0
 
     @classmethod
-    def read(cls, store: Store, protocol: Protocol, order: Order, scratch: Scratch) -> "ScoredRows":
-        if protocol.score == "all":
-            return cls(protocol.unscored)
+    def read(cls, store: Store, options: Options, order: Order, scratch: Scratch) -> "ScoredRows":
+        unscored, rows = options.unscored or 0, options.rows or 0
+        if options.score == "all":
+            return cls(unscored)
         stored, count = coded_groups(store, scratch)
-        groups = order.arranged(stored, protocol.rows)
+        groups = order.arranged(stored, rows)
         if groups.min() == groups.max():
             raise InputError(
                 f"--score other-group has nothing to score: the rows of {where(store['train'])} "
                 "are all of one group. Check the column given to --groups."
             )
-        return cls(protocol.unscored, groups, count)
+        return cls(unscored, groups, count)
 
     def of_rows(self, rows: NDArray[np.int64], batch: int, delay: int) -> NDArray[np.bool_]:
         scored = rows >= self.unscored

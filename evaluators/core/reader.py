@@ -3,7 +3,6 @@
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
@@ -14,7 +13,6 @@ from stream.rows import CHECKPOINT_ROWS, Concatenated, StreamRows
 from stream.runtime.compiler import compiled_loosely
 
 _WINDOW_BYTES = 2**28
-_TESTED_AT_ONCE = 2048
 Rows = NDArray[np.float32]
 
 
@@ -47,8 +45,10 @@ class Reader:
     Spare threads read the next chunks meanwhile. Learners on several threads may share it.
     """
 
-    def __init__(self, source: StreamRows, threads: int, *, cosine: bool) -> None:
+    def __init__(self, source: StreamRows, threads: int, *, cosine: bool, retested: bool) -> None:
+        """`retested` says that the test rows will be asked for more than once."""
         self._source, self._view, self._cosine = source, source.learned, cosine
+        self._keeps_test = retested and not source.options.scale
         self._dim, self._total = source.dim, len(source.learned)
         self._chunks: OrderedDict[int, Future[Rows]] = OrderedDict()  # By their first row.
         self._room = max(4, _WINDOW_BYTES // (4 * self._dim * CHECKPOINT_ROWS))
@@ -58,7 +58,7 @@ class Reader:
         self._spool_lock = threading.Lock()
         self._spool: IO[bytes] | None = None
         self._spooled: Rows = np.empty((0, self._dim), np.float32)
-        self._test: dict[int, Rows] = {}  # The test rows that are kept for the next test point.
+        self._test: dict[int, Rows] = {}  # The test rows that are kept, by their first.
 
     def _after_metric(self, rows: Rows) -> Rows:
         """A fresh copy, of unit length under cosine. A zero row stays zero."""
@@ -101,7 +101,7 @@ class Reader:
         out = np.empty((len(rows), self._dim), np.float32)
         chunks, offsets = np.divmod(start + rows, CHECKPOINT_ROWS)
         for chunk in dict.fromkeys(chunks.tolist()):
-            inside = chunks == chunk
+            inside = slice(*chunks.searchsorted([chunk, chunk + 1]))
             out[inside] = self._chunk(chunk * CHECKPOINT_ROWS)[offsets[inside]]
         return out
 
@@ -125,19 +125,13 @@ class Reader:
                 self._spooled = np.asarray(np.memmap(self._spool, np.float32, "r", shape=shape))
         return self._spooled[rows]
 
-    def test(self, learned: int) -> Iterator[tuple[int, Rows]]:
-        """Copies of the test rows, in pieces with their starts, as seen after `learned` rows."""
-        source, total = self._source, self._source.test_rows
-        again = learned < len(self._view) and not source.options.scale
-        for start in range(0, total, _TESTED_AT_ONCE):
-            stop = min(start + _TESTED_AT_ONCE, total)
-            if start in self._test:
-                yield start, self._test[start].copy()
-                continue
-            rows = self._after_metric(source.test(learned - source.warm_rows).read(start, stop))
-            if again and 4 * stop * self._dim <= _WINDOW_BYTES:
-                self._test[start] = rows.copy()
-            yield start, rows
+    def test(self, learned: int, start: int, stop: int) -> Rows:
+        """Test rows, as they are seen after so many rows of the stream. They may be shared."""
+        if (rows := self._test.get(start)) is None:
+            rows = self._after_metric(self._source.test(learned).read(start, stop))
+            if self._keeps_test and 4 * stop * self._dim <= _WINDOW_BYTES:
+                self._test[start] = rows
+        return rows
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import Choice
+from evaluators.heads.interface import NONE, Choice
 from stream.runtime.compiler import compiled_in_place
 
 Int32s = NDArray[np.int32]
+_RECORDED_AT_ONCE = 2**16
 
 
 @compiled_in_place
@@ -44,13 +45,26 @@ class Chooser:
     """
 
     def __init__(self, choice: Choice, candidates: int, rows: int) -> None:
-        self._choice, self._recorded = choice, 0
+        self._choice, self._recorded, self.candidates = choice, 0, candidates
         self._hits = np.zeros((1, candidates), np.int32)  # Running counts, for the last `window`.
         self._winners = np.zeros(rows // choice.period + 1, np.int32)  # One for each period.
         self._winners[0] = choice.first
 
-    def record(self, candidates: Int32s, labels: Int32s) -> None:
-        """Add the next labelled rows' candidates (n, c) and labels (n,)."""
+    def record(self, numbers: NDArray[np.int64], candidates: Int32s, labels: Int32s) -> None:
+        """Add the candidates (n, c) of the labelled rows with these ascending numbers.
+
+        `labels` are those of all labelled rows. One that is passed over counts for no candidate.
+        """
+        end = int(numbers[-1]) + 1 if len(numbers) else 0
+        for start in range(self._recorded, end, _RECORDED_AT_ONCE):
+            stop = min(start + _RECORDED_AT_ONCE, end)
+            voted = slice(*numbers.searchsorted([start, stop]))
+            if len(own := candidates[voted]) < stop - start:
+                own = np.full((stop - start, self.candidates), NONE, np.int32)
+                own[numbers[voted] - start] = candidates[voted]
+            self._add(own, labels[start:stop])
+
+    def _add(self, candidates: Int32s, labels: Int32s) -> None:
         period, window = self._choice.period, self._choice.window
         hits, before = _extended(self._hits, candidates, labels), self._recorded
         self._recorded += len(labels)

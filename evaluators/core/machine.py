@@ -3,14 +3,16 @@
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from evaluators.options import Location, MachineOptions
+from evaluators.options import Location, Options
 from stream import InputError, Store
-from stream.errors import real_number, whole_number
 from stream.neighbours.budget import row_scratch
 from stream.neighbours.cache import GraphCache
+from stream.neighbours.digests import Digests
 from stream.runtime.machine import usable_memory, usable_threads
 from stream.runtime.scratch import Scratch, gigabytes
 
@@ -19,20 +21,30 @@ _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?))?b?")
 
 
 @dataclass(frozen=True)
-class Resources:
-    threads: int = 1
-    cache: GraphCache | None = None
-    checkpoint: Path | None = None
-    checkpoint_seconds: float = 300
-    memory: int = field(default_factory=usable_memory)
-    scratch: Scratch = field(default_factory=Scratch)
-    scheduler: str | None = None
+class Machine:
+    threads: int
+    memory: int
+    cache: GraphCache | None
+    scratch: Scratch
+    checkpoints: Path | None
 
-    def for_workers(self) -> "Resources":
-        """A worker has another working folder, and its results are cached by the command."""
-        checkpoint = self.checkpoint and self.checkpoint.absolute()
-        scratch = Scratch(self.scratch.folder.absolute())
-        return replace(self, cache=None, scheduler=None, checkpoint=checkpoint, scratch=scratch)
+    @cached_property
+    def digests(self) -> Digests:
+        """Of the stored features."""
+        return Digests(self.cache, self.threads)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may have another working folder, and less memory."""
+        folders = self.cache and [folder.absolute() for folder in self.cache.folders]
+        return _elsewhere, (self.memory, folders, self.scratch.folder.absolute(), self.checkpoints)
+
+
+def _elsewhere(
+    memory: int, folders: list[Path] | None, scratch: Path, checkpoints: Path | None
+) -> Machine:
+    memory, cache = min(memory, usable_memory()), GraphCache(folders) if folders else None
+    scratch.mkdir(parents=True, exist_ok=True)
+    return Machine(usable_threads(), memory, cache, row_scratch(scratch, memory), checkpoints)
 
 
 def _bytes(memory: int | str) -> int:
@@ -70,20 +82,13 @@ def _graph_cache(store: Store, cache: bool | Location) -> GraphCache | None:
     return GraphCache.of_store(store.path) if cache and store.path else None
 
 
-def checked_resources(store: Store, asked: MachineOptions) -> Resources:
+def checked_machine(store: Store, asked: Options) -> Machine:
     memory = max(usable_memory(), LEAST_MEMORY) if asked.memory is None else _bytes(asked.memory)
-    threads = usable_threads() if asked.threads is None else asked.threads
     cache = _graph_cache(store, asked.cache)
     if asked.scheduler is not None and store.path is None:
         raise InputError("Workers read the stream from files. Save the arrays as a store first.")
     if asked.scheduler is not None and cache is None:
         raise InputError("Workers hand their results over through the cache. Drop --no-cache.")
-    return Resources(
-        threads=whole_number("threads", threads, 1),
-        cache=cache,
-        checkpoint=None if asked.checkpoint is None else Path(asked.checkpoint),
-        checkpoint_seconds=real_number("checkpoint_every", asked.checkpoint_every, 0),
-        memory=memory,
-        scratch=row_scratch(_scratch_folder(asked.scratch, cache), memory),
-        scheduler=asked.scheduler,
-    )
+    scratch = row_scratch(_scratch_folder(asked.scratch, cache), memory)
+    checkpoints = None if asked.checkpoint is None else Path(asked.checkpoint).absolute()
+    return Machine(asked.threads or usable_threads(), memory, cache, scratch, checkpoints)
