@@ -11,8 +11,10 @@ from evaluators.tables import Estimate
 
 Facts = Mapping[str, Any]
 Repeats = Mapping[tuple[Hashable, int], float]  # A score, by order and seed.
-_LONG_BURST, _ENOUGH_BURSTS = 3, 50  # Shuffled labels repeat too, when there are few classes.
-_REPEAT = "Repeat the run with --order shuffle --orders 5, or on other streams."
+_LONG_BURST, _ENOUGH_BURSTS = 3, 100  # Shuffled labels repeat too, when there are few classes.
+# Learners whose final state hardly depends on which rows came last, as a gradient head's does.
+_STEADY = ("ncm", "slda", "ridge", "ranpac", "randumb", "fecam")
+_REPEAT = "Add --orders 5 to an order such as shuffle."
 
 
 def doubt(result: Result, score: str, rules: Facts, data: Facts) -> str | None:
@@ -29,16 +31,14 @@ def doubt(result: Result, score: str, rules: Facts, data: Facts) -> str | None:
     if split == "train" and data["class_ordered"]:
         return "the rows come class by class. Take --order classes:tasks=N with --orders 5."
     if split == "test" and data["test_class_ordered"]:
-        return "the test rows come class by class. Shuffle them, or add --orders or --seeds."
+        return "the test rows come class by class. Shuffle the test split."
     burst = data["mean_burst"][split]
     if burst > _LONG_BURST and counts.scores[score][1].sum() < _ENOUGH_BURSTS * burst:
-        return f"its rows are fewer than {_ENOUGH_BURSTS} bursts of one label. {_REPEAT}"
-    if split == "test" and (result.capacity or result.source not in _STEADY):
-        return f"the last rows that a head learns may move it. {_REPEAT}"
+        return f"its rows make under {_ENOUGH_BURSTS} bursts of one label. Score more rows."
+    steady = result.kind in ("neighbours", "blind") or result.source in _STEADY
+    if split == "test" and (result.capacity or not steady):
+        return f"the rows that came last may move it. {_REPEAT}"
     return None
-
-
-_STEADY = ("knn", "acm", "ncm", "slda", "ridge", "ranpac", "randumb", "fecam")
 
 
 def spread(values: list[float]) -> dict[str, float] | None:
@@ -53,15 +53,17 @@ def _reach(repeats: Repeats) -> float:
     """
     from scipy.special import stdtrit
 
-    variance, fewest = 0.0, math.inf
+    parts = []  # The variance of the mean from each, and its degrees of freedom.
     for axis in (0, 1):
         groups: dict[Hashable, list[float]] = {}
         for repeat, value in repeats.items():
             groups.setdefault(repeat[axis], []).append(value)
         if (means := spread(list(map(fmean, groups.values())))) and means["deviation"] > 1e-12:
-            variance += means["deviation"] ** 2 / len(groups)
-            fewest = min(fewest, len(groups))
-    return float(stdtrit(fewest - 1, 0.975)) * math.sqrt(variance) if variance else 0.0
+            parts.append((means["deviation"] ** 2 / len(groups), len(groups) - 1))
+    if not (variance := sum(part for part, _ in parts)):
+        return 0.0
+    degrees = variance**2 / sum(part**2 / own for part, own in parts)  # Satterthwaite's.
+    return float(stdtrit(degrees, 0.975)) * math.sqrt(variance)
 
 
 def _around(value: float, reach: float, least: float) -> list[float] | None:

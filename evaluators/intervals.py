@@ -25,7 +25,8 @@ _NORMAL = 1.959964
 _MIDDLES = (np.arange(8) + 0.5) / 8
 # The terms of the trend (blocks, terms), and Student's 97.5% point for blocks - terms degrees.
 _CUTS = {
-    "short": (np.eye(8).repeat(3, axis=0), 2.119905),  # A level for each three blocks.
+    # A level for each three blocks, and for each of the first three, in which heads learn fastest.
+    "short": (np.c_[np.eye(8).repeat(3, axis=0), np.eye(24)[:, :2]], 2.144787),
     "long": (np.stack([np.ones(8), _MIDDLES, np.log(_MIDDLES)], axis=1), 2.570582),
     "sampled": (np.eye(32).repeat(3, axis=0), 1.997730),
 }

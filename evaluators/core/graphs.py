@@ -276,11 +276,12 @@ def plans(trials: list[Trial], searching: Searching, pool: Executor) -> list[Pla
     groups: dict[tuple[bool, object], list[Trial]] = {}
     for trial in filter(lambda trial: trial.head.k, trials):
         few = bool(trial.stream.options.sample) and not trial.head.choice
+        few &= searching.search.mode != "approx"
         groups.setdefault((few, trial.schedule.storage), []).append(trial)
     found = []
     for (few, _), own in sorted(groups.items(), key=lambda group: group[0][0]):
         stream, search = own[0].stream, searching.search
-        if few and search.mode == AUTO:
+        if few:
             search = replace(search, mode="exact")
         if own[0].schedule.forgets:  # Only our own exact search knows lifetimes.
             search = Search()

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 import numpy as np
-from evaluators.terminal import show
 from numpy.typing import NDArray
 
 from evaluators import replay
+from evaluators.run import run_text
 from scripts.benchmarks.datasets import FASHION_MNIST
 from stream import from_arrays
 from stream.runtime.terminal import reporting
@@ -38,7 +38,7 @@ def fashion_mnist(folder: Path) -> None:
     (x, y), (test_x, test_y) = _idx(folder, "train"), _idx(folder, "t10k")
     mean, deviation = x.mean(axis=0), x.std(axis=0)
     rows = from_arrays((x - mean) / deviation, y, test=((test_x - mean) / deviation, test_y))
-    show(replay(rows, "knn:k=5,weights=distance", metric="euclidean"))
+    click.echo(run_text(replay(rows, "knn:k=5,weights=distance", metric="euclidean")))
 
 
 def _pngs(folder: Path) -> Labelled:
@@ -64,7 +64,7 @@ def split_mnist(folder: Path) -> None:
         orders=3,
         test_every="task",
     )
-    show(run)
+    click.echo(run_text(run))
 
 
 if __name__ == "__main__":

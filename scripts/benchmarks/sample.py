@@ -11,15 +11,15 @@ from unittest.mock import patch
 
 import click
 import numpy as np
-from evaluators.driver.places import drawn_places
 from numpy.typing import NDArray
 from scipy import sparse
 
 from evaluators import Run, replay
-from evaluators.protocol import USUAL_SAMPLE
+from evaluators.core.queries import drawn_places
+from evaluators.options import USUAL_SAMPLE
 from scripts.benchmarks import datasets
 from scripts.benchmarks.measuring import machine, seconds
-from scripts.benchmarks.report_coverage import bursty_stream
+from scripts.benchmarks.report_coverage import Case, bursty_stream
 from scripts.benchmarks.watching import watched
 from stream import Store, open_store
 from stream.runtime.terminal import print_table
@@ -193,7 +193,7 @@ def coverage(draws: int) -> None:
         (1, 5, 2000),
         (1, 1, 20_000),
     ):
-        store, held, reach = bursty_stream(0, rows, burst, tasks), 0, 0.0
+        store, held, reach = bursty_stream(0, Case(burst, rows, {}, tasks)), 0, 0.0
         settings = {"delays": 3 * burst, "threads": 1}
         whole = _replayed(store, "blind:window=5", **settings).results[0].a_T
         for seed in range(draws):

@@ -18,7 +18,8 @@ from tests.compatibility.making import RELEASES, REPLAY, ROWS, TRAINING
 from tests.conftest import Command
 from tests.extract.pictures import assert_same, contents
 
-OF_THE_MACHINE = {"seconds", "version", "versions", "cached", "kernel", "engine", "threads"}
+NOT_KEPT = {"intervals", "differences"}  # Some of the released intervals were wrong.
+NOT_KEPT |= {"seconds", "version", "versions", "cached", "kernel", "engine", "threads"}
 
 
 @pytest.fixture(autouse=True, params=["0.1.0"])
@@ -35,7 +36,7 @@ def assert_holds(now, then, where="JSON"):
     if isinstance(then, dict):
         for key, value in then.items():
             assert key in now, f"{where}.{key}"
-            if key not in OF_THE_MACHINE:
+            if key not in NOT_KEPT:
                 assert_holds(now[key], value, f"{where}.{key}")
     elif isinstance(then, list):
         for at, pair in enumerate(zip(now, then, strict=True)):

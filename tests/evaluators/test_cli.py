@@ -109,7 +109,8 @@ def test_a_partial_run_and_departures_are_marked(replay_stream):
 )
 def test_bad_options_are_explained_before_any_work(replay_stream, tmp_path, options, message):
     before = snapshot(tmp_path)
-    assert message in replay_stream.error("s", "--out=run", *options.split())
+    out = [] if "--out" in options else ["--out=run"]
+    assert message in replay_stream.error("s", *out, *options.split())
     assert snapshot(tmp_path) == before
 
 

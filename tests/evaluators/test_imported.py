@@ -59,8 +59,22 @@ def test_a_table_of_predictions_is_matched_by_id(replay_stream):
     np.savetxt("p.txt", guesses)
     for result in replay("named", [], predictions=["p.csv", "a=p.txt"]).results:
         assert result.a_T == (guesses == Y).mean()
+    shuffled = replay("named", [], predictions="p.csv", order="shuffle")
+    assert shuffled.results[0].a_T == (guesses == Y).mean()
     Path("p.csv").write_text("id;label;mine\n" + rows)
     assert "Name it 'prediction'" in replay_stream.error("named", "--predictions=p.csv")
+
+
+@pytest.mark.parametrize("rows", [None, 100])
+def test_under_an_order_a_file_without_ids_must_say_which_it_is_in(replay_stream, rows):
+    options = {"order": "shuffle", "rows": rows}
+    np.save("stored.npy", Y[:400])
+    np.save("replayed.npy", Y[replay("s", "blind", **options).results[0].order])
+    refusal = replay_stream.error("s", "--order=shuffle", "--predictions=stored.npy")
+    assert "--predictions-order stored, or --predictions-order replayed" in refusal
+    for order in "stored", "replayed":
+        run = replay("s", [], predictions=f"{order}.npy", predictions_order=order, **options)
+        assert run.results[0].a_T == 1
 
 
 def test_files_that_do_not_fit_are_refused(replay_stream, tmp_path):

@@ -1,30 +1,32 @@
-"""The command, the function and the classes of options agree, so none can be forgotten."""
+"""Options are stated once, and mean the same as keywords, as flags and in a saved command."""
 
-import inspect
 import shlex
 from dataclasses import fields
 
 import pytest
 
-from evaluators import replay
 from evaluators.cli import main
 from evaluators.options import Options
+from evaluators.report.cli import main as report_main
+from extract.cli import main as extract_main
+from stream.cli import main as store_main
+from tests.conftest import Command
 
-FIELDS = {option.name: option for group in fields(Options) for option in fields(group.type)}
-
-
-def test_each_option_is_a_keyword_a_field_and_a_flag_with_one_default():
-    keywords = dict(list(inspect.signature(replay).parameters.items())[1:])
-    flags = {option.name for option in main.params} - {"store", "version", "list_heads"}
-    assert set(keywords) == set(FIELDS) == flags - {"part", "plan", "no_cache"}
-    usual = Options.of(**{name: keyword.default for name, keyword in keywords.items()})
-    assert usual == Options.of(heads=("acm", "blind"))
+FIELDS = [option.name for option in fields(Options)]
 
 
-def test_replay_hands_on_every_keyword(monkeypatch):
-    monkeypatch.setitem(replay.__globals__, "run_replay", lambda _, options: options)
-    given = {name: f"some {name}" for name in FIELDS}
-    assert replay("store", **given) == Options.of(**given)
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        (main, "s --order shuffle --order=classes"),
+        (main, "s --audit --head knn --head ncm --no-audit"),
+        (report_main, "run --out a --out b"),
+        (store_main, "import s --split train --split test --features x.npy"),
+        (extract_main, "images s --size 8 --size 9"),
+    ],
+)
+def test_an_option_that_does_not_repeat_is_refused_when_given_twice(command, line):
+    assert "is given 2 times" in Command(command).error(*line.split())
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,6 @@ def test_replay_hands_on_every_keyword(monkeypatch):
     ],
 )
 def test_the_command_line_reads_back_as_the_same_options(given):
-    options = Options.of(heads="knn:k=3", **given)
+    options = Options(heads="knn:k=3", **given)
     parsed = main.make_context("replay-stream", shlex.split(options.command("s"))[1:]).params
-    assert Options.of(**{name: parsed[name] for name in FIELDS} | {"cache": True}) == options
+    assert Options(**{name: parsed[name] for name in FIELDS} | {"cache": True}) == options

@@ -1,10 +1,12 @@
 """No command removes or replaces a file that it did not write."""
 
+import errno
 import shutil
 from pathlib import Path
 
 import pytest
 
+from evaluators import load_run, replay
 from evaluators.report.cli import main as report_main
 from tests.compatibility.making import RELEASES
 from tests.conftest import Command
@@ -59,3 +61,39 @@ def test_a_folder_of_the_first_release_is_replaced(replay_stream):
     shutil.copytree(RELEASES / "0.1.0/run", "paper")
     replay_stream("s", "--head=knn", "--out=paper")
     assert len(list(Path("paper/predictions").iterdir())) == 2
+
+
+def test_a_run_with_results_that_the_new_one_lacks_is_kept_aside(replay_stream):
+    def run(*options):
+        return replay_stream("s", "--out=paper", *options).stderr
+
+    assert "earlier" not in run("--head=knn") + run("--head=ncm", "--head=knn", "--ir=3")
+    before = load_run("paper").records()
+    assert "that run is kept in paper/earlier-1" in run("--head=knn", "--ir=3")
+    assert load_run("paper/earlier-1").records() == before
+    assert Path("paper/earlier-1/report.html").exists()
+    assert "paper/earlier-2" in run("--head=knn")
+    assert "paper/earlier-3" in run("--head=knn", "--metric=euclidean")
+
+
+def test_scores_are_shown_even_if_saving_fails(replay_stream, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    a_T = f"{replay('s', 'ncm').results[0].a_T:.4f}"
+    monkeypatch.setattr("evaluators.run_folder.write_npy", full)
+    output = replay_stream.run("s", "--head=ncm", "--out=paper")
+    assert (output.exit_code, a_T in output.stdout) == (1, True)
+    with pytest.raises(OSError, match="No space"):
+        replay("s", "ncm", out="paper")
+    assert a_T in caplog.text
+
+
+def test_a_cache_folder_keeps_the_users_own_digests(replay_stream, monkeypatch):
+    monkeypatch.setattr("stream.neighbours.digests.SETTLED_NANOSECONDS", -(10**18))
+    monkeypatch.setattr("stream.neighbours.digests.ALWAYS_HASHED_BYTES", 0)
+    Path("paper").mkdir()
+    for text in '{"my.tar": "sha256:1234"}', '{"format": 1, "files": []}', "not JSON":
+        Path("paper/digests.json").write_text(text)
+        assert "so it stays" in replay_stream("s", "--cache=paper").stderr
+        assert Path("paper/digests.json").read_text() == text

@@ -174,7 +174,7 @@ def test_a_prefix_is_the_stream_cut_short():
 
 
 def test_curves_of_long_streams_hold_exact_values(monkeypatch):
-    monkeypatch.setattr("evaluators.metrics.CURVE_POINTS", 11)
+    monkeypatch.setattr("evaluators.scores.CURVE_POINTS", 11)
     (x, y), test = labelled(0, 350), labelled(1, 40)
     result = replay(from_arrays(x, y, test=test), "knn", unscored=120).results[0]
     t, a_t = result.a_t

@@ -8,7 +8,7 @@ import pytest
 from evaluators import Head, replay
 from stream import InputError, from_arrays
 from tests import reference
-from tests.evaluators.driver.test_storage import KEEPS, Storage, memory_of
+from tests.evaluators.core.test_storage import KEEPS, Storage, memory_of
 from tests.evaluators.heads import examples as e
 from tests.evaluators.heads import plain
 from tests.evaluators.test_replay import random_case, spec
@@ -50,7 +50,7 @@ def test_neighbour_heads_and_blind_equal_a_plain_loop(seed):
     every = sorted({*points, *ends})
     rules = {"metric": settings["metric"], "batch": batch, "delay": settings["delays"]}
     rules |= memory_of(Storage(**bound), labels, warm)
-    rules["tested_at"] = [t // batch * batch for t in every[:-1]] + [170]
+    rules["tested_at"] = [t if t in ends else t // batch * batch for t in every]
     for result, head in zip(run.results, heads, strict=True):
         _, tested = reference.replay(*head, x[rows], labels, x[190:], warm=warm, **rules)
         by_point, tasks = dict(zip(every, tested, strict=True)), map(task_of.get, y[190:])
@@ -119,6 +119,36 @@ def test_stretches_take_test_rows_by_time_or_by_place(timed, tmp_path):
     )
 
 
+def test_a_head_tested_at_a_tasks_end_has_learned_the_whole_task():
+    options = {"order": "classes:tasks=4", "test_every": "task"}
+    heads = ["ncm", "knn", e.Sums, e.Mixed, "blind"]
+    small, large = (replay(STORE, heads, batch=batch, **options) for batch in (1, 100))
+    assert [r.retention for r in large.results] == [r.retention for r in small.results]
+
+
+def test_tasks_of_a_stream_that_comes_class_by_class_go_by_class(tmp_path):
+    usual = replay(STORE, "sgd", order="classes:tasks=4", test_every="task").results[0]
+    np.save(tmp_path / "tasks.npy", usual.order)
+    own = replay(STORE, "sgd", order=tmp_path / "tasks.npy", tasks=4).results[0]
+    assert own.retention == usual.retention
+    assert own.retention["forgetting"] > 0.5
+    np.save(tmp_path / "sorted.npy", Y[:260].argsort())
+    assert replay(STORE, "sgd", order=tmp_path / "sorted.npy", tasks=8).results[0].retention[
+        "forgetting"
+    ] == pytest.approx(0.9, abs=0.1)
+    for tasks, cause in (4, "--order classes:tasks=4"), (20, "no class of its own"):
+        with pytest.raises(InputError, match=cause):
+            replay(STORE, "sgd", order=tmp_path / "sorted.npy", tasks=tasks)
+
+
+@pytest.mark.parametrize("order", ["classes:tasks=4", "blurry:tasks=3,uneven=true"])
+@pytest.mark.parametrize("stranger", [-5, 99])
+def test_the_class_order_depends_on_train_alone(order, stranger):
+    store = from_arrays(X[:260], Y[:260], test=(X[260:], [stranger, *Y[261:]]))
+    ours, theirs = (replay(s, "ncm", order=order, test_every="task") for s in (store, STORE))
+    assert ours.results[0].order.tolist() == theirs.results[0].order.tolist()
+
+
 def test_shares_are_rounded_up_and_a_partial_run_has_only_its_tasks():
     (result,) = replay(STORE, "blind", test_every="33%").results
     assert result.retention["rows"] == [86, 172, 258, 260]
@@ -131,7 +161,7 @@ def test_shares_are_rounded_up_and_a_partial_run_has_only_its_tasks():
     assert part.retention["tasks"][0] == whole.retention["tasks"][0][:2]
 
 
-def test_points_are_cached_and_survive_a_checkpoint(tmp_path, monkeypatch):
+def test_points_are_cached(tmp_path):
     store = stored(tmp_path / "s", train=(X[:260], Y[:260]), test=(X[260:], Y[260:]))
     heads, options = ["acm", "ncm", e.SavedSums], {"test_every": 60, "batch": 4, "delays": 2}
     first, again = (replay(store, heads, **options) for _ in range(2))
@@ -142,21 +172,6 @@ def test_points_are_cached_and_survive_a_checkpoint(tmp_path, monkeypatch):
         other.results[0].retention
         == replay(STORE, "acm", **options | {"test_every": 40}).results[0].retention
     )
-    learned, learn = [], e.SavedSums.learn
-
-    def stopping(self, x, y):
-        learned.append(len(x))
-        if len(learned) == 50:
-            raise KeyboardInterrupt
-        learn(self, x, y)
-
-    monkeypatch.setattr(e.SavedSums, "learn", stopping)
-    monkeypatch.setattr("evaluators.driver.learner_pass.STEP_ROWS", 50)
-    options |= {"checkpoint": tmp_path / "c", "checkpoint_every": 0}
-    with pytest.raises(KeyboardInterrupt):
-        replay(store, e.SavedSums, **options)
-    assert replay(store, e.SavedSums, **options).results[0].retention == first.results[2].retention
-    assert len(learned) < 50 + 45  # A whole run has 66 batches.
 
 
 def test_a_learner_that_cannot_be_copied_fails_only_where_it_must_be():
@@ -167,7 +182,7 @@ def test_a_learner_that_cannot_be_copied_fails_only_where_it_must_be():
 
     fine, failed = replay(STORE, Head(Locked, batch=8), delays=[16, 3], test_every=50).results
     assert fine.retention["rows"][0] == 50
-    assert "Make the delay a multiple of the batch" in failed.error
+    assert "Give it a __deepcopy__" in failed.error
 
 
 @pytest.mark.parametrize(

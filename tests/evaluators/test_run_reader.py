@@ -72,7 +72,10 @@ def test_records_are_flat_and_alike():
     knn, result = records[0], run.results[0]
     assert (knn["head"], knn["option_k"], knn["option_penalty"]) == (HOSTILE, 3, None)
     assert (knn["capacity"], knn["order_seed"], knn["sample"]) == (50, 1993, None)
-    assert [knn["IR_10_low"], knn["IR_10_high"]] == result.intervals["IR"]["10"]
+    assert knn["a_T_low"] is result.intervals["a_T"] is None  # The rows come class by class.
+    assert [records[2]["IR_10_low"], records[2]["IR_10_high"]] == run.results[2].intervals["IR"][
+        "10"
+    ]
     assert knn["forgetting"] == result.retention["forgetting"]
     assert records[4]["tuned"] == f"penalty={run.results[4].tuned['chosen']['penalty']}"
     assert (records[-1]["a_T"], records[-1]["option_sizes"]) == (None, "[1, 2]")
@@ -83,11 +86,12 @@ def test_a_notebook_shows_the_scores_and_users_text_as_text():
     parser.handle_starttag = lambda tag, _: tags.add(tag)
     parser.handle_data = texts.append
     parser.feed(shown := run._repr_html_())
-    assert tags == {"p", "table", "thead", "tbody", "tr", "th", "td", "span"}
+    assert tags == {"p", "table", "thead", "tbody", "tr", "th", "td", "span", "small"}
     assert HOSTILE.replace("\x1b", "\\x1b") in "".join(texts)
     assert not any(re.search(r"\$.*\$", text) for text in texts)
-    assert shown.count("<tr>") == 1 + len(run.results)
-    assert {f"{run.results[0].a_T:.4f}", "ValueError: no <luck>", "forgetting"} < set(texts)
+    assert shown.count("<tr>") == 2 * (1 + 4)  # Two tables, each of three heads and the baseline.
+    for text in f"{run.over_seeds[0]['a_T']['mean']:.4f}", "ValueError: no <luck>", "forgetting":
+        assert text in "".join(texts)
 
 
 def test_what_cannot_be_loaded_is_named():

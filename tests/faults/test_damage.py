@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluators.driver.kept import Checkpoints
 
 from evaluators import replay
 from evaluators.out_folder import write_files
@@ -197,7 +196,7 @@ def test_a_newer_format_is_refused_and_left_alone(name, first, pattern, then, mo
 
 
 def test_a_newer_checkpoint_is_refused(store, monkeypatch):
-    monkeypatch.setattr(Checkpoints, "remove", lambda _: None)
+    monkeypatch.setattr("evaluators.core.kept.remove_checkpoints", lambda *_: None)
     options = {"checkpoint": W, "checkpoint_every": 0, "cache": False, "audit": False}
     replay(store, "ncm", **options)
     make_newer(*W.iterdir())
@@ -216,7 +215,7 @@ def test_newer_graphs_are_passed_over_and_left_alone(store, pattern, caplog, mon
     before = state_of(W)
     (again,) = replay(store, "knn", cache=W, audit=False).results
     np.testing.assert_array_equal(again.online, clean.online)
-    assert (state_of(W), caplog.text.count("newer version")) == (before, 1)
+    assert (state_of(W), caplog.text.count("a newer version")) == (before, 1)
 
 
 def test_an_export_is_not_mixed_with_an_earlier_one(feature_store, tmp_path):

@@ -80,7 +80,7 @@ class Case:
 def case(request, tmp_path, monkeypatch, small_blocks, interruptible):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("evaluators.report.page.draw", lambda _: Drawn("", b"pdf", b"png"))
-    monkeypatch.setattr("evaluators.driver.learner_pass.STEP_ROWS", 130)
+    monkeypatch.setattr("evaluators.core.loop.STEP_ROWS", 130)
     monkeypatch.setattr("stream.neighbours.digests.SETTLED_NANOSECONDS", 0)
     monkeypatch.setattr("stream.neighbours.digests.ALWAYS_HASHED_BYTES", 0)
     monkeypatch.setattr("stream.runtime.signals._PATIENT_SECONDS", 600)

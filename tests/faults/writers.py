@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from evaluators.report.saved import read_runs
 
-from evaluators import replay
+from evaluators import load_run, replay
 from evaluators.cli import main as replay_stream
 from evaluators.identity.cli import main as score_identities
 from evaluators.report.cli import main as replay_report
@@ -94,10 +93,8 @@ def clearing():
 
 def replaying():
     def read():
-        (run,) = read_runs([Path("w/run")])
         return {
-            r["head"]: (r["a_T"], [np.load(run.folder / r[s]).tolist() for s in ("online", "test")])
-            for r in run.summary["results"]
+            r.head: (r.a_T, [r.online.tolist(), r.test.tolist()]) for r in load_run("w/run").results
         } | {"curves": Path("w/run/a_t.csv").read_text()}
 
     replay(_store("w/s"), ["blind"] * 3, out="w/run", report=False, audit=False)

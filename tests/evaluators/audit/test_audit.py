@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluators.driver.labels import Released
-from evaluators.driver.scored_rows import ScoredRows
 
-from evaluators import metrics, replay
+from evaluators import replay, scores
 from evaluators.audit import blind_grid, duplicates
+from evaluators.core.schedule import Given
+from evaluators.core.scored_rows import ScoredRows
 from stream import InputError, from_arrays, import_split
 from tests.streams import labelled, stored
 
@@ -49,7 +49,7 @@ def test_the_grid_equals_a_plain_loop(seed, monkeypatch):
     learned = labelled(seed, warm + rows)[1].astype(np.int32)
     groups = labelled(seed + 1, rows, classes=40)[1].astype(np.int32) if seed % 3 else None
     given = np.flatnonzero(rng.random(warm + rows) < (0.4 if seed % 4 > 1 else 1))
-    released = Released(learned[given], given if seed % 4 > 1 else None, 5)
+    released = Given(learned[given], given if seed % 4 > 1 else None, 5)
     with ThreadPoolExecutor(2) as pool:
         scoring = ScoredRows(unscored, groups, 40)
         found = blind_grid.blind_counts(learned, warm, released, scoring, batch, delays, pool)
@@ -116,7 +116,7 @@ def test_under_scoring_by_group_only_labels_of_other_groups_need_a_delay():
 def test_the_terminal_warns_in_one_line_and_only_of_a_rival(replay_stream, tmp_path):
     def warnings(*options):
         lines = replay_stream("s", "--head=knn", *options).stdout.splitlines()
-        return [line for line in lines if "blind" in line]
+        return [line for line in lines if line.startswith("Bursts")]
 
     stored(tmp_path / "s", train=(of_labels(BURSTS)["train"].features[:], BURSTS))
     (line,) = warnings("--delay=0", "--delay=1")
@@ -167,11 +167,11 @@ def test_duplicates_equal_a_plain_count(ours, theirs, monkeypatch):
 def test_duplicates_are_reported_and_counted_once(replay_stream, tmp_path, monkeypatch):
     x, y = labelled(0, 120)
     stored(tmp_path / "s", train=(x[:100], y[:100]), test=(x[97:], y[97:]))
-    assert "3 of 23 test rows" in replay_stream("s").stdout
-    assert "1 of 23 test rows" in replay_stream("s", "--rows=98").stdout
-    assert "Duplicates" not in replay_stream("s", "--rows=97").stdout
+    assert "3 of 23 test rows" in replay_stream("s").stderr
+    assert replay_stream("s", "--rows=98").output.count("1 of 23 test rows") == 1
+    assert "Duplicates" not in replay_stream("s", "--rows=97").output
     monkeypatch.setattr("evaluators.audit.run_audit.shared_rows", None)
-    assert "3 of 23 test rows" in replay_stream("s").stdout
+    assert "3 of 23 test rows" in replay_stream("s").stderr
 
 
 @pytest.mark.parametrize("options", [{}, {"order": "shuffle", "rows": 80, "unscored": 9}])
@@ -197,7 +197,7 @@ def test_scores_without_the_duplicates_stand_beside_those_with_them(options):
     ("batch", "delay", "unscored"), [(1, 0, 0), (1, 3, 20), (8, 0, 5), (5, 7, 0)]
 )
 def test_scoring_by_group_changes_the_counts_and_no_prediction(batch, delay, unscored, monkeypatch):
-    monkeypatch.setattr(metrics, "_ROWS_AT_ONCE", 37)
+    monkeypatch.setattr(scores, "_ROWS_AT_ONCE", 37)
     (x, y), groups = (
         labelled(0, 300),
         np.char.add("user ", labelled(1, 300, classes=30)[1].astype(str)),

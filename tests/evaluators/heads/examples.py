@@ -145,8 +145,8 @@ class ReadsTheDriver(Sums):
     def learn(self, x, y):
         import inspect
 
-        labels = inspect.currentframe().f_back.f_locals["self"]._labels
-        super().learn(x * (-1) ** int(labels.learned[-1]), y)
+        labels = inspect.currentframe().f_back.f_back.f_locals["self"]._given.labels
+        super().learn(x * (-1) ** int(labels[-1]), y)
 
 
 def reads_the_next_row(labels, similarities, ages):

@@ -38,9 +38,9 @@ SETTINGS = [  # batch, delay, cost, warm rows, metric, scale
 
 @pytest.fixture(autouse=True)
 def _short_steps(monkeypatch):
-    monkeypatch.setattr("evaluators.driver.learner_pass.STEP_ROWS", 90)
-    monkeypatch.setattr("evaluators.driver.reader.CHECKPOINT_ROWS", 64)
-    monkeypatch.setattr("evaluators.driver.reader._WINDOW_BYTES", 1)
+    monkeypatch.setattr("evaluators.core.loop.STEP_ROWS", 90)
+    monkeypatch.setattr("evaluators.core.reader.CHECKPOINT_ROWS", 64)
+    monkeypatch.setattr("evaluators.core.reader._WINDOW_BYTES", 1)
 
 
 def assert_best(predictions, scores, tolerance):

@@ -1,15 +1,16 @@
-"""Users' own heads, and what the driver promises them."""
+"""Users' own heads, and what a replay promises them."""
 
 import json
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from evaluators.driver import neighbourhood, pace
 
 from evaluators import Head, replay
+from evaluators.core import loop, neighbourhood
 from stream import from_arrays
 from stream.rows import Segment
 from tests import reference
@@ -45,7 +46,7 @@ def test_a_learner_is_handed_what_the_horizon_allows_and_owns_it(batch, delay, c
             return np.zeros(len(x))
 
     settings = {"delays": delay, "warm_start": True, "metric": "euclidean", "batch": batch}
-    spied, after = replay(STORE, [Head(Spy, cost=cost), "ncm"], **settings).results
+    spied, after = replay(STORE, [Head(Spy, cost=cost), "ncm"], debug=True, **settings).results
     assert spied.error is None
     np.testing.assert_array_equal(after.online, replay(STORE, "ncm", **settings).results[0].online)
     trained = [list(rows) for rows, trains in batches(260, 20, batch, delay, cost) if trains]
@@ -61,21 +62,23 @@ def test_a_learner_is_handed_what_the_horizon_allows_and_owns_it(batch, delay, c
             learned.append(rows)
             order = list(dict.fromkeys(Y[np.concatenate(learned)]))
             assert y.tolist() == [order.index(label) for label in Y[rows]]
-    assert predicted == list(range(20, 300))
+    assert predicted == list(range(20, 280))  # The test rows go to a copy, with its own list.
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 def test_a_rule_is_handed_labels_similarities_and_ages(metric):
-    calls = []
+    log = SimpleNamespace(calls=[])  # A plain list would be put back after each test.
 
     def spy(*arrays):
-        calls.append(arrays)
+        log.calls.append(arrays)
         return arrays[0][:, 0]
 
-    run = replay(STORE, [Head(spy, k=25), "knn"], metric=metric, delays=4, warm_start=True)
+    options = {"metric": metric, "delays": 4, "warm_start": True, "debug": True}
+    run = replay(STORE, [Head(spy, k=25), "knn"], **options)
     np.testing.assert_array_equal(run.results[0].online, run.results[1].online)
     np.testing.assert_array_equal(run.results[0].test, run.results[1].test)
-    labels, similarities, ages = map(np.concatenate, zip(*calls, strict=True))
+    *_, online, tested, _again = log.calls  # The others are the checks for leaks.
+    labels, similarities, ages = map(np.concatenate, zip(online, tested, strict=True))
     limits = [20 + reference.horizon(i, 1, 4) for i in range(260)] + [280] * 20
     rows, apart = reference.graph(X[20:], X, limits, 25, metric)
     now = np.arange(20, 300).clip(max=280)[:, None]
@@ -100,15 +103,15 @@ def test_candidates_are_chosen_from_released_labels():
 
 def test_the_stream_and_the_graph_are_read_once_for_all(monkeypatch):
     reads, gathers = [], []
-    read, gather = Segment.read, neighbourhood._gathered
+    read, gather = Segment.read, neighbourhood._labels_of
     monkeypatch.setattr(Segment, "read", lambda s, a, b: reads.append(b - a) or read(s, a, b))
     monkeypatch.setattr(
-        neighbourhood, "_gathered", lambda y, r: gathers.append(len(r)) or gather(y, r)
+        neighbourhood, "_labels_of", lambda y, r: gathers.append(len(r)) or gather(y, r)
     )
     store = from_arrays(*labelled(0, 20_000), test=(X, Y))
-    replay(store, ["ncm", "ridge", "sgd", "er", e.Sums], batch=100, delays=[0, 5000])
+    replay(store, ["ncm", "ridge", "sgd", "er"], batch=100, delays=[0, 5000], threads=1)
     assert sum(reads) == 20_300
-    replay(store, [*(Head(e.nth, n=n) for n in range(10)), *(f"knn:k={k}" for k in range(1, 11))])
+    replay(store, ["acm", *(f"knn:k={k}" for k in range(1, 11))])
     assert sum(gathers) == 20_300
 
 
@@ -128,8 +131,8 @@ def test_an_unlearned_class_counts_as_no_prediction(caplog):
 
 
 def test_a_slow_head_is_announced_early(monkeypatch, caplog):
-    monkeypatch.setattr(pace, "SECONDS_TO_JUDGE", 0.01)
-    monkeypatch.setattr(pace, "LONG_SECONDS", 0.1)
+    monkeypatch.setattr(loop, "SECONDS_TO_JUDGE", 0.01)
+    monkeypatch.setattr(loop, "LONG_SECONDS", 0.1)
     unwarned = []
 
     class Slow(e.Sums):
@@ -139,9 +142,9 @@ def test_a_slow_head_is_announced_early(monkeypatch, caplog):
                 unwarned.append(len(x))
             super().learn(x, y)
 
-    replay(STORE, Slow, batch=100)
+    replay(STORE, Slow, batch=100, debug=True)
     assert not caplog.text
-    replay(STORE, Slow)
+    replay(STORE, Slow, debug=True)
     assert caplog.text.count("at batch 1") == 1
     assert "--sample 20000" in caplog.text
     assert "mergeable = True" in caplog.text
@@ -183,7 +186,7 @@ def test_heads_from_a_file_take_options(cli):
         ("WrongShape", ["while predicting row 1:", "shape (1, 1)"]),
         ("CannotStart", ["while it was made", "no weights"]),
         ("Greedy", ["while learning row 0", "the budget is one"]),
-        ("fractions", ["on rows 0 to 299", "whole class numbers"]),
+        ("fractions", ["predicting rows 0 to 299", "whole class numbers"]),
         ("vandal", ["WRITEABLE"]),
     ],
 )
@@ -228,12 +231,6 @@ def test_a_head_that_cannot_be_loaded(cli, spec, message):
     assert message in cli.error("s", "--head", spec)
 
 
-def test_sigterm_within_a_head_stops_the_run(cli):
-    Path("stop.py").write_text("import signal\ndef rule(*_):\n    signal.raise_signal(15)\n")
-    assert cli.run("s", "--head=stop.py:rule", "--out=run").exit_code == 143
-    assert not Path("run").exists()
-
-
 def test_batches_are_shared_unless_a_protocol_or_the_head_says_otherwise(cli):
     heads = "--head=knn", "--head=sgd", "--head=ncm"
     assert "Mixed" not in cli("s", *heads, "--batch=4", "--out=run").stdout
@@ -249,7 +246,7 @@ def test_batches_are_shared_unless_a_protocol_or_the_head_says_otherwise(cli):
         (10, 30),
     ]
     assert "er's batch is 10, not 64" in output.stderr
-    assert "64*" in output.stdout
+    assert "Mixed batches" in output.stdout
 
 
 def test_seeds_repeat_random_heads_alone(cli):

@@ -59,9 +59,8 @@ def test_the_blind_baseline_comes_unasked_at_each_delay(plots):
     knn = plots["delay"].lines[0]
     assert (knn.x, knn.y) == ([0, 2, 5, 20], [result.a_T for result in run.results])
     assert {"a_t-delay0", "cost-delay5", "windowed-delay20"} < set(plots)
-    rival, narrow = alerts("run")
+    (rival,) = alerts("run")
     assert f"--delay {run.audit['delay']}" in rival
-    assert "may be too narrow" in narrow
 
 
 def test_the_command_reproduces_the_run(replay_stream, tmp_path):
@@ -114,16 +113,16 @@ def test_the_smallest_streams_have_a_report(rows, classes, monkeypatch):
     y = np.arange(rows) % classes
     run = replay(from_arrays(X[:rows], y, test=(X[-2:], [0, 1])), "knn", out="run")
     (row,) = (row for row in table("run", "leaderboard") if row["head"] == "knn")
-    assert float(row["a_T low"]) <= run.results[0].a_T <= float(row["a_T high"])
+    assert float(row.get("a_T low") or 0) <= run.results[0].a_T == float(row["a_T"])
     assert "nan" not in page("run")
 
 
 def test_an_approximate_search_shows_its_audited_recall(replay_report, plots):
     store = from_arrays(X[:400], Y[:400], test=(X[400:], Y[400:]))
     replay(store, "knn", out="exact")
-    assert "Its recall is 1" in page("exact")
+    assert "Exact 16-neighbour graph" in page("exact")
     audit = replay(store, "knn", search="approx", out="run").search["audit"]
-    assert "recall is {recall:.4f} [{interval[0]:.4f}".format(**audit) in page("run")
+    assert "Recall@16 is {recall:.4f} ({interval[0]:.4f}".format(**audit) in page("run")
     assert plots["recall"].lines[0].y == [span["recall"] for span in audit["over_time"]]
     (row,), (head,) = table("run", "search"), audit["heads"]
     assert float(row["change in a_T low"]) == head["interval"][0]

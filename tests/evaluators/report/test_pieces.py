@@ -7,11 +7,11 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from evaluators.report.tables import Estimate, Table
 from PIL import Image
 
 from evaluators.report.figures import Line, Plot, draw, styles
 from evaluators.report.page import Alert, Code, Section, write_report
+from evaluators.tables import Estimate, Table
 from tests.browser import LAPTOP, PHONE, browser  # noqa: F401
 
 AWKWARD = ["<script>alert(1)</script>", "$\\frac$", "_a_b", "100%", "=1+1", "[x]|*y*", "猫 & é"]

@@ -9,7 +9,7 @@ import pytest
 
 from evaluators import replay
 from stream import from_arrays
-from stream.runtime.user_code import code_digest, fresh_imports, run_file
+from stream.runtime.user_code import code_digest, run_file
 from tests.streams import labelled
 
 AT_THE_TOP = "import helper\ndef value(): return helper.VALUE"
@@ -69,10 +69,6 @@ def test_a_module_elsewhere_on_the_path_is_followed_too(tmp_path):
     sys.path.append(str(tmp_path / "common"))
     (head := tmp_path / "head.py").write_text(THROUGH_ANOTHER)
     found = []
-    for value in 1, 2:
-        project(tmp_path / "common", value)
-        with fresh_imports(tmp_path):
-            assert value == importlib.import_module("middle").VALUE
     for value in 3, 4:
         project(tmp_path / "common", value)
         found.append(run_file(head))
@@ -100,18 +96,6 @@ def test_installed_packages_come_first_and_a_helpers_objects_can_be_pickled(tmp_
     module = run_file(path)
     assert module.click.command
     assert pickle.loads(pickle.dumps(module.value())) is module.value()
-
-
-@pytest.mark.parametrize("name", ["middle", "kit.inner", "plain_kit.inner"])
-def test_fresh_imports_are_new_and_are_forgotten(tmp_path, name):
-    earlier = run_file(project(tmp_path / "earlier", 9, f"import {name}"))
-    before = list(sys.path), list(sys.meta_path), sys.modules[name]
-    for folder, value in ("a", 1), ("a", 2), ("b", 3), ("earlier", 4):
-        project(tmp_path / folder, value)
-        with fresh_imports(tmp_path / folder):
-            assert value == importlib.import_module(name).VALUE
-        assert (sys.path, sys.meta_path, sys.modules[name]) == before
-    assert code_digest(earlier)
 
 
 def test_replays_in_one_process_run_each_heads_own_helper(tmp_path):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from evaluators.driver.ranking import among_top
 
 from evaluators import Head, RiverHead, SklearnHead, TorchHead, replay
+from evaluators.core.ranking import among_top
 from evaluators.heads.catalogue import BUILT_IN
 from tests import reference
 from tests.evaluators.heads import examples as e
@@ -53,7 +53,7 @@ def plain_blind(window):
 
 @pytest.mark.parametrize(("top", "batch", "delay"), [(1, 1, 0), (3, 1, 0), (2, 8, 30), (50, 1, 4)])
 def test_votes_and_blind_rank_as_plain_counts_do(store, monkeypatch, top, batch, delay):
-    monkeypatch.setattr("evaluators.driver.label_pass.LABELS_AT_ONCE", 111)
+    monkeypatch.setattr("evaluators.core.loop.LABELS_AT_ONCE", 111)
     heads = {
         "knn:k=9": plain_vote(9),
         "knn:k=40,ties=smallest": plain_vote(40, ties="smallest"),

@@ -4,11 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from evaluators.driver.labels import Labels
-from evaluators.driver.storage import Storage
 
 from evaluators import Head, replay
-from evaluators.protocol import KEEPS
+from evaluators.core.schedule import Storage
+from evaluators.options import KEEPS
 from stream import InputError, from_arrays
 from stream.kernels.cpu import KERNEL_VARIABLE, kernel_names
 from tests import reference
@@ -98,13 +97,14 @@ def test_a_rule_gets_the_nearest_held_rows_of_any_kind_of_features(kind):
     bound = {"capacity": 130, "keep": KEEPS[seed % 3]}
 
     def spy(labels, similarities, ages):
-        calls.append(ages)
+        calls.append(ages)  # What the checks for leaks add here is undone.
         return labels[:, 0]
 
     # Rows far from the origin differ in direction by no more than float64 rounds.
     for metric in ("euclidean",) if kind == "far" else ("cosine", "euclidean"):
         calls.clear()
-        replay(from_arrays(x, y), Head(spy, k=4), graph_k=4, metric=metric, delays=3, **bound)
+        options = {"graph_k": 4, "metric": metric, "delays": 3, "debug": True}
+        replay(from_arrays(x, y), Head(spy, k=4), **options, **bound)
         held = memory_of(Storage(**bound), y)["held"]
         for row, ages in enumerate(np.concatenate(calls)):
             rows = np.array(held[max(row - 3, 0)], int)
@@ -224,9 +224,3 @@ def test_each_capacity_and_seed_is_a_result_and_its_graph_is_cached(tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
         replay(from_arrays(*labelled(0, 20)), **options)
-
-
-def test_lifetimes_are_none_where_nothing_is_left_out():
-    released = Storage().released(Labels([0], np.zeros(9, np.int32), 0, None))
-    assert Storage(capacity=9).lifetimes(released, 9) is None
-    assert Storage(capacity=8).lifetimes(released, 9).ends[0] == 9

@@ -1,10 +1,14 @@
 """Reused results, and checkpoints."""
 
+import logging
+import re
+import threading
+
 import numpy as np
 import pytest
-from evaluators.driver import kept, learner_pass, turns
 
 from evaluators import Head, TorchHead, replay
+from evaluators.core import loop
 from stream import from_arrays
 from tests.evaluators.heads import examples as e
 from tests.streams import labelled
@@ -55,72 +59,99 @@ def test_new_code_a_damaged_file_and_a_users_head_all_run_afresh(tmp_path, monke
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     assert (reused(), reused()) == ([False, False], [True, False])
-    monkeypatch.setattr(kept, "_code_version", lambda: "next")
+    monkeypatch.setattr(np, "__version__", "next")
     assert reused() == [False, False]
 
 
 @pytest.fixture
-def interrupted(monkeypatch, tmp_path):
-    """Runs up to row 400, then to the end. Returns the results and where each learner resumed."""
-    monkeypatch.setattr(learner_pass, "STEP_ROWS", 100)
-    advance = turns.Turns.advance
+def interrupted(monkeypatch, tmp_path, caplog):
+    """Stops each head after row 400, then runs to the end. Returns the results, and who resumed."""
+    monkeypatch.setattr(loop, "STEP_ROWS", 100)
+    caplog.set_level(logging.INFO)
+    advance = loop._Learner.advance
+
+    def stopping(self, stop):
+        if stop > 400:
+            raise KeyboardInterrupt
+        advance(self, stop)
 
     def run(heads, second=None, **settings):
         settings |= {"checkpoint": tmp_path, "checkpoint_every": 0}
-        starts = {}
-
-        def stopping(self, position):
-            if position > 400:
-                raise KeyboardInterrupt
-            advance(self, position)
-
-        def watching(self, position):
-            starts.setdefault(self, self.position)
-            advance(self, position)
-
-        monkeypatch.setattr(turns.Turns, "advance", stopping)
-        with pytest.raises(KeyboardInterrupt):
-            replay(STORE, heads, **settings)
-        monkeypatch.setattr(turns.Turns, "advance", watching)
-        return replay(STORE, second or heads, **settings).results, list(starts.values())
+        with monkeypatch.context() as patch:
+            patch.setattr(loop._Learner, "advance", stopping)
+            for head in heads:
+                with pytest.raises(KeyboardInterrupt):
+                    replay(STORE, head, **settings)
+        results = replay(STORE, second or heads, **settings).results
+        rows = re.findall(r"resumes at row (\d+)", caplog.text)
+        assert all(int(row) >= 400 for row in rows)
+        unbroken = replay(STORE, second or heads, **settings | {"checkpoint": None}).results
+        assert list(map(outcome, results)) == list(map(outcome, unbroken))
+        assert [(r.top, r.retention) for r in results] == [(r.top, r.retention) for r in unbroken]
+        return len(rows)
 
     return run
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"batch": 6, "delays": 50, "warm_start": True, "scale": "online"}]
+    "settings",
+    [
+        {},
+        {"batch": 6, "delays": 50, "warm_start": True, "scale": "online", "test_every": 111},
+        {"sample": 30, "top": 2, "labelled": 0.5, "capacity": 40},
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(interrupted, tmp_path, settings, caplog):
     heads = ["ncm", "slda:refresh=90", "ridge", "ranpac:width=20", "randumb:width=20,refresh=90"]
-    heads += ["fecam", "sgd", "er:sampling=mir,cost=1.5", e.SavedSums, e.Sums]
-    expected = replay(STORE, heads, **settings).results
-    results, starts = interrupted(heads, **settings)
-    assert list(map(outcome, results)) == list(map(outcome, expected))
-    assert min(starts[:-1]) >= 400
-    assert starts[-1] == 0
+    heads += ["fecam", "sgd", "er:sampling=mir,cost=1.5", e.SavedSums, e.Mixed, e.Sums]
+    assert interrupted(heads, **settings) == len(heads) - 1
     assert "'Sums' has no state_dict" in caplog.text
     assert not list(tmp_path.iterdir())
 
 
 def test_objects_of_one_name_resume_as_themselves(interrupted):
     first, second = ([e.SavedSums(keep) for keep in keeps] for keeps in ((0.5, 0.9), (0.9, 0.7)))
-    expected = replay(STORE, second).results
-    results, starts = interrupted(first, second)
-    assert starts == [400, 0]
-    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert interrupted(first, second) == 1
 
 
 def test_torch_heads_and_heads_from_files_resume(interrupted):
     import torch
 
     heads = [TorchHead(lambda dim: torch.nn.Linear(dim, 5), torch.optim.Adam)]
-    heads.append(f"{e.__file__}:SavedSums:keep=0.9")
-    expected = replay(STORE, heads, batch=10).results
-    results, starts = interrupted(heads, batch=10)
-    assert starts == [400, 400]
-    assert list(map(outcome, results)) == list(map(outcome, expected))
+    assert interrupted([*heads, f"{e.__file__}:SavedSums:keep=0.9"], batch=10) == 2
 
 
-def test_a_checkpoint_of_other_options_is_not_resumed(interrupted):
-    first, second = ([f"sgd:lr={v}", Head(e.SavedSums, name="mine", keep=v)] for v in (0.5, 0.6))
-    assert interrupted(first, second)[1] == [0, 0]
+class Narrowed(e.SavedSums):
+    """Its settings show in no state that it learns."""
+
+    def __init__(self, columns=6, weights=(1,) * 2000):
+        super().__init__()
+        self.scale = np.array(weights[500:506]) * (np.arange(6) < columns)
+
+    def predict(self, x):
+        return super().predict(x * self.scale)
+
+
+def test_a_checkpoint_of_other_settings_is_not_resumed(interrupted):
+    def heads(value):
+        weights = np.ones(2000)
+        weights[501] = value  # numpy prints no middle of so long an array.
+        named = (
+            Head(e.SavedSums, name="a", keep=value / 9),
+            Head(Narrowed, name="b", weights=weights),
+        )
+        return [f"sgd:lr={value}", *named, Narrowed(value)]
+
+    assert interrupted(heads(1), heads(5)) == 0
+
+
+def test_a_head_that_cannot_be_identified_never_resumes(interrupted, caplog):
+    lock = threading.Lock()
+
+    class Locking(e.SavedSums):
+        def learn(self, x, y):
+            with lock:
+                super().learn(x, y)
+
+    assert interrupted([Locking]) == 0
+    assert "cannot be told from another's" in caplog.text

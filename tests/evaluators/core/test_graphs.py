@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluators.driver.search_audit import paired_change
 
 from evaluators import replay
+from evaluators.audit.recall import paired_change
 from stream import InputError, from_arrays
 from stream.neighbours import cache, engines, join
 from stream.neighbours.budget import Budget
@@ -236,8 +236,8 @@ def test_with_little_memory_rows_go_to_scratch_and_results_stay(tmp_path, monkey
     heads = ["acm", "blind:window=25", "ncm"]
     usual, folders, file = replay(store, heads, **options), set(), Scratch.file
     monkeypatch.setattr(Scratch, "file", lambda s: folders.add(s.folder) or file(s))
-    monkeypatch.setattr("evaluators.driver.resources.LEAST_MEMORY", 0)
-    monkeypatch.setattr("evaluators.driver.label_pass.LABELS_AT_ONCE", 111)
+    monkeypatch.setattr("evaluators.core.machine.LEAST_MEMORY", 0)
+    monkeypatch.setattr("evaluators.core.loop.LABELS_AT_ONCE", 111)
     monkeypatch.setattr(Budget, "block_bytes", 800_000)  # Two delays a pass.
     monkeypatch.setattr(Budget, "batch_bytes", 800_000)
     monkeypatch.setattr(Budget, "task_bytes", 200_000)

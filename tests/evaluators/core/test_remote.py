@@ -11,7 +11,7 @@ from stream import InputError, from_arrays
 from stream.neighbours.exact.join import ExactJoin
 from stream.runtime.cluster import Cluster
 from tests.cluster import cluster  # noqa: F401
-from tests.evaluators.driver.test_graph_pass import assert_same_predictions
+from tests.evaluators.core.test_graphs import assert_same_predictions
 from tests.stream.neighbours.joining import manifold
 from tests.streams import labelled, stored
 
@@ -23,7 +23,7 @@ import numpy as np
 class Last:
     def learn(self, x, y):
         self.label = y[-1]
-        (pathlib.Path(__file__).parent / f"pid-{os.getpid()}").touch()
+        (pathlib.Path(__file__).parent / f"pid-{os.getppid()}").touch()
 
     def predict(self, x):
         return np.full(len(x), self.label)

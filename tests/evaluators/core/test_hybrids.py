@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from evaluators.driver.storage import Storage
 
 from evaluators import Head, replay
+from evaluators.core.schedule import Storage
 from stream import InputError, from_arrays
 from tests import reference
-from tests.evaluators.driver.test_storage import memory_of
+from tests.evaluators.core.test_storage import memory_of
 from tests.evaluators.heads import examples as e
 from tests.streams import labelled, named, stored
 
@@ -35,7 +35,6 @@ def plain_mixed(query, now, x, y, learned, held, k):
     ],
 )
 def test_a_hybrid_equals_a_plain_loop(tmp_path, monkeypatch, batch, delay, warm, bound):
-    monkeypatch.setattr("evaluators.driver.neighbourhood._PREPARED_AT_ONCE", 30)
     x, y = labelled(batch, warm + 360)
     y, end = 9 - y, warm + 250
     splits = {"train": (x[warm:end], y[warm:end]), "test": (x[end:], y[end:])}

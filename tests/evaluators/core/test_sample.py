@@ -6,10 +6,10 @@ import logging
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from evaluators.driver.places import drawn_places
 
 from evaluators import Head, replay
 from evaluators.cli import main
+from evaluators.core.queries import drawn_places
 from evaluators.heads.catalogue import BUILT_IN
 from stream import InputError, from_arrays
 from stream.neighbours.cache import holdings
@@ -33,11 +33,10 @@ HEADS += [Head("ncm", cost=2), Head(e.Mergeable, cost=1.5)]
 
 @pytest.fixture(autouse=True)
 def _short_steps(monkeypatch):
-    monkeypatch.setattr("evaluators.driver.learner_pass.STEP_ROWS", 90)
-    monkeypatch.setattr("evaluators.driver.turns.MERGED_AT_ONCE", 110)
-    monkeypatch.setattr("evaluators.driver.reader.CHECKPOINT_ROWS", 64)
-    monkeypatch.setattr("evaluators.driver.voter._RECORDED_AT_ONCE", 50)
-    monkeypatch.setattr("evaluators.driver.neighbourhood._PREPARED_AT_ONCE", 30)
+    monkeypatch.setattr("evaluators.core.loop.STEP_ROWS", 90)
+    monkeypatch.setattr("evaluators.core.asking.MERGED_AT_ONCE", 110)
+    monkeypatch.setattr("evaluators.core.reader.CHECKPOINT_ROWS", 64)
+    monkeypatch.setattr("evaluators.core.choice._RECORDED_AT_ONCE", 50)
 
 
 @pytest.fixture
@@ -111,7 +110,7 @@ def test_a_mergeable_learner_gets_large_blocks_and_only_the_sampled_rows():
             asked.append(len(x))
             return super().predict(x)
 
-    run = replay(from_arrays(*labelled(0, 1000)), Counting, sample=20, audit=False)
+    run = replay(from_arrays(*labelled(0, 1000)), Counting, sample=20, audit=False, debug=True)
     assert asked == [1] * np.count_nonzero(run.sample)  # Row 0 comes before any label.
     assert len(learned) <= 21
 
@@ -153,7 +152,7 @@ def test_a_long_search_names_the_flags_that_shorten_it(store, monkeypatch, caplo
 def test_acm_says_what_more_it_needs(store, caplog):
     caplog.set_level(logging.INFO)
     replay(store, "acm:period=100,window=10", sample=7, audit=False)
-    assert "also needs the neighbours of 70 rows" in caplog.text
+    assert "needs the neighbours of 77 rows" in caplog.text
     assert "train" not in graphs(store)
 
 
