@@ -41,14 +41,14 @@ def in_blocks(totals: NDArray[Any], blocks: int = BLOCKS) -> Blocks:
 
 
 @cache
-def _weights(cut: str, given: int) -> NDArray[np.float64]:
-    """(replicates, given blocks), scaled so that the replicates deviate by the interval's reach."""
+def _covariance(cut: str, given: int) -> NDArray[np.float64]:
+    """Of the given blocks' weights over the replicates, scaled to give the reach."""
     trend, student = _CUTS[cut]
     blocks, terms = trend.shape
     draws = np.random.default_rng(0).multinomial(blocks, [1 / blocks] * blocks, _REPLICATES)
     of_residuals = draws - draws @ trend @ np.linalg.pinv(trend)
     scale = student * math.sqrt(blocks / (blocks - terms))  # Fitting shrinks the residuals.
-    return np.asarray(scale * of_residuals.repeat(given // blocks, axis=1))
+    return np.cov(scale * of_residuals.repeat(given // blocks, axis=1), rowvar=False, ddof=0)
 
 
 def accuracy(blocks: Blocks) -> float:
@@ -66,7 +66,9 @@ def _pulls(blocks: Blocks) -> NDArray[np.float64]:
 
 def _reach(pulls: NDArray[np.float64]) -> float:
     cuts = ["sampled"] if len(pulls) == SAMPLED_BLOCKS else ["short", "long"]
-    return max(float((_weights(cut, len(pulls)) @ pulls).std()) for cut in cuts)
+    return math.sqrt(
+        max(0.0, *(float(pulls @ _covariance(cut, len(pulls)) @ pulls) for cut in cuts))
+    )
 
 
 def interval(blocks: Blocks) -> list[float]:

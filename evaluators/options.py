@@ -198,10 +198,9 @@ class Options:
         return {f.name: getattr(self, f.name) for f in fields(self) if about(f).role == "rule"}
 
     def _flags(self) -> Iterator[str]:
-        usual = Options()
         for option in fields(self):
             value, flag = getattr(self, option.name), flag_of(option)
-            if about(option).role == "machine" or value == getattr(usual, option.name):
+            if about(option).role == "machine" or value == getattr(USUAL, option.name):
                 continue
             if isinstance(value, bool):
                 yield f"--{flag}" if value else f"--no-{flag}"
@@ -211,3 +210,6 @@ class Options:
     def command(self, store: Location | None) -> str:
         """The command line that repeats the run. Options at their defaults are left out."""
         return " ".join(["replay-stream", shlex.quote(os.fspath(store or "STORE")), *self._flags()])
+
+
+USUAL = Options()

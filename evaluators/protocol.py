@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from evaluators.options import Options
+from evaluators.options import USUAL, Options
 from stream import InputError, Store
 from stream.orders import OrderSpec
 
@@ -64,16 +64,14 @@ def settled(store: Store, asked: Options, order: OrderSpec) -> Options:
 
 def saved_rules(options: Options, store: Store) -> dict[str, Any]:
     """Settled options, as the `protocol` of `summary.json` has them."""
-    usual = Options().rules
+    usual = USUAL.rules
     rules = {k: v for k, v in options.rules.items() if k in _ALWAYS_SAVED or v != usual[k]}
     return {"name": options.protocol, **rules, "partial": rules["rows"] < len(store["train"])}
 
 
 def compared_rules(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Of a saved protocol: all that must be equal for two runs to be ranked together."""
-    return {
-        name: saved.get(name, usual) for name, usual in Options().rules.items() if name != "top"
-    }
+    return {name: saved.get(name, usual) for name, usual in USUAL.rules.items() if name != "top"}
 
 
 def _norms_are_lost(store: Store) -> bool:

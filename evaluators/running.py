@@ -9,10 +9,12 @@ from evaluators.audit.recall import of_all, search_summary
 from evaluators.audit.run_audit import RunAudit, duplicate_warnings
 from evaluators.core import kept, spread
 from evaluators.core.queries import sample_of
+from evaluators.core.stream import Stream
 from evaluators.core.trial import Answers, Trial
 from evaluators.protocol import saved_rules
 from evaluators.provenance import Fingerprints, data_summary, versions
 from evaluators.results import Result
+from evaluators.retention import RetentionSpan
 from evaluators.run import Run
 from evaluators.scoreboard import differences, head_warnings, seed_warnings, spreads
 from evaluators.scores import result_of
@@ -47,8 +49,9 @@ def _run(study: Study, cluster: Cluster | None, finished: list[str]) -> Run:
     tunings = [entrant.tuning for entrant in entrants] + [None] * len(study.imported)
     baselines: list[Result] = []
     said = [*tuning_warnings(entrants, first.store)]
-    for order, spans in zip(study.orders, study.spans, strict=True):
-        stream = study.stream(order)
+
+    def add(stream: Stream, spans: list[RetentionSpan]) -> None:
+        """One order's results. Its copy of the rows goes with its trials, when this returns."""
         trials = [entrant.trials(stream, options.seeds) for entrant in entrants]
         every = [trial for own in trials for trial in own]
         made = answer(every, noted=True) | study.imported
@@ -57,7 +60,7 @@ def _run(study: Study, cluster: Cluster | None, finished: list[str]) -> Run:
             for trial in own:
                 result = replace(result_of(trial, made[trial], spans, rules, data), tuned=tuning)
                 line.append(result)
-                said += head_warnings(trial, made[trial])
+                said.extend(head_warnings(trial, made[trial]))
                 if result.error and not made[trial].error:
                     log.error("%s", result.error)
                 if audit:
@@ -65,6 +68,8 @@ def _run(study: Study, cluster: Cluster | None, finished: list[str]) -> Run:
         for trial, answers in answer(audit.baselines(stream, every) if audit else []).items():
             baselines.append(result_of(trial, answers, spans, rules, data))
 
+    for order, spans in zip(study.orders, study.spans, strict=True):
+        add(study.stream(order), spans)
     results = [result for line in lines for result in line]
     said += [text for line in lines for text in seed_warnings(line)]
     if options.debug and sum(len(line) for e, line in zip(entrants, lines) if e.head.own) > 1:  # noqa: B905

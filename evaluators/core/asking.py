@@ -56,7 +56,8 @@ class Asker:
 
     def _predicting(self, piece: Piece, span: slice) -> None:
         what = "predicting row" if piece.queries.at is None else "predicting test row"
-        self._doing = what, piece.rows[span.start], piece.rows[span.stop - 1]
+        rows, first = piece.queries.rows, piece.span.start
+        self._doing = what, rows[first + span.start], rows[first + span.stop - 1]
 
     def _ranks(self, piece: Piece, method: object) -> bool:
         """Whether these queries are wanted for --top, and the head has that method."""
@@ -126,8 +127,7 @@ class Learning(Asker):
 
     def start(self, piece: Piece) -> int:
         """For its first query."""
-        first = slice(piece.span.start, piece.span.start + 1)
-        return int(self.starts(Piece(piece.queries, first, piece.schedule))[0])
+        return int(self.starts(piece.part(slice(0, 1)))[0])
 
     def _given_until(self, stop: int) -> tuple[Rows, Codes]:
         """The next given rows, as the head's own copies."""
@@ -394,22 +394,24 @@ class Vote(Voting):
     def _call(self, head: Any, *arrays: NDArray[Any]) -> NDArray[Any]:
         return self._checked(blamed(head.vote, Neighbours(*map(read_only, arrays))), len(arrays[0]))
 
+    def _hits(self, piece: Piece, near: Neighbours) -> Hits:
+        numbers = np.tile(np.arange(self._width, dtype=np.int32), (len(piece), 1))
+        ranking = blamed(self.head.ranking, near, self._chosen(piece, numbers), self._top)
+        return np.asarray((ranking == piece.truth[:, None]).any(axis=1))
+
     def answer(self, piece: Piece) -> Said:
         self._predicting(piece, slice(0, len(piece)))
-        self.guard.probe(self._call, self.head, (parts := self._gathered(piece))[0])
-        votes = np.concatenate(list(self._pool.map(lambda own: self._call(self.head, *own), parts)))
-        chosen = self._choose(piece, self._learned_only(votes, piece).astype(np.int32, copy=False))
-        if not self._ranks(piece, getattr(self.head, "ranking", None)):
-            return chosen, None
-        picks = self._chosen(
-            piece, np.tile(np.arange(self._width, dtype=np.int32), (len(piece), 1))
-        )
-        cuts = np.cumsum([len(part.labels) for part in parts])[:-1]
-        each = zip(parts, np.split(picks, cuts), np.split(piece.truth[:, None], cuts), strict=True)
-        hits = [
-            blamed(self.head.ranking, near, own, self._top) == truth for near, own, truth in each
+        self.guard.probe(self._call, self.head, (near := self._gathered(piece))[0])
+        parts = list(map(piece.part, _spans(len(piece), len(near[0].labels))))
+        votes = self._pool.map(lambda own: self._call(self.head, *own), near)
+        chosen = [
+            self._choose(part, self._learned_only(own, part).astype(np.int32, copy=False))
+            for part, own in zip(parts, votes, strict=True)
         ]
-        return chosen, np.concatenate([own.any(axis=1) for own in hits])
+        ranks = self._ranks(piece, getattr(self.head, "ranking", None))
+        return np.concatenate(chosen), np.concatenate(
+            [*map(self._hits, parts, near)]
+        ) if ranks else None
 
 
 class FromLabels(Asker):
@@ -428,7 +430,8 @@ class FromLabels(Asker):
         if not len(labels):
             return np.full(len(piece), NONE), np.zeros(len(piece), np.bool_) if ranks else None
         self.guard.probe(self._after_each, self.head, [labels])
-        found = np.append(np.int32(NONE), self._after_each(self.head, labels))[counts]
+        found = self._after_each(self.head, labels)[counts - 1]
+        found[: counts.searchsorted(1)] = NONE
         if not ranks or not self._top:
             return self._learned_only(found, piece), None
         top = min(self._top, self.head.window, self._given.classes)

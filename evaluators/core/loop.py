@@ -9,8 +9,10 @@ from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from evaluators.core import kept
@@ -45,7 +47,7 @@ class Sitting:
 
     def __init__(self, asker: Asker) -> None:
         self.asker, self.trial, self.out = asker, asker.trial, asker.out
-        self.status = ""  # For the progress line.
+        self._latest: tuple[Piece, NDArray[Any]] | None = None  # Of its online answers.
         with self.running():
             asker.begin()
 
@@ -68,9 +70,16 @@ class Sitting:
             self.out.record(piece, labels, hits)
             if not piece.queries.aside:
                 self.out.idle_options = self.asker.idle_options(piece)
-                truth = self.trial.stream.labels.stream[piece.rows[-STEP_ROWS:]]
-                recent = np.count_nonzero(labels[-STEP_ROWS:] == truth) / len(truth)
-                self.status = f"{self.trial.head.name} now at {recent:.4f}"
+                recent = slice(max(len(piece) - STEP_ROWS, 0), len(piece))
+                self._latest = piece.part(recent), labels[recent].copy()
+
+    @property
+    def status(self) -> str:
+        """For the progress line."""
+        if not self._latest:
+            return ""
+        piece, labels = self._latest
+        return f"{self.trial.head.name} now at {np.mean(labels == piece.truth):.4f}"
 
     def turns(self, pieces: Iterable[tuple[int, Piece]]) -> Iterator[None]:
         """Each piece comes with where learning must stand for it. It yields after each turn."""
@@ -160,6 +169,10 @@ class _Learner(Sitting):
                     self.asker.restore(saved)
                     log.info("'%s' resumes at row %d.", name, self.asker.learned)
 
+    def close(self) -> None:
+        """Its turns and its head's `past` refer back to it, and would hold on to all its memory."""
+        self._turns, self.asker.head = iter(()), None
+
     def save(self) -> None:
         try:
             if self._checkpoint and not self.out.error:
@@ -248,6 +261,7 @@ def _in_step(
             task.advance(stop - done)
             done = stop
     advance(math.inf)
+    stream.check_unchanged()  # Before their answers are kept.
 
 
 def run(
@@ -273,7 +287,7 @@ def run(
         for _ in sitting.turns((0, piece) for piece in _in_stretches(sitting.trial, rows)):
             pass
     with ExitStack() as stack:
-        pool = stack.enter_context(thread_pool(threads))
+        pool = plan.join.place.pool if plan else stack.enter_context(thread_pool(threads))
         if learning := of("learner"):
             stream = learning[0][0].stream
             how = {"cosine": stream.options.metric == "cosine"}
@@ -281,6 +295,8 @@ def run(
             reader = stack.enter_context(closing(Reader(stream.features, threads, **how)))
             stack.enter_context(ThreadpoolController().limit(limits=threads))
             learners = [_Learner(Learning(*parts, reader), plan) for parts in learning]
+            for learner in learners:
+                stack.callback(learner.close)
             _in_step(learners, reader, pool, threads, watch)
         elif plan:
             k = max((trial.head.k for trial in trials), default=0)
@@ -294,7 +310,8 @@ def run(
                 if trial.head.form == "vote":
                     gathered(piece)  # It serves them all, so it is no one head's time.
                 sittings[trial].answer(piece)
-                task.status = sittings[trial].status
+                if trial is trials[0]:
+                    task.status = sittings[trial].status
     if plan:
         for trial in trials:
             answers[trial].search_seconds = plan.search_seconds(trial)

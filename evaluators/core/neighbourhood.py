@@ -75,6 +75,7 @@ class Gatherer:
             return Neighbours(read_only(labels), read_only(np.ascontiguousarray(distances)))
 
         if block is not self._block:
+            self._parts = []  # So that the next take their memory.
             short_labels(self._stream)  # Before the threads need them.
             firsts = range(0, len(block.rows), _ROWS_PER_TASK)
             self._block, self._parts = block, list(self._pool.map(part, firsts))

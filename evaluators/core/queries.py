@@ -72,6 +72,11 @@ class Piece:
     def __len__(self) -> int:
         return int(self.span.stop - self.span.start)
 
+    def part(self, span: slice) -> "Piece":
+        """Some of them, without their neighbours."""
+        first = self.span.start
+        return Piece(self.queries, slice(first + span.start, first + span.stop), self.schedule)
+
     @cached_property
     def rows(self) -> Int64s:
         return numbers(self.queries.rows[self.span])

@@ -110,7 +110,8 @@ class Schedule:
 
     def horizons(self, rows: Int64s) -> Int64s:
         """Of these rows of the stream."""
-        return self.stream.warm + horizon(rows, self.batch, self.delay)
+        horizons = horizon(rows, self.batch, self.delay)
+        return horizons + self.stream.warm if self.stream.warm else horizons
 
     @property
     def batches(self) -> Steps:

@@ -49,7 +49,6 @@ class Unit:
         with thread_pool(threads) as pool, seeded(trial.seed):
             plan = self.searching and Plan([trial], self.searching, pool, threads)
             answers = loop.run([trial], threads, plan, watch)[trial]
-        trial.stream.check_unchanged()
         if trial.head.own:
             answers.imports = versions_of({*sys.modules.keys() - before, *trial.head.packages})
         return answers
@@ -195,9 +194,7 @@ def answer(
                         "'%s' cannot be sent to a worker, so it runs here.", trial.head.name
                     )
             here = [t for t in trials if not (t in done or t in units or t.head.k)]
-            made = loop.run(here, threads)
-            stream.check_unchanged()
-            for trial, answers in made.items():
+            for trial, answers in loop.run(here, threads).items():
                 note(trial, answers)
             while waiting:  # Each is let go when it is done, with what its search holds.
                 plan = waiting.pop(0)

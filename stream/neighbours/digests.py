@@ -72,6 +72,7 @@ class Digests:
     def __init__(self, cache: GraphCache | None, threads: int) -> None:
         self._cache, self._threads = cache or GraphCache([]), threads
         self._remembered: dict[str, str] = {}
+        self._chains: dict[object, list[str]] = {}
         self._of_this_run: dict[tuple[Features, int, int], str] = {}
         for folder in self._cache.folders:
             try:
@@ -101,6 +102,10 @@ class Digests:
                 digests.append(hashlib.sha256(segment.norms[start:stop].data).hexdigest())
             return digests
 
+        if links := self._chains.get(
+            key := (segment.features, segment.norms is None, rows, block_rows)
+        ):
+            return links
         known, links = len(self._remembered), [""]
         with thread_pool(self._threads) as pool:
             for block in pool.map(of_block, range(0, rows, block_rows)):
@@ -109,4 +114,4 @@ class Digests:
         if folder:
             with suppress(OSError):
                 _remember(folder / _MEMO, self._remembered)
-        return links[1:]
+        return self._chains.setdefault(key, links[1:])
