@@ -72,7 +72,8 @@ def _run(study: Study, cluster: Cluster | None, finished: list[str]) -> Run:
         add(study.stream(order), spans)
     results = [result for line in lines for result in line]
     said += [text for line in lines for text in seed_warnings(line)]
-    if options.debug and sum(len(line) for e, line in zip(entrants, lines) if e.head.own) > 1:  # noqa: B905
+    own = sum(len(line) for e, line in zip(entrants, lines, strict=False) if e.head.own)
+    if options.debug and own > 1:
         said.append(
             "Under --debug your heads share a process, and so any state outside the object."
         )

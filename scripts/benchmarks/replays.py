@@ -109,6 +109,7 @@ def main(checkout: Path, only: str, repeats: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         synthesise(Path(folder, "store"), rows=200_000, dim=256, classes=712)
         Path(folder, "own.py").write_text(_OWN)
+        _measure(_OURS, folder, CASES["acm, cached"])  # Its search is no case's memory.
         for name in filter(re.compile(only).search, CASES):
             pairs = [
                 [_measure(place, folder, CASES[name]) for place in (_OURS, checkout)]
