@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stream.errors import InputError
-from stream.runtime.atomic import replacing, replacing_together
+from stream.runtime.atomic import discard_partials, replacing, replacing_together
 from stream.runtime.formats import DAMAGE, NewerFormat, read_json
 
 PAGE, SUMMARY, COUNTS = "report.html", "summary.json", "counts.npz"
@@ -134,6 +134,7 @@ def replacing_ours(
     try:
         with replacing_together([folder / name for name in stale]) as staged:
             yield lambda name: staged(folder / name)
+            discard_partials(folder / _JOURNAL)
             with replacing(folder / _JOURNAL) as journal:
                 journal.write_text(json.dumps([*our_files(folder), *set(names) - set(checked)]))
     finally:

@@ -154,7 +154,7 @@ def _finish(folder: JobFolder, max_failures: float) -> None:
 
 def _local_devices(job: Job) -> list[str]:
     """With a scheduler, --device is for its workers, and this machine only fits the projector."""
-    asked = job.resources.device
+    asked = "cpu" if job.step == "finish" else job.resources.device  # That step runs no network.
     return devices_named(asked if job.scheduler is None or asked == "cpu" else "auto")
 
 

@@ -16,7 +16,7 @@ FINISHER=${FINISHER:-"--cpus-per-task=1 --mem=8G --time=01:00:00"}
 case "${1:-}" in
     --step=prepare) HF_HUB_OFFLINE=1 exec extract-features "${@:2}" --prepare ;;
     --step=part) exec extract-features "${@:3}" --part "$SLURM_ARRAY_TASK_ID/$2" ;;
-    --step=finish) exec extract-features "${@:2}" --finish --device cpu ;;
+    --step=finish) exec extract-features "${@:2}" --finish ;;
 esac
 
 if [ $# -lt 2 ]; then

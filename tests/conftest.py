@@ -95,6 +95,23 @@ class Command:
         return result.stderr
 
 
+class WithUsual(Command):
+    """A command with usual options. Of two --name=value that may not repeat, the last stays."""
+
+    def __init__(self, main, *usual):
+        super().__init__(main)
+        self.usual = usual
+
+    def run(self, *arguments):
+        words = [*self.usual, *map(str, arguments)]
+        once = {name for p in self.main.params if not p.multiple for name in p.opts}
+        names = [word.partition("=")[0] for word in words]
+        overridden = [name in once and name in names[n + 1 :] for n, name in enumerate(names)]
+        return super().run(
+            *(word for word, gone in zip(words, overridden, strict=True) if not gone)
+        )
+
+
 @pytest.fixture
 def feature_store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

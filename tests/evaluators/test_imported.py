@@ -44,7 +44,8 @@ def test_a_heads_own_predictions_score_as_it_did(kind, replay_stream):
     np.save("t.npy", labels[knn.test][:, None])
     alone, named = replay("s", [], predictions=["a=b,c.npy", "k=1=a=b,c.npy,t.npy"]).results
     assert (alone.head, alone.a_T, alone.IR) == ("a=b,c", knn.a_T, {})
-    assert (named.head, named.intervals) == ("k=1", knn.intervals)
+    assert (named.head, named.IR) == ("k=1", knn.IR)
+    assert named.intervals == {"a_T": knn.intervals["a_T"], "IR": {"all": None}}
     output = replay_stream("s", "--predictions=a=b,c.npy")
     assert "imported" in output.stdout
     assert "1 of 400 values are no label" in output.stderr

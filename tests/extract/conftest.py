@@ -4,7 +4,7 @@ import timm
 import torch
 
 from extract.cli import main
-from tests.conftest import Command
+from tests.conftest import Command, WithUsual
 from tests.extract.pictures import SMALL, write_pictures
 
 
@@ -21,7 +21,7 @@ def small_weights(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_options(small_weights):
-    return ["--backbone", SMALL, "--weights", str(small_weights), "--size", "32"]
+    return [f"--backbone={SMALL}", f"--weights={small_weights}", "--size=32"]
 
 
 @pytest.fixture
@@ -33,13 +33,8 @@ def command(tmp_path, monkeypatch):
 @pytest.fixture
 def extract(command, small_options):
     """The command with the tiny backbone, on the CPU in float32, and with a short fit."""
-
-    class Small(Command):
-        def run(self, *arguments):
-            usual = "--device=cpu", "--precision=float32", "--epochs=5", "--dim=16"
-            return command.run(*small_options, *usual, *arguments)
-
-    return Small(main)
+    usual = "--device=cpu", "--precision=float32", "--epochs=5", "--dim=16"
+    return WithUsual(command.main, *small_options, *usual)
 
 
 @pytest.fixture

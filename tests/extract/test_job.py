@@ -262,7 +262,7 @@ def test_a_full_disk_and_a_second_writer(extract, clean, monkeypatch):
     assert files_of("s") == files_of("clean")
 
 
-def test_the_slurm_template(extract, clean, arguments, tmp_path):
+def test_the_slurm_template(command, clean, arguments, tmp_path):
     """With a stand-in for sbatch, which runs each job at once, and for the command, which logs."""
     stand_ins = {
         "sbatch": """import os, subprocess
@@ -287,8 +287,9 @@ print(f"{len(open('sbatch.log').readlines())};cluster")""",
     ]
     steps = Path("extract-features.log").read_text().splitlines()
     assert len(steps) == 5
-    for step in steps:
-        extract(*json.loads(step))
+    for step in steps[:-1]:
+        command(*json.loads(step))
+    command(*json.loads(steps[-1].replace("=cpu", "=cuda:99")))  # That node has no GPU.
     assert_same(store, "clean")
     assert not Path("ran").exists()
 

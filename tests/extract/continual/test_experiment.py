@@ -17,7 +17,7 @@ from extract.continual.cli import main
 from extract.continual.methods import methods_named
 from extract.continual.runs import WEIGHTS
 from stream import import_split, open_store
-from tests.conftest import Command
+from tests.conftest import Command, WithUsual
 from tests.evaluators.identity.test_guard import extract, imported
 from tests.extract.people import photo, save, write_folders, write_lfw, write_reid
 from tests.extract.pictures import SMALL
@@ -61,12 +61,7 @@ def train(tmp_path, monkeypatch):
     write_folders(tmp_path / "seen", range(8))
     write_folders(tmp_path / "unseen", range(8, 13))
     Path("own.py").write_text(OWN)
-
-    class OnTheCpu(Command):
-        def run(self, *arguments):
-            return super().run("--device=cpu", "--threads=1", *arguments)
-
-    return OnTheCpu(main)
+    return WithUsual(main, "--device=cpu", "--threads=1")
 
 
 def scored(*arguments):
