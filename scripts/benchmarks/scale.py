@@ -100,9 +100,10 @@ def plan(rows: list[int], engine: str) -> None:
     for count in rows:
         with _stream(count) as store:
             for search in MODES:
-                options = *ACM, f"--engine={engine}", f"--search={search}", "--memory=12G"
+                options = *ACM, f"--engine={engine}", f"--search={search}"
                 started = time.perf_counter()
-                text = subprocess.check_output([*COMMAND, store, "--plan", *options], text=True)
+                planned = [*COMMAND, str(store), "--plan", "--memory=12G", *options]
+                text = subprocess.check_output(planned, text=True)
                 line = re.sub(" +", " ", text.strip().splitlines()[-1])
                 click.echo(
                     f"{count:,} rows, planned in {time.perf_counter() - started:.1f} s: {line}"

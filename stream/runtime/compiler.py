@@ -96,8 +96,12 @@ def compiled_bare(function: F) -> F:
 
 
 def compiled_loosely(function: F) -> F:
-    """Compile with sums in any order, for values that only propose candidates."""
-    return _compile(function, fastmath={"reassoc", "contract", "nsz"})
+    """Compile with sums in any order, which may differ between CPUs.
+
+    Callers take it in whole. A call would reach one build of it in the process that compiles, and
+    another in those that load the cache, and the two round differently.
+    """
+    return _compile(function, fastmath={"reassoc", "contract", "nsz"}, forceinline=True)
 
 
 def compiled_in_place(function: F) -> F:

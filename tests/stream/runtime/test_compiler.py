@@ -69,3 +69,25 @@ print(*(int(result.seconds) for result in replay(rows, ["ncm", "sgd", "knn"]).re
 def test_the_first_head_is_not_charged_for_what_numba_loads():
     output = subprocess.run([sys.executable, "-c", _FIRST_REPLAY], capture_output=True, text=True)
     assert output.stdout.split() == ["0", "0", "0", "True"], output.stderr
+
+
+DESCENT = """
+import numpy as np
+from evaluators.heads.row_steps import Descent, step_through
+for dim, classes in (12, 7), (21, 40), (100, 13):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(63, dim)).astype("f"), np.arange(63) % classes
+    model = Descent(np.zeros((classes, dim), "f"), np.zeros(classes, "f"), 0, 0.1, 1.0, False)
+    step_through(model, x, y, x[:0], y[:0], None)
+    print(model.weights.tobytes().hex())
+"""
+
+
+@pytest.mark.slow
+def test_the_run_that_compiles_rounds_as_those_that_load_the_cache(tmp_path):
+    settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, again = (
+        subprocess.check_output([sys.executable, "-c", DESCENT], env=settings) for _ in range(2)
+    )
+    assert len(set(first)) > 16  # Every hexadecimal digit, and the end of a line.
+    assert first == again
