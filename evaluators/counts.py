@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class Counts:
     spans: Mapping[str, Blocks]  # For each key of IR.
     open_blocks: Blocks | None = None  # Of a sample, or where many rows could not be right.
 
-    @property
+    @cached_property
     def scores(self) -> dict[str, Blocks]:
         """Under their names in tables: a_T, IR_all and so on."""
         a_T = in_blocks(self.online) if self.open_blocks is None else self.open_blocks

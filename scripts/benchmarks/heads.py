@@ -1,4 +1,4 @@
-"""Learners and the driver beside their peers, on synthetic 256-d streams."""
+"""Learners beside their peers, on synthetic 256-d streams."""
 
 import logging
 import tempfile
@@ -91,8 +91,8 @@ def _contests(folder: Path, classes: int) -> dict[str, tuple[Timer, Timer]]:
         "er, batch 1 / numpy loop": (ours("er", 1, few), loop(head_peers.er_loop, 1, few)),
         "er, batch 8 / numpy loop": (ours("er", 8, few), loop(head_peers.er_loop, 8, few)),
         "er, batch 128 / numpy loop": (ours("er", 128, half), loop(head_peers.er_loop, 128, half)),
-        "gradient head, batch 256 / no driver": by_user(head_peers.ProductHead),
-        "class-sum head, batch 256 / no driver": by_user(head_peers.SumHead),
+        "gradient head, batch 256 / the head alone": by_user(head_peers.ProductHead),
+        "class-sum head, batch 256 / the head alone": by_user(head_peers.SumHead),
     }
 
 
