@@ -76,10 +76,7 @@ class Unit:
 def _of_process(trial: Trial, found: Answers | Died) -> Answers:
     if isinstance(found, Died):
         return Answers(error=trial.failed("with no exception", found))
-    for name, array in found.arrays.items():
-        found.arrays[name] = trial.stream.machine.scratch.empty(array.shape, array.dtype)
-        found.arrays[name][:] = array
-    return found
+    return found.moved_to(trial.stream.machine.scratch)
 
 
 def _each_in_a_process(units: list[Unit], stream: Stream) -> Iterator[tuple[Trial, Answers]]:

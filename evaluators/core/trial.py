@@ -109,7 +109,14 @@ class Answers:
         answers = cls(**json.loads(packed["facts"].item()))
         for key, array in packed.items():
             if (name := key.removeprefix("answers/")) != key:
+                answers.arrays[name] = array
+        return answers.moved_to(scratch)
+
+    def moved_to(self, scratch: Scratch) -> "Answers":
+        """Tallies stay: they are small and many, and an array on disk holds a file open."""
+        for name, array in self.arrays.items():
+            if array.dtype != np.int64:
                 dtype = np.int32 if array.dtype == np.int16 else array.dtype
-                answers.arrays[name] = scratch.empty(array.shape, dtype)
-                answers.arrays[name][:] = array
-        return answers
+                self.arrays[name] = scratch.empty(array.shape, dtype)
+                self.arrays[name][:] = array
+        return self

@@ -198,3 +198,25 @@ def test_running_out_of_open_files_is_not_blamed_on_the_store(tmp_path):
         message = r"\.h5: Too many open files\. Raise the limit, as with `ulimit -n"
         with pytest.raises(click.ClickException, match=message), reporting():
             with_no_files(read)
+
+
+@pytest.mark.slow
+def test_a_hybrid_holds_no_open_file_for_each_test_point(tmp_path):
+    stored(tmp_path / "s", train=(X[:500], Y[:500]), test=(X[500:], Y[500:]))
+    (tmp_path / "own.py").write_text(
+        "class Nearest:\n"
+        "    def learn(self, x, y): pass\n"
+        "    def predict(self, x, neighbours): return neighbours[0][:, 0]\n"
+    )
+    options = "--head=own.py:Nearest", "--head=knn:k=1", "--test-every=2"
+    arguments = "s", *options, "--no-cache", "--no-report", "--out=run"
+    code = (  # As when memory is used up, every working array is a file.
+        "from stream.runtime.scratch import Scratch\n"
+        "Scratch._allowance = property(lambda _: 0, lambda *_: None)\n"
+        "from evaluators.cli import main; main()"
+    )
+    done = python(code, *arguments, shell='ulimit -n 64; exec "$@"', cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    hybrid, knn = json.loads((tmp_path / "run/summary.json").read_text())["results"]
+    assert len(hybrid["retention"]["rows"]) == 250
+    assert hybrid["retention"] == knn["retention"]
