@@ -207,6 +207,16 @@ class Board:
         score = self.ranked_by
         return sorted(self.at(delay), key=lambda entry: -entry.scores.get(score, -1))
 
+    @property
+    def in_order(self) -> list[Entry]:
+        """By delay, and then by rank."""
+        return [entry for delay in self.delays for entry in self.ranked(delay)]
+
+    @property
+    def tested(self) -> list[Entry]:
+        """Those of them that have test points."""
+        return [entry for entry in self.in_order if entry.first.retention]
+
 
 def conditions(name: str, run: RunRecord) -> dict[str, Any]:
     """All that must be equal for two runs to be ranked together."""

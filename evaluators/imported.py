@@ -71,8 +71,7 @@ def _part(file: InputFile, names: Sequence[str]) -> str | None:
     return name or (parts[0] if len(parts) == 1 else None)
 
 
-def _has_ids(path: Path, split: Split) -> bool:
-    file = open_input(path, one_column=True, wanted=_NAMES)
+def _has_ids(file: InputFile, split: Split) -> bool:
     return "ids" in split.columns and bool(id_names(file, []))
 
 
@@ -81,7 +80,7 @@ def _predictions(path: Path, split: Split, ids: Callable[[], NDArray[Any]]) -> I
     file = open_input(path, one_column=True, wanted=_NAMES)
     name = _part(file, _NAMES)
     column = file.column("labels", name)
-    if not _has_ids(path, split):
+    if not _has_ids(file, split):
         return column
     wanted = Ids("", where(split), lambda: ids()[: column.shape[0]])
     return column_by_ids([file], "labels", name, wanted)[0]
@@ -195,7 +194,9 @@ def _read_labels(
 
 def _is_as_stored(path: Path, stream: Stream) -> bool:
     """Whether a file's rows must still be put in the stream's order."""
-    if stream.order.rows is None or _has_ids(path, stream.store["train"]):
+    if stream.order.rows is None:
+        return False
+    if _has_ids(open_input(path, one_column=True, wanted=_NAMES), stream.store["train"]):
         return False
     if stream.options.predictions_order is None:
         raise InputError(
@@ -205,43 +206,40 @@ def _is_as_stored(path: Path, stream: Stream) -> bool:
     return stream.options.predictions_order == "stored"
 
 
-def _online(path: Path, stream: Stream, first: int, meanings: Meanings) -> NDArray[np.int32]:
+def _online(
+    path: Path, stream: Stream, first: int, meanings: Meanings, *, as_stored: bool
+) -> NDArray[np.int32]:
     """For each row of the stream, from a file that starts at row `first`."""
     train, scratch = stream.store["train"], stream.machine.scratch
     column = _predictions(
         path, train, lambda: stream.order.arranged(train.column("ids"), len(train))[first:]
     )
-    as_stored = _is_as_stored(path, stream)
-    _fill(
-        out := scratch.full(len(train) if as_stored else stream.rows, NONE, np.int32),
-        column,
-        first,
-        meanings,
-    )
+    out = scratch.full(len(train) if as_stored else stream.rows, NONE, np.int32)
+    _fill(out, column, first, meanings)
     return stream.order.arranged(out, stream.rows) if as_stored else out
 
 
-def read_predictions(given: str, stream: Stream, delay: int) -> tuple[Trial, Answers]:
+def read_predictions(
+    given: str, stream: Stream, stored: Labels, delay: int
+) -> tuple[Trial, Answers]:
     """One --predictions, as if a head had made them at `delay`, or at the one that ACM's show."""
     store, out = stream.store, Answers(unranked=True)
     files = _files(given, tested="test" in store)
-    rows, first, labels = _column(files.online, _NAMES).shape[0], 0, stream.labels
-    if not _is_as_stored(files.online, stream):
+    rows, first = _column(files.online, _NAMES).shape[0], 0
+    if not (as_stored := _is_as_stored(files.online, stream)):
         first = _first_row(files.online, rows, stream)
     elif rows != len(store["train"]):
         raise InputError(
             f"{files.online} has {rows:,} predictions, and the store {len(store['train']):,} rows. "
             "In the stored order, give one for each labelled row."
         )
-    else:
-        labels = Labels.read(store, stream.machine.scratch, warm_start=bool(stream.warm))
     if files.test and (rows := _column(files.test, _NAMES).shape[0]) != len(store["test"]):
         raise InputError(
             f"{files.test} has {rows:,} predictions, and the test split {len(store['test']):,} "
             "rows. Give one for each labelled row."
         )
-    meanings, shown = _read_labels(files, first, labels, delay)
-    online, sample = _online(files.online, stream, first, meanings), sample_of(stream)
+    meanings, shown = _read_labels(files, first, stored if as_stored else stream.labels, delay)
+    online = _online(files.online, stream, first, meanings, as_stored=as_stored)
     if files.test:
         column = _predictions(files.test, store["test"], lambda: store["test"].column("ids"))
         _fill(out.arrays.setdefault(TEST, np.full(rows, NONE, np.int32)), column, 0, meanings)
@@ -255,6 +253,7 @@ def read_predictions(given: str, stream: Stream, delay: int) -> tuple[Trial, Ans
                 *(files.online, shown, delay, shown),
             )
             delay = shown
-    out.arrays[ONLINE], batch = online if sample is None else online[sample], stream.options.batch
+    sample, batch = sample_of(stream), stream.options.batch
+    out.arrays[ONLINE] = online if sample is None else online[sample]
     head = Recipe(name=files.name, form="imported", source="imported", batch=batch)
     return Trial(head, Schedule(stream, batch, delay, Storage())), out

@@ -63,10 +63,9 @@ def leaderboard(board: Board, *, brief: bool = False) -> Table:
 
 def over_time(board: Board) -> Table:
     """The measures of retention over time."""
-    entries = [e for delay in board.delays for e in board.ranked(delay) if e.first.retention]
     rows = [
         {"head": e.name, "delay": e.first.delay} | {m: plain(e, m) for m in MEASURES}
-        for e in entries
+        for e in board.tested
     ]
     return _table("retention", board, rows)  # type: ignore[arg-type]
 
@@ -96,12 +95,11 @@ def _worst(entry: Entry, count: int) -> list[tuple[str, float, int]]:
 def classes(board: Board) -> Table:
     rows: list[list[Cell]] = [
         [
-            *(entry.name, delay, entry.scores["a_T"], balanced(entry.counts.classes)),
+            *(entry.name, entry.first.delay, entry.scores["a_T"], balanced(entry.counts.classes)),
             None if entry.counts.test_classes is None else balanced(entry.counts.test_classes),
             ", ".join(f"{name} ({score:.2f})" for name, score, _ in _worst(entry, 3)),
         ]
-        for delay in board.delays
-        for entry in board.ranked(delay)
+        for entry in board.in_order
     ]
     header = ["head", "delay", "a_T", "balanced", "balanced on test", "worst classes"]
     return without_empty_columns(f"classes{board.suffix}", header, rows)
@@ -109,9 +107,8 @@ def classes(board: Board) -> Table:
 
 def worst_classes(board: Board) -> Table:
     rows: list[list[Cell]] = [
-        [entry.name, delay, *worst]
-        for delay in board.delays
-        for entry in board.ranked(delay)
+        [entry.name, entry.first.delay, *worst]
+        for entry in board.in_order
         for worst in _worst(entry, _WORST)
     ]
     header = ["head", "delay", "class", "accuracy", "scored rows"]

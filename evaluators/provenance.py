@@ -75,7 +75,7 @@ def data_summary(stream: Stream) -> dict[str, Any]:
         "dim": features.shape[1],
         "rows": {name: len(split) for name, split in store.splits.items()},
         "row_bytes": features.shape[1] * features.dtype.itemsize + _LABEL_BYTES,
-        "class_ordered": stream.class_ordered,
+        "class_ordered": class_by_class(stream.labels.stream),
         "test_class_ordered": test is not None and class_by_class(test),
         "mean_burst": {"train": mean_burst(stream.labels.stream), "test": mean_burst(test)},
     }

@@ -158,7 +158,9 @@ def check_study(given: object, asked: Options) -> Study:
         bursts = audit_labels(first, batch, delays)
         if (auto := near_future_delay(bursts)) not in delays:
             delays.insert(options.delays.index(AUTO), auto)
-    imported = dict(read_predictions(os.fspath(p), first, delays[0]) for p in options.predictions)
+    imported = dict(
+        read_predictions(os.fspath(p), first, labels, delays[0]) for p in options.predictions
+    )
     departed = []
     if options.protocol:
         departed = departures(options, store, delays) + head_departures(heads, options)

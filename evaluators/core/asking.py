@@ -217,7 +217,6 @@ class Learning(Asker):
         """For each run of queries that share a start: learn up to it, and then predict."""
         arrays, starts = self._arrays(piece, slice(None)), self.starts(piece)
         met, counts = self._arrival.met_within(piece.counts), piece.counts
-        truth = None if hits is None else piece.truth
         edges = [0, *(1 + np.flatnonzero(np.diff(starts))).tolist(), len(piece)]
         for (first, last), start in zip(pairwise(edges), starts[edges[:-1]].tolist(), strict=True):
             self._learn_until(start)
@@ -233,15 +232,15 @@ class Learning(Asker):
                     call = partial(self._scores, known)
                     scores = self.guard.scores(call, self.head, own, telling=known > 1)
                 codes[span] = self._predict(self.head, *own)
-                if hits is not None and truth is not None:
-                    hits[span] = self._hits(scores, codes[span], known, truth[span])
+                if hits is not None:
+                    hits[span] = self._hits(scores, codes[span], known, piece.truth[span])
             if ready < last:
                 span = slice(ready, last)
                 codes[span], scores = self._between(
                     arrays[0][span], counts[span] - count, hits is not None
                 )
-                if hits is not None and truth is not None:
-                    hits[span] = self._hits(scores, codes[span], met[span], truth[span])
+                if hits is not None:
+                    hits[span] = self._hits(scores, codes[span], met[span], piece.truth[span])
 
     def _aside(self, piece: Piece, codes: Codes, hits: Hits | None) -> None:
         """Queries of one horizon. Where that lies within a step, a copy learns the first part."""
@@ -327,8 +326,10 @@ class Voting(Asker):
 
     def idle_options(self, piece: Piece) -> dict[str, str]:
         choice, schedule = self.trial.head.choice, self.trial.schedule
+        if not (self._chooser and choice):
+            return {}
         last = self._given.before(schedule.horizons(np.array([schedule.stream.rows - 1])))[0]
-        if not (self._chooser and choice) or last - schedule.stream.warm >= choice.period:
+        if last - schedule.stream.warm >= choice.period:
             return {}
         why = f"its first choice is made after {choice.period:,} learned rows"
         return dict.fromkeys(("period", "window", "max_k"), why)
@@ -408,10 +409,9 @@ class Vote(Voting):
             self._choose(part, self._learned_only(own, part).astype(np.int32, copy=False))
             for part, own in zip(parts, votes, strict=True)
         ]
-        ranks = self._ranks(piece, getattr(self.head, "ranking", None))
-        return np.concatenate(chosen), np.concatenate(
-            [*map(self._hits, parts, near)]
-        ) if ranks else None
+        if not self._ranks(piece, getattr(self.head, "ranking", None)):
+            return np.concatenate(chosen), None
+        return np.concatenate(chosen), np.concatenate([*map(self._hits, parts, near)])
 
 
 class FromLabels(Asker):

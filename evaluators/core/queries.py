@@ -92,7 +92,7 @@ class Piece:
         """How many labels the head has been given by each query's horizon."""
         return self.schedule.given.before(self.horizons)
 
-    @property
+    @cached_property
     def truth(self) -> NDArray[np.int32]:
         return self.schedule.stream.labels.of(self.queries.split)[self.rows]
 

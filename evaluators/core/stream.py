@@ -15,7 +15,7 @@ from evaluators.retention import RetentionPoints, retention_points
 from stream import Store
 from stream.neighbours.digests import Digests
 from stream.neighbours.graph import BLOCK_ROWS
-from stream.orders import Order, class_by_class
+from stream.orders import Order
 from stream.rows import RowOptions, StreamRows
 from stream.runtime.hashing import array_digest, digest_of
 from stream.runtime.limits import MAX_CLASSES, check_limit
@@ -99,7 +99,6 @@ class Stream:
         self.labels = stored.arranged(order, options.rows)
         self.rows, self.warm, self.total = options.rows, stored.warm, len(self.labels.learned)
         self.scored = ScoredRows.read(store, options, order, machine.scratch)
-        self.class_ordered = class_by_class(self.labels.stream)
         self.points: RetentionPoints | None = None
         if options.test_every is not None:
             labels = self.labels.stream, stored.test

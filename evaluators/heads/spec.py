@@ -230,7 +230,7 @@ def resolve(given: Sequence[object], rules: Options, threads: int = 1) -> list[l
     groups = list(together.values())
     works = [partial(_look_at, group, rules) for group in groups]
     here = ((index, work()) for index, work in enumerate(works))
-    with closing(each_alone(works, threads) if works and not rules.debug else here) as looks:
+    with closing(here if rules.debug else each_alone(works, threads)) as looks:
         for index, found in looks:
             if isinstance(found, Died):
                 raise InputError(f"'{groups[index][0][0]._name}' could not be made. {found}")

@@ -57,21 +57,17 @@ def _task_table(entries: list[Entry], suffix: str) -> list[Part]:
     return [Folded("The task matrices", Table(f"tasks{suffix}", header, rows))]
 
 
-def _tested(board: Board) -> list[Entry]:
-    return [e for delay in board.delays for e in board.ranked(delay) if e.first.retention]
-
-
 def _each_once(board: Board) -> list[Entry]:
     """Test points ignore the delay, so each head is taken at its smallest."""
     once: dict[str, Entry] = {}
-    for entry in _tested(board):
+    for entry in board.tested:
         once.setdefault(entry.name, entry)
     return list(once.values())
 
 
 def over_time(board: Board, drawn: Board, looks: Looks) -> list[Part]:
     """The tables have the heads of `board`, and the figures those of `drawn`."""
-    if not (tested := _tested(board)):
+    if not (tested := board.tested):
         return []
     parts: list[Part] = [leaderboards.over_time(board), _MEASURES]
     if entries := _each_once(drawn):

@@ -42,7 +42,7 @@ def row_order(boards: list[Board], heads: Sequence[str]) -> list[str]:
 
 def leading_heads(board: Board) -> Board:
     """As many heads as a figure can show. A sweep is left to its best at each delay drawn."""
-    ranked = [e for d in board.delays for e in board.ranked(d) if not e.baseline]
+    ranked = [entry for entry in board.in_order if not entry.baseline]
     heads = list(dict.fromkeys(entry.head for entry in ranked))
     if len(heads) <= _FEW_HEADS:
         return board

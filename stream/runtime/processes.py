@@ -163,7 +163,7 @@ class _Children:
         self._starting = threading.Lock()  # So that no child holds a sibling's pipe open.
 
     def run(self, work: Callable[[Tell], R], told: Tell) -> R | Died:
-        packed = pickled(work) if self._fresh else None
+        packed = pickled(work) if self._fresh or not fork_is_safe() else None
         with self._starting:
             if self._stopped:
                 return Died(-signal.SIGKILL)
@@ -206,7 +206,7 @@ def each_alone(
     `told` gets a work's index with its news. `fresh` asks for new interpreters. Work that cannot
     be pickled is forked regardless. Closing the iterator kills the processes that are left.
     """
-    children = _Children(fresh=fresh or not fork_is_safe())
+    children = _Children(fresh=fresh)
 
     def run(index: int) -> tuple[int, R | Died]:
         return index, children.run(works[index], lambda news: told(index, news))
