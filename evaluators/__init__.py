@@ -8,6 +8,7 @@ from evaluators.report.api import make_report
 from evaluators.results import Result
 from evaluators.run import Run
 from evaluators.run_reader import load_run
+from evaluators.study import run_study
 
 __all__ = [
     "Head",
@@ -20,4 +21,5 @@ __all__ = [
     "load_run",
     "make_report",
     "replay",
+    "run_study",
 ]

@@ -8,7 +8,7 @@ from evaluators.results import RunRecord
 
 
 def incomparable(boards: list[Board]) -> list[str]:
-    if len(boards) < 2:
+    if len(boards) < 2 or all(board.setting == board.name for board in boards):
         return []
     known = [board for board in boards if board.first.data["fingerprints"]]
     texts = [
@@ -32,7 +32,9 @@ def cautions(board: Board) -> Iterator[str]:
     if board.class_ordered:
         yield class_order_warning(tested=board.ranked_by != "a_T")
     # Heads of one run are held against the audit of another, where that covers their delay.
-    seeing = [(e.first.delay, e.scores["a_T"]) for e in board.entries if e.first.kind != "blind"]
+    seeing = [
+        (e.first.delay, e.scores["a_T"]) for e in board.online.entries if e.first.kind != "blind"
+    ]
     rivals = [
         (delay, audit)
         for audit in board.audits
@@ -41,7 +43,7 @@ def cautions(board: Board) -> Iterator[str]:
     if rivals and not board.class_ordered:
         delay, audit = min(rivals, key=lambda pair: pair[0])
         yield burst_warning(audit, delay)
-    if len({entry.first.batch for entry in board.entries}) > 1:
+    if len({entry.first.batch for entry in board.online.entries}) > 1:
         yield "Mixed batches: batch size alone can move a_T by tens of points."
 
 

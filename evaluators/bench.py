@@ -29,6 +29,7 @@ from stream.runtime.progress import Task
 
 _ROWS, _BATCH, _DELAY = 240, 8, 3
 _CHANGES = "predicting changes no state: predicting other rows first changes its answers"
+_DIFFERS = "same result for a seed: two runs differ. Draw random numbers from its `seed`"
 _DEPENDS = "rows independent: a row's prediction depends on the other rows of its block"
 
 
@@ -136,10 +137,14 @@ def _leaks(bench: _Bench, usual: list[Any], classes: int) -> bool:
 
 
 def _faults(given: _Bench, classes: int) -> Iterator[str]:
+    if given.head.offline:  # It has no horizon to pass, and is asked but once.
+        first, again = (replace(given, tested=True).run()[1].arrays[TEST] for _ in range(2))
+        yield from [] if same(first, again) else [_DIFFERS]
+        return
     for batch, delay in ((1, 0), (_BATCH, _DELAY)):
         bench = replace(given, head=replace(given.head, batch=batch), delay=delay)
         if bench.predictions() != (usual := bench.predictions()):
-            yield "same result for a seed: two runs differ. Draw random numbers from its `seed`"
+            yield _DIFFERS
             return  # No other comparison would mean anything.
         plain, strict = replace(bench, head=replace(bench.head, block_rows=0)), _Strict()
         if plain.run(None if bench.head.form == "labels" else strict)[1].unlearned:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from evaluators import estimates
-from evaluators.captions import differing_options
+from evaluators.captions import differing_options, slug
 from evaluators.counts import Counts
 from evaluators.protocol import compared_rules
 from evaluators.results import MEASURES, Result, RunRecord, as_json, scores_of
@@ -68,12 +68,16 @@ class Entry:
     @property
     def name(self) -> str:
         """As tables and legends give it."""
-        capacity = self.first.capacity
-        return f"{self.head} ({capacity:,} {self.first.keep})" if capacity else self.head
+        capacity, keep = self.first.capacity, self.first.keep
+        return f"{self.head} ({capacity:,} {keep or 'rows'})" if capacity else self.head
 
     @property
     def tunings(self) -> list[dict[str, Any]]:
         return [as_json(result.tuned) for result in self.results if result.tuned]
+
+    @property
+    def could_be_tuned(self) -> bool:
+        return not self.baseline and self.first.kind != "imported"
 
     @property
     def untuned_options(self) -> dict[str, Any]:
@@ -110,6 +114,13 @@ class Entry:
         result = replace(self.first, _counts=self.repeats[0].counts)
         return estimates.doubt(result, score, self.run.protocol, self.run.data)
 
+    def over_repeats(self, score: str) -> Estimate | None:
+        """Its mean, with a deviation wherever it has several orders or seeds, even one of 0."""
+        if score not in self.scores:
+            return None
+        found = estimates.spread(list(self._values(score).values()))
+        return Estimate(self.scores[score], deviation=found["deviation"] if found else None)
+
     def estimate(self, score: str) -> Estimate | None:
         """Where its orders and seeds all give one value, that is shown as a single result's."""
         if score not in self.scores:
@@ -132,6 +143,16 @@ class Entry:
         paired = next(repeat for repeat in other.repeats if repeat.which[0] == order)
         blocks = self.repeats[0].counts.scores[score], paired.counts.scores[score]
         return estimates.rows_minus(*blocks, self.doubt(score) or other.doubt(score))
+
+    def bytes(self, part: str) -> int | None:
+        """Of its "rows" or its "state" at the end, as a mean. None if that is not known."""
+        each = [(result.bytes or {}).get(part) for result in self.results]
+        return None if None in each else round(fmean(own or 0 for own in each))
+
+    @property
+    def all_bytes(self) -> int | None:
+        rows, state = self.bytes("rows"), self.bytes("state")
+        return None if rows is None or state is None else rows + state
 
     @property
     def seconds(self) -> float | None:
@@ -162,6 +183,19 @@ class Board:
     def rules(self) -> dict[str, Any]:
         return self.first.protocol
 
+    @property
+    def setting(self) -> str | None:
+        return self.first.data.get("setting")
+
+    @cached_property
+    def some_tuned(self) -> bool:
+        return any(entry.tunings for entry in self.entries)
+
+    @cached_property
+    def online(self) -> "Board":
+        """Without the heads that are scored on the test split alone."""
+        return replace(self, entries=[entry for entry in self.entries if "a_T" in entry.scores])
+
     @cached_property
     def delays(self) -> list[int]:
         return sorted({entry.first.delay for entry in self.entries})
@@ -173,19 +207,19 @@ class Board:
         return every if len(every) <= 3 else [every[0], every[len(every) // 2], every[-1]]
 
     @cached_property
-    def _columns(self) -> list[str]:
+    def columns(self) -> list[str]:
         return list(dict.fromkeys(name for entry in self.entries for name in entry.scores))
 
     @property
     def scores(self) -> list[str]:
         """a_T, and each IR."""
-        names = [name for name in self._columns if name == "a_T" or name.startswith("IR_")]
-        return sorted(names, key=lambda name: name == "IR_all")
+        names = [name for name in self.columns if name == "a_T" or name.startswith("IR_")]
+        return sorted(names, key=lambda name: (name != "a_T", name == "IR_all"))
 
     @property
     def tops(self) -> list[str]:
         """All others, but for the measures of retention over time. Runs may differ in their K."""
-        return [name for name in self._columns if name not in (*self.scores, *MEASURES)]
+        return [name for name in self.columns if name not in (*self.scores, *MEASURES)]
 
     @property
     def audits(self) -> list[dict[str, Any]]:
@@ -201,7 +235,8 @@ class Board:
     @property
     def ranked_by(self) -> str:
         """Retention where a_T would mislead."""
-        return "IR_all" if self.class_ordered and "IR_all" in self.scores else "a_T"
+        by_retention = self.class_ordered or "a_T" not in self.scores
+        return "IR_all" if by_retention and "IR_all" in self.scores else "a_T"
 
     def ranked(self, delay: int) -> list[Entry]:
         score = self.ranked_by
@@ -221,7 +256,7 @@ class Board:
 def conditions(name: str, run: RunRecord) -> dict[str, Any]:
     """All that must be equal for two runs to be ranked together."""
     data = run.data["fingerprints"] or {"features": f"unknown in {name}"}
-    return {**data, **compared_rules(run.protocol)}
+    return {**data, **compared_rules(run.protocol), "setting": run.data.get("setting")}
 
 
 def _identity(result: Result, run_name: str) -> str:
@@ -301,17 +336,21 @@ def _entries(runs: Mapping[str, RunRecord]) -> list[Entry]:
 
 
 def boards_of(runs: Mapping[str, RunRecord]) -> list[Board]:
-    """Named after their stores, and after their first runs where that does not tell them apart."""
+    """Named after their settings or stores, and their first runs where those are the same."""
     groups: dict[str, dict[str, RunRecord]] = {}
     for name, run in runs.items():
         groups.setdefault(json.dumps(conditions(name, run), sort_keys=True), {})[name] = run
     firsts = [next(iter(own)) for own in groups.values()]
-    stores = [PurePath(runs[first].data["store"] or "").name for first in firsts]
+    datas = [runs[first].data for first in firsts]
+    stores = [data.get("setting") or PurePath(data["store"] or "").name for data in datas]
+    slugs = [slug(data.get("setting", "")) for data in datas]
     boards = []
     for number, (first, store, own) in enumerate(
         zip(firsts, stores, groups.values(), strict=True), 1
     ):
         name = store if stores.count(store) == 1 else f"{store} ({first})"
         suffix = f"-data{number}" if len(groups) > 1 else ""
+        if (setting := slugs[number - 1]) and slugs.count(setting) == 1:
+            suffix = f"-{setting}"
         boards.append(Board(name if store else first, suffix, own, _entries(own)))
     return boards

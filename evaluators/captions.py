@@ -1,7 +1,14 @@
 """Phrases about a run that the terminal, the page and the notebook share."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
+
+
+def slug(name: str) -> str:
+    """A setting's name, as its folder and its figures have it."""
+    return re.sub(r"[\W_]+", "-", name.lower())[:60].strip("-")
 
 
 def sample_phrase(rules: Mapping[str, Any]) -> str:
@@ -70,10 +77,15 @@ def options_text(options: Mapping[str, Any]) -> str:
     return ",".join(f"{key}={value}" for key, value in options.items())
 
 
+def tuning_place(tuned: Mapping[str, Any]) -> str:
+    """From a result's `tuned`: pretrain, a share of train, or another store by its name."""
+    return "a share of train" if tuned["on"] == "train" else PurePath(tuned["on"]).name
+
+
 def tuning_note(tuned: Mapping[str, Any]) -> str:
-    """From a result's `tuned`: the values chosen, and whether others did as well."""
-    how = "tied" if tuned.get("tied", 1) > 1 else "tuned"
-    return f"{options_text(tuned['chosen'])} {how} on pretrain"
+    """From a result's `tuned`: the values chosen, and whether all others did as well."""
+    how = "tied" if 1 < tuned.get("tied", 1) == len(tuned["tried"]) else "tuned"
+    return f"{options_text(tuned['chosen'])} {how} on {tuning_place(tuned)}"
 
 
 def differing_options(heads: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from evaluators.options import SWITCH, Options, about, as_tuple, flag_of
 from evaluators.replay import run_replay
+from evaluators.study import MACHINE, run_written
 from stream.runtime.machine import project_version
 from stream.runtime.progress import log
 from stream.runtime.terminal import Command, part_of, reporting
@@ -21,7 +23,7 @@ def _list_heads(context: click.Context, _option: click.Parameter, asked: bool) -
         click.echo(listing())
         click.echo(
             "\nEvery head also takes batch=B, and every learner cost=C, to train one batch in C."
-            "\nAn option written as 'penalty=0.1|1|10' is tuned on pretrain."
+            "\nAn option written as 'penalty=0.1|1|10' is tuned, and --tune tries the grids."
             "\nYour own head is FILE.py:NAME, or FILE.py:NAME:key=value,..."
         )
         context.exit()
@@ -43,6 +45,25 @@ def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
         text += "; repeatable." if repeats else "."
         command = click.option(names, option.name, help=text, **settings)(command)
     return command
+
+
+def _study(file: Path, keywords: dict[str, Any]) -> None:
+    """Only the flags that were typed override the file, and only those that change no result."""
+    context, machine = click.get_current_context(), {}
+    for option in context.command.params:
+        if isinstance(option, click.Argument):
+            continue
+        if context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE:
+            if (name := "cache" if option.name == "no_cache" else option.name) not in MACHINE:
+                flags = " or ".join(option.opts + option.secondary_opts)
+                raise click.UsageError(
+                    f"{flags} cannot go with a study. Its file says what to run."
+                )
+            machine[name] = keywords[name]
+    with reporting():
+        runs = run_written(file, machine, show=click.echo)
+    if any(result.error for run in runs.values() for result in run.results):
+        raise SystemExit(1)
 
 
 @click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})
@@ -75,9 +96,11 @@ def main(
 ) -> None:
     """Replay STORE, or a folder of ACM .npy files, and score online heads on a_t and IR_h.
 
+    STORE may instead be a study, as FILE.toml, whose keys are these flags.
+
     \b
     SPEC is HEAD, HEAD:key=value,... or FILE.py:NAME for your own head.
-    The heads are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, fecam, sgd and er.
+    The heads are knn, acm, blind, ncm, slda, ridge, ranpac, randumb, fecam, sgd, er and joint.
     Shell braces make a sweep: --head=knn:k={1,2,4}
     """
     if cache and no_cache:
@@ -86,6 +109,9 @@ def main(
         raise click.UsageError("--part cannot go with --plan, --no-cache or --scheduler.")
     if (part or plan) and keywords["sample"]:
         raise click.UsageError("--part and --plan concern the whole graph. Leave out --sample.")
+    if store.suffix.lower() == ".toml" and not store.is_dir():
+        _study(store, keywords | {"cache": cache or not no_cache})
+        return
     with reporting():
         options = Options(cache=cache or not no_cache, **keywords)
         if part or plan:

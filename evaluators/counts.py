@@ -22,15 +22,19 @@ class Counts:
     test_classes: Pair | None
     spans: Mapping[str, Blocks]  # For each key of IR.
     open_blocks: Blocks | None = None  # Of a sample, or where many rows could not be right.
+    # At the end, for each task's test rows, the task of the class predicted; and last, of none.
+    confusion: NDArray[Any] | None = None
 
     @cached_property
     def scores(self) -> dict[str, Blocks]:
         """Under their names in tables: a_T, IR_all and so on."""
         a_T = in_blocks(self.online) if self.open_blocks is None else self.open_blocks
-        return {"a_T": a_T} | {f"IR_{k}": v for k, v in self.spans.items()}
+        return ({"a_T": a_T} if self.online[1, -1] else {}) | {
+            f"IR_{k}": v for k, v in self.spans.items()
+        }
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        named = {name: getattr(self, name) for name in ("t", *_PAIRS, "open_blocks")}
+        named = {name: getattr(self, name) for name in ("t", *_PAIRS, *_IF_ANY)}
         named |= {f"IR_{key}": blocks for key, blocks in self.spans.items()}
         return {name: array for name, array in named.items() if array is not None}
 
@@ -38,19 +42,21 @@ class Counts:
     def of_arrays(cls, named: Mapping[str, NDArray[Any]]) -> "Counts":
         spans = {name[3:]: blocks for name, blocks in named.items() if name.startswith("IR_")}
         test = named.get("test"), named.get("test_classes")
-        return cls(
-            named["t"], named["online"], named["classes"], *test, spans, named.get("open_blocks")
-        )
+        more = map(named.get, _IF_ANY)
+        return cls(named["t"], named["online"], named["classes"], *test, spans, *more)
 
     @classmethod
     def mean(cls, seeds: Sequence["Counts"]) -> "Counts":
         every = [counts.arrays() for counts in seeds]
-        shared = [name for name in every[0] if all(name in arrays for arrays in every)]
+        shared = [
+            name for name in every[0] if len({np.shape(own.get(name, 0)) for own in every}) == 1
+        ]
         means = {name: np.mean([arrays[name] for arrays in every], axis=0) for name in shared}
         return cls.of_arrays(means | {"t": seeds[0].t})
 
 
 _PAIRS = "online", "classes", "test", "test_classes"
+_IF_ANY = "open_blocks", "confusion"
 
 
 def by_class(truth: NDArray[np.int32], hits: NDArray[np.bool_], classes: int) -> Pair:
@@ -59,7 +65,9 @@ def by_class(truth: NDArray[np.int32], hits: NDArray[np.bool_], classes: int) ->
     return np.stack([right, right + wrong])
 
 
-def balanced(classes: Pair) -> float:
-    """The mean accuracy of the classes that have scored rows."""
+def balanced(classes: Pair | None) -> float | None:
+    """The mean accuracy of the classes that have scored rows, if any has."""
+    if classes is None or not classes[1].any():
+        return None
     right, scored = classes[:, classes[1] > 0]
     return float((right / scored).mean())

@@ -13,7 +13,7 @@ Facts = Mapping[str, Any]
 Repeats = Mapping[tuple[Hashable, int], float]  # A score, by order and seed.
 _LONG_BURST, _ENOUGH_BURSTS = 3, 100  # Shuffled labels repeat too, when there are few classes.
 # Learners whose final state hardly depends on which rows came last, as a gradient head's does.
-_STEADY = ("ncm", "slda", "ridge", "ranpac", "randumb", "fecam")
+_STEADY = ("ncm", "slda", "ridge", "ranpac", "randumb", "fecam", "joint")
 _REPEAT = "Add --orders 5 to an order such as shuffle."
 
 

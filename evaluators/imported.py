@@ -1,7 +1,7 @@
 """Predictions that other code made, read from array files or tables and scored like a head's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ Meanings = dict[str, int]  # A value in a file, as text -> its index in the run'
 @dataclass(frozen=True)
 class _Files:
     name: str
-    online: Path
+    online: Path | None
     test: Path | None
 
 
@@ -41,19 +41,26 @@ def _beside(path: Path, old: str, new: str) -> Path | None:
 
 
 def _files(given: str, *, tested: bool) -> _Files:
-    """[NAME=]ONLINE[,TEST]. File names may hold both marks: the first that exist are meant."""
+    """[NAME=][ONLINE][,TEST]. File names may hold both marks: the first that exist are meant."""
     for start in (0, *(at + 1 for at, mark in enumerate(given) if mark == "=")):
         rest = given[start:]
         for cut in (len(rest), *(at for at, mark in enumerate(rest) if mark == ",")):
             online, test = Path(rest[:cut]), Path(rest[cut + 1 :]) if cut < len(rest) else None
+            if not cut and test and test.is_file():
+                return _Files(given[: max(start - 1, 0)] or test.stem, None, test)
             if online.is_file() and (test is None or test.is_file()):
                 name = given[: max(start - 1, 0)] or online.stem.replace(_ONLINE, "").rstrip("_")
                 beside = _beside(online, _ONLINE, _TEST) if tested else None
                 return _Files(name, online, test or beside)
     raise InputError(
         f"--predictions {given} names a file that does not exist. "
-        "Give ONLINE.npy, ONLINE.npy,TEST.npy, or either after NAME=."
+        "Give ONLINE.npy, ONLINE.npy,TEST.npy or ,TEST.npy, perhaps after NAME=."
     )
+
+
+def made_online(given: str) -> bool:
+    """Whether a --predictions has any for the stream."""
+    return _files(given, tested=False).online is not None
 
 
 def _column(path: Path, names: Sequence[str] = ()) -> InputArray:
@@ -120,7 +127,9 @@ def _first_row(path: Path, rows: int, stream: Stream) -> int:
         if whole - rows in (0, unscored) or whole - rows == PAPER_UNSCORED <= unscored:
             return whole - rows
     remedy = "Give one for each labelled row, or for each after the first --unscored."
-    if total - rows == PAPER_UNSCORED:
+    if rows == len(stream.store.splits.get("test", ())):
+        remedy = f"If they are for the test split, put a comma first: --predictions ,{path}"
+    elif total - rows == PAPER_UNSCORED:
         remedy = f"ACM leaves out the first {PAPER_UNSCORED}: pass --protocol, or --unscored."
     raise InputError(f"{path} has {rows:,} predictions, and the stream {total:,} rows. {remedy}")
 
@@ -175,10 +184,10 @@ def _read_labels(
 ) -> tuple[Meanings, int | None]:
     """What the files' values stand for, and the delay that they show if they are ACM's."""
     meanings: Meanings = {}
-    delay, online = None, _labels_beside(files.online)
+    delay, online = None, files.online and _labels_beside(files.online)
     if files.test and labels.test is not None and (test := _labels_beside(files.test)):
         _learn_meanings(test, 0, 0, labels.test, meanings)
-    if first == PAPER_UNSCORED and _ONLINE in files.online.name:
+    if files.online and first == PAPER_UNSCORED and _ONLINE in files.online.name:
         zeros = _leading_zeros(_column(files.online, _NAMES))
         if online:
             zeros = min(zeros, _leading_zeros(_column(online)))
@@ -225,10 +234,11 @@ def read_predictions(
     """One --predictions, as if a head had made them at `delay`, or at the one that ACM's show."""
     store, out = stream.store, Answers(unranked=True)
     files = _files(given, tested="test" in store)
-    rows, first = _column(files.online, _NAMES).shape[0], 0
-    if not (as_stored := _is_as_stored(files.online, stream)):
+    rows, first = _column(files.online, _NAMES).shape[0] if files.online else 0, 0
+    as_stored = files.online is not None and _is_as_stored(files.online, stream)
+    if files.online and not as_stored:
         first = _first_row(files.online, rows, stream)
-    elif rows != len(store["train"]):
+    elif as_stored and rows != len(store["train"]):
         raise InputError(
             f"{files.online} has {rows:,} predictions, and the store {len(store['train']):,} rows. "
             "In the stored order, give one for each labelled row."
@@ -239,10 +249,14 @@ def read_predictions(
             "rows. Give one for each labelled row."
         )
     meanings, shown = _read_labels(files, first, stored if as_stored else stream.labels, delay)
-    online = _online(files.online, stream, first, meanings, as_stored=as_stored)
     if files.test:
         column = _predictions(files.test, store["test"], lambda: store["test"].column("ids"))
         _fill(out.arrays.setdefault(TEST, np.full(rows, NONE, np.int32)), column, 0, meanings)
+    sample, batch = sample_of(stream), stream.options.batch
+    head = Recipe(name=files.name, form="imported", source="imported", batch=batch)
+    if not files.online:
+        return Trial(replace(head, offline=True), Schedule(stream, batch, delay, Storage())), out
+    online = _online(files.online, stream, first, meanings, as_stored=as_stored)
     if shown is not None:
         out.unscored = first + 2 * shown
         online[: out.unscored] = NONE
@@ -253,7 +267,5 @@ def read_predictions(
                 *(files.online, shown, delay, shown),
             )
             delay = shown
-    sample, batch = sample_of(stream), stream.options.batch
     out.arrays[ONLINE] = online if sample is None else online[sample]
-    head = Recipe(name=files.name, form="imported", source="imported", batch=batch)
     return Trial(head, Schedule(stream, batch, delay, Storage())), out

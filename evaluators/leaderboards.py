@@ -15,7 +15,7 @@ _WORST = 10
 PAIRED = 21  # Twenty heads and the blind baseline. Pairs grow as the square of this.
 
 
-def _notes(entry: Entry) -> list[str]:
+def _notes(entry: Entry, board: Board) -> list[str]:
     rules, kind = entry.run.protocol, entry.first.kind
     unbounded = not entry.first.capacity and "labelled" not in rules
     notes = seeds_and_orders(repeat.which for repeat in entry.repeats)
@@ -25,6 +25,10 @@ def _notes(entry: Entry) -> list[str]:
         notes.insert(0, "imported; not checked for leaks")
     elif kind in SEARCHING and unbounded and entry.run.search["mode"] != "exact":
         notes.insert(0, "approximate search")
+    elif kind == "offline":
+        notes.insert(0, "fitted offline")
+    if board.some_tuned and entry.could_be_tuned and not entry.tunings:
+        notes.append("not tuned")
     return [*notes, *dict.fromkeys(map(tuning_note, entry.tunings))]
 
 
@@ -57,7 +61,7 @@ def leaderboard(board: Board, *, brief: bool = False) -> Table:
             row["scored"] = entry.first.scored if board.rules["score"] != "all" else None
             row["seconds"] = entry.seconds if brief else None
             reused = ["reused"] * (brief and all(result.reused for result in entry.results))
-            rows.append(row | {"notes": "; ".join([*_notes(entry), *reused])})
+            rows.append(row | {"notes": "; ".join([*_notes(entry, board), *reused])})
     return _table("leaderboard", board, rows)
 
 
@@ -95,8 +99,13 @@ def _worst(entry: Entry, count: int) -> list[tuple[str, float, int]]:
 def classes(board: Board) -> Table:
     rows: list[list[Cell]] = [
         [
-            *(entry.name, entry.first.delay, entry.scores["a_T"], balanced(entry.counts.classes)),
-            None if entry.counts.test_classes is None else balanced(entry.counts.test_classes),
+            *(
+                entry.name,
+                entry.first.delay,
+                entry.scores.get("a_T"),
+                balanced(entry.counts.classes),
+            ),
+            balanced(entry.counts.test_classes),
             ", ".join(f"{name} ({score:.2f})" for name, score, _ in _worst(entry, 3)),
         ]
         for entry in board.in_order

@@ -20,6 +20,7 @@ Location = str | os.PathLike[str]
 AUTO, ALL = "auto", "all"
 KEEPS = ("recent", "reservoir", "balanced")
 USUAL_SAMPLE = 20_000  # It gives a_T to about 0.007.
+USUAL_TRIES = 12  # No built-in grid has more.
 
 
 def as_tuple(given: object) -> tuple[Any, ...]:
@@ -117,7 +118,7 @@ class Options:
         "Learn the first N rows without scoring them")
     score: str = _option("rule", "all", _choice(("all", "other-group")), None,
         "other-group skips rows of a user or album that was just learned, as CLOC does")
-    predictions: Any = _option("trials", (), _ANY, "[NAME=]ONLINE[,TEST]",
+    predictions: Any = _option("trials", (), _ANY, "[NAME=][ONLINE][,TEST]",
         "Also score other code's predictions, such as ACM's .npy files", each="predictions")
     predictions_order: str | None = _option("trials", None, _choice(("stored", "replayed")), None,
         "Under --order, the order of the rows in --predictions that have no ids")
@@ -145,10 +146,18 @@ class Options:
         "Predict and score only N rows, spread over the stream. All rows are still learned")
     top: int | None = _option("rule", None, _whole(1), "K",
         "Also count a row as right when its class is among a head's K highest")
+    test_scores: bool = _option("rule", False, SWITCH, None,
+        "Keep each head's scores for the test rows, and give its calibration error")
     test: bool = _option("trials", True, SWITCH, None,
         "Score the test split, if the store has one")
     seeds: int = _option("trials", 1, _whole(1), "N",
         "Run each random head with N seeds, and show their spread")
+    tune: bool = _option("trials", False, SWITCH, None,
+        "Choose each head's options from its own grid: on pretrain, or on a share of train")
+    tune_on: Location | None = _option("trials", None, _ANY, "STORE",
+        "Tune on the train split of this other store")
+    tries: int | None = _option("trials", None, _whole(1), "N",
+        f"The most combinations that any head may try. Under --tune, {USUAL_TRIES}")
     search: str = _option("trials", AUTO, _choice(MODES), None,
         "auto is exact while that is affordable")
     recall: float = _option("trials", USUAL_RECALL, _NUMBER, "SHARE",
@@ -163,6 +172,8 @@ class Options:
         "Look for bursts and duplicate test rows")
     report: bool = _option("trials", True, SWITCH, None,
         "Save the page, figures and tables")
+    setting: str | None = _option("trials", None, _TEXT, "NAME",
+        "The name of this run's columns and figures in a report")
     out: Location | None = _option("machine", None, _ANY, "RUN",
         "A folder for report.html, summary.json, curves and predictions")
     threads: int | None = _option("machine", None, _whole(1), "N",
@@ -175,6 +186,8 @@ class Options:
         "Spread the work over this Dask scheduler's workers")
     cache: bool | Location = _option("machine", True, _FOLDER, "DIR",
         "Where graphs and results are kept. By default, in the store")
+    reuse: bool = _option("machine", False, SWITCH, None,
+        "Keep and reuse the results of your own heads too, as a study does")
     checkpoint: Location | None = _option("machine", None, _FOLDER, "DIR",
         "Save learners here now and then, and resume from here")
     checkpoint_every: float = _option("machine", 300, _NUMBER, "SECONDS",

@@ -16,6 +16,13 @@ from stream.runtime.atomic import discard_partials, replacing, replacing_togethe
 from stream.runtime.formats import DAMAGE, NewerFormat, read_json
 
 PAGE, SUMMARY, COUNTS = "report.html", "summary.json", "counts.npz"
+ARRAYS = (
+    "online",
+    "test",
+    "order",
+    "test_tasks",
+    "test_scores",
+)  # A result's fields that are paths.
 GENERATOR = '<meta name="generator" content="replay-stream">'
 FIGURE_KINDS, TABLE_KINDS = ("pdf", "png"), ("csv", "md", "tex")
 _JOURNAL = ".replay-stream-journal"
@@ -57,7 +64,7 @@ def run_files(folder: Path) -> list[str]:
         results, names = summary["results"], [SUMMARY, COUNTS, "a_t.csv"]
         if any(result["test"] for result in results):
             names.append("ir_h.csv")
-        named = [result.get(field) for result in results for field in ("online", "test", "order")]
+        named = [result.get(field) for result in results for field in ARRAYS]
         named.append(summary.get("sample"))
         return names + [name for name in named if name and _INSIDE.fullmatch(name)]
     except (OSError, *DAMAGE):

@@ -10,6 +10,7 @@ from stream.orders import OrderSpec
 
 PAPER_UNSCORED = 256
 _ALWAYS_SAVED = ("metric", "warm_start", "score", "batch")  # Other rules, only where they are set.
+_ONLY_ADD_SCORES = ("top", "test_scores")
 
 
 class Preset(NamedTuple):
@@ -71,7 +72,8 @@ def saved_rules(options: Options, store: Store) -> dict[str, Any]:
 
 def compared_rules(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Of a saved protocol: all that must be equal for two runs to be ranked together."""
-    return {name: saved.get(name, usual) for name, usual in USUAL.rules.items() if name != "top"}
+    rules = {name: saved.get(name, usual) for name, usual in USUAL.rules.items()}
+    return {name: value for name, value in rules.items() if name not in _ONLY_ADD_SCORES}
 
 
 def _norms_are_lost(store: Store) -> bool:

@@ -28,6 +28,12 @@ def versions() -> dict[str, str]:
     return {"replay-stream": project_version(), **packages, "python": platform.python_version()}
 
 
+def labels_digest(labels: Labels, rows: int) -> str:
+    """With so many rows of `train`."""
+    truth = labels.learned[: labels.warm + rows], labels.test
+    return digest_of(labels.classes, [*map(array_digest, truth)])
+
+
 @dataclass(frozen=True)
 class Fingerprints:
     """Of the stored rows that a run uses, whatever their files, their shards and their --order."""
@@ -54,9 +60,7 @@ class Fingerprints:
 
     def all(self) -> dict[str, str]:
         store, labels, rows = self.stream.store, self.labels, self._used["train"]
-        truth = labels.learned[: labels.warm + rows], labels.test
-        found = {"features": self.features}
-        found["labels"] = digest_of(labels.classes, [*map(array_digest, truth)])
+        found = {"features": self.features, "labels": labels_digest(labels, rows)}
         if self.stream.options.restore_norms:
             norms = (np.ascontiguousarray(store[name].column("norms")) for name in self._used)
             found["norms"] = digest_of([*map(array_digest, norms)])
@@ -81,4 +85,4 @@ def data_summary(stream: Stream) -> dict[str, Any]:
     }
     if order.rows is not None and order.seed is None:
         data["order_file"] = digest_of([array_digest(order.rows)])
-    return data
+    return data | ({"setting": stream.options.setting} if stream.options.setting else {})

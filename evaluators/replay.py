@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from evaluators.options import Location, Options
 from evaluators.run import Run, run_text
 from stream import Store
 from stream.runtime.progress import log
+
+if TYPE_CHECKING:
+    from evaluators.checked import Checked
 
 P = ParamSpec("P")
 
@@ -45,14 +48,19 @@ def replay(store: Store | Location, *heads: Any, **options: Any) -> Run:
 def run_replay(
     store: Store | Location, options: Options, show: Callable[[str], None] | None = None
 ) -> Run:
+    from evaluators.checked import check_replay  # It imports numba, which `--help` must not await.
+
+    return run_checked(check_replay(store, options), show)
+
+
+def run_checked(checked: "Checked", show: Callable[[str], None] | None = None) -> Run:
     """`show` gets the scores before they are saved. Without it, they are logged if that fails."""
-    # These import numba, which `--help` must not wait for.
     from evaluators.report.sections import build_report
     from evaluators.run_folder import save_run
     from evaluators.running import running
-    from evaluators.study import check_study
 
-    with running(check_study(store, options)) as run:
+    options = checked.first.options
+    with running(checked) as run:
         try:
             if show:
                 show(run_text(run))

@@ -9,8 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.counts import Counts
+from stream.errors import InputError
 
-MEASURES = ("A_last", "A_avg", "A_auc", "forgetting", "backward_transfer")  # Of `retention`.
+# Of `retention`.
+MEASURES = ("A_last", "A_avg", "A_auc", "forgetting", "class_forgetting", "backward_transfer")
+CALIBRATION = "ECE"
+LOWER_IS_BETTER = ("forgetting", "class_forgetting", CALIBRATION)
 Curve = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 
@@ -25,6 +29,19 @@ def as_json(value: object) -> Any:
     return value if finite or value is None or isinstance(value, int | str) else repr(value)
 
 
+@dataclass(frozen=True)
+class Local:
+    """A value that stays in this process: a pickle or a deep copy has None in its place."""
+
+    value: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Local, ()
+
+
+_NOTHING = Local()
+
+
 def _unshown(default: Any = None) -> Any:
     return field(default=default, repr=False)
 
@@ -35,7 +52,8 @@ class Result:
 
     Predictions are indices into `Run.classes`, or -1 for none, and `online` is in replay order.
     In a sampled run it has one for each place in `Run.sample`.
-    A head that failed has an `error`, NaN for a_T, and no IR or curves.
+    A head that failed has an `error`, NaN for a_T, and no IR or curves. One that is scored on the
+    test split alone has NaN for a_T too.
     """
 
     head: str
@@ -65,15 +83,33 @@ class Result:
     order_seed: int | None = _unshown()
     retention: dict[str, Any] | None = _unshown()  # Over time, under `test_every`.
     top: dict[str, Any] | None = _unshown()  # Under `top`, for a head with scores.
+    bytes: dict[str, int | None] | None = _unshown()  # At the end: of its `rows` and its `state`.
+    calibration_error: float | None = _unshown()
+    task_ends: list[int] | None = _unshown()  # In places of the stream.
+    test_tasks: NDArray[np.int64] | None = _unshown()  # From 0, or -1 for a row with none.
+    test_scores: NDArray[np.float32] | None = _unshown()  # (test rows, classes)
     order: NDArray[np.int64] | None = _unshown()  # The stored row at each place.
     online: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32), repr=False)
     test: NDArray[np.int32] | None = _unshown()
     _counts: Counts | None = _unshown()
+    _train: Local = _unshown(_NOTHING)
+
+    def trained(self) -> Any:
+        """The head after the whole stream, whose `predict(x)` gives labels as the store has them.
+
+        It is replayed for this, in the calling process, with the same options, order and seed.
+        """
+        if self._train.value is None or self.error:
+            raise InputError(
+                f"'{self.head}' failed, was imported, or comes from a saved run, which holds no "
+                "head. Call replay again, and ask its result."
+            )
+        return self._train.value()
 
     @property
     def a_t(self) -> Curve | None:
         """t, and a_t there."""
-        if self._counts is None:
+        if self._counts is None or not self.scored:
             return None
         correct, scored = self._counts.online
         return self._counts.t[scored > 0], correct[scored > 0] / scored[scored > 0]
@@ -89,8 +125,11 @@ class Result:
 def scores_of(result: Result) -> dict[str, float]:
     """Every score that it has, by the heading of its column in a table."""
     top, retention = result.top or {}, result.retention or {}
-    scores = {"a_T": result.a_T} | {f"IR_{key}": value for key, value in result.IR.items()}
+    scores = {"a_T": result.a_T} if result.scored else {}
+    scores |= {f"IR_{key}": value for key, value in result.IR.items()}
     scores |= {f"top-{top['k']} {name}": value for name, value in top.items() if name != "k"}
+    if result.calibration_error is not None:
+        scores[CALIBRATION] = result.calibration_error
     return scores | {name: retention[name] for name in MEASURES if retention.get(name) is not None}
 
 
@@ -113,4 +152,5 @@ class RunRecord:
     command: str = field(repr=False)
     versions: dict[str, str] = field(repr=False)
     _folder: Path | None = _unshown()  # Where it was loaded from.
+    _store: Local = _unshown(_NOTHING)
     _edited: bool = _unshown(False)  # Whether its summary there is not as it was saved.

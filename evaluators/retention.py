@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from statistics import fmean
 from typing import Any
@@ -45,11 +45,18 @@ def _task_measures(matrix: list[list[Any]]) -> dict[str, float | None]:
     }
 
 
+def _class_forgetting(by_class: NDArray[np.float64]) -> float | None:
+    """Si-Blurry's, from accuracies (tasks, classes). It leaves out a class that was never right."""
+    best = by_class[:-1].max(axis=0, initial=0)
+    return _mean((best - by_class[-1])[best > 0].tolist())
+
+
 @dataclass(frozen=True, eq=False)
 class RetentionPoints:
     """When the test split is scored, and how its rows are grouped.
 
-    A point's tally counts the right rows: of all, of the classes seen by then, and of each task.
+    A point's tally counts the right rows: of all, of the classes seen by then, of each task, and
+    at a task's end of each class.
     """
 
     asked: Numbers  # Values of t, the last being T.
@@ -70,16 +77,26 @@ class RetentionPoints:
         hits = predictions == self.truth[rows]
         seen = np.count_nonzero(hits & (self.first_seen[rows] < self.every[point]))
         by_task = np.bincount(self.tasks[rows][hits] + 1, minlength=len(self.task_ends) + 1)[1:]
-        return np.append([np.count_nonzero(hits), seen], by_task)
+        by_class = np.bincount(predictions[hits], minlength=self.truth.max() + 1)
+        by_class = by_class[: None if self.every[point] in self.task_ends else 0]
+        return np.concatenate([[np.count_nonzero(hits), seen], by_task, by_class])
+
+    def at_the_end(self, final: Labels) -> dict[str, Any]:
+        """As `scores`, for a head that was not tested along the way."""
+        end = self.every[-1:]
+        alone = replace(self, asked=end, every=end, task_ends=end[:0], tasks=0 * self.tasks + NONE)
+        return alone.scores([], final) | {"A_auc": None}
 
     def scores(self, tallies: list[Numbers | None], final: Labels) -> dict[str, Any]:
         """As `summary.json` has them. A point that came before any learning has no tally."""
-        last = self.tally(-1, 0, final)
-        right = np.array([*(0 * last if tally is None else tally for tally in tallies), last])
+        last, width = self.tally(-1, 0, final), 2 + len(self.task_ends)
+        every = [*(0 * last if tally is None else tally for tally in tallies), last]
+        right = np.array([tally[:width] for tally in every])
         seen = _shares(right[:, 1], np.sort(self.first_seen).searchsorted(self.every))
         asked, ends = self.every.searchsorted(self.asked), self.every.searchsorted(self.task_ends)
-        task_sizes = self.tally(-1, 0, self.truth)[2:]
-        matrix = [_shares(right[end, 2:], task_sizes) for end in ends]
+        sizes = self.tally(-1, 0, self.truth)
+        matrix = [_shares(right[end, 2:], sizes[2:width]) for end in ends]
+        by_class = np.array([every[end][width:] for end in ends]) / sizes[width:].clip(1)
         scores = {
             "rows": self.asked.tolist(),
             "all": (right[asked, 0] / len(self.truth)).tolist(),
@@ -88,6 +105,7 @@ class RetentionPoints:
             "A_last": seen[-1],
             "A_avg": _mean([seen[end] for end in ends]),
             "A_auc": _mean([seen[point] for point in asked]),
+            "class_forgetting": _class_forgetting(by_class) if matrix else None,
         }
         return scores | _task_measures(matrix or [[None]])
 
@@ -139,16 +157,15 @@ def _check_tasks(options: Options, order: Order, rows: int, count: int) -> None:
 
 def _of_order(store: Store, options: Options, order: Order, rows: int) -> tuple[Numbers, Numbers]:
     """The ends of an order's own tasks, and each test row's task."""
-    if order.task_ends is None:
+    if not (tasks := order.tasks_within(rows)):
         return np.zeros(0, np.int64), np.full(len(store["test"]), NONE)
-    if order.test_tasks is None:
+    if tasks[1] is None:
         raise InputError(
             f"--order groups tests each group apart, and {where(store['test'])} has no groups. "
             "Import it again with --groups."
         )
-    ends = np.append(order.task_ends[order.task_ends < rows], rows)
-    check_limit(f"--order {options.order}", len(ends), "tasks", _MOST_TASKS, "Use fewer.")
-    return ends, np.where(order.test_tasks < len(ends), order.test_tasks, NONE)
+    check_limit(f"--order {options.order}", len(tasks[0]), "tasks", _MOST_TASKS, "Use fewer.")
+    return tasks[0], tasks[1]
 
 
 def _asked(text: str, rows: int, task_ends: Numbers) -> Numbers:

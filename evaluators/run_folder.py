@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.out_folder import (
+    ARRAYS,
     COUNTS,
     SUMMARY,
     check_folder,
@@ -33,13 +34,15 @@ from stream.runtime.formats import DAMAGE, as_text_cell, json_digest, write_arra
 from stream.runtime.progress import log
 
 FORMAT = 1
-ARRAYS = ("online", "test", "order")  # In a summary, these fields of a result are paths.
-FIELDS = [own.name for own in fields(Result) if own.name not in (*ARRAYS, "_counts")]
+FIELDS = [own.name for own in fields(Result) if own.name not in ARRAYS and own.name[0] != "_"]
 AS_THEY_ARE = (  # The fields of a run that its summary holds unchanged.
     *("versions", "command", "data", "protocol", "search", "IR_spans", "over_seeds"),
     *("differences", "audit", "warnings", "classes"),
 )
-_IF_SET = ("search_seconds", "capacity", "keep", "order_seed", "retention", "top", "imports")
+_IF_SET = (
+    *("search_seconds", "capacity", "keep", "order_seed", "retention", "top", "imports"),
+    *("calibration_error", "task_ends"),
+)
 _TRIAL = (
     "head",
     "source",
@@ -53,7 +56,7 @@ _TRIAL = (
     "keep",
 )
 _SAMPLE = "predictions/000-sample.npy"
-PREDICTIONS = re.compile(r"predictions/[0-9]{3,}-(online|test|order|sample)\.npy")
+PREDICTIONS = re.compile(rf"predictions/[0-9]{{3,}}-({'|'.join(ARRAYS)}|sample)\.npy")
 _FILES = re.compile(rf"counts\.npz|a_t\.csv|ir_h\.csv|{PREDICTIONS.pattern}")
 
 
@@ -78,24 +81,22 @@ def _entry(result: Result) -> dict[str, Any]:
         name: value for name, value in entry.items() if value is not None or name not in _IF_SET
     }
     entry |= {"options": as_json(result.options), "tuned": as_json(result.tuned)}
-    return entry | {"a_T": None if result.error else result.a_T, "online": None, "test": None}
+    return entry | {"a_T": result.a_T if result.scored else None, "online": None, "test": None}
 
 
 def _entries(results: list[Result]) -> tuple[list[dict[str, Any]], dict[str, NDArray[Any]]]:
-    """The results' entries, and the arrays that they name, by path. An order is saved once."""
+    """The results' entries, and the arrays that they name, by path. An order's are saved once."""
     entries = []
     arrays: dict[str, NDArray[Any]] = {}
-    order_paths: dict[int | None, str] = {}
+    orders: dict[int | None, int] = {}
     for index, result in enumerate(results):
         entries.append(entry := _entry(result))
-        for split, predictions in (("online", result.online), ("test", result.test)):
-            if predictions is not None and not result.error:
-                entry[split] = f"predictions/{index:03d}-{split}.npy"
-                arrays[entry[split]] = predictions
-        if result.order is not None:
-            path = f"predictions/{len(order_paths):03d}-order.npy"
-            entry["order"] = order_paths.setdefault(result.order_seed, path)
-            arrays[entry["order"]] = result.order
+        for name in ARRAYS:
+            shared = name in ("order", "test_tasks")
+            if (array := getattr(result, name)) is not None and len(array):
+                number = orders.setdefault(result.order_seed, len(orders)) if shared else index
+                entry[name] = f"predictions/{number:03d}-{name}.npy"
+                arrays[entry[name]] = array
     return entries, arrays
 
 
@@ -152,7 +153,8 @@ def _findings(summary: dict[str, Any]) -> set[str]:
     rules = data["fingerprints"], data.get("order_file"), compared_rules(summary["protocol"])
     for own in summary["results"]:
         which = [own.get(name) for name in _TRIAL]
-        scores = {name: own.get(name) for name in ("a_T", "retention", "top")} | own["IR"]
+        scores = {name: own.get(name) for name in ("a_T", "top", "calibration_error")} | own["IR"]
+        scores |= own.get("retention") or {}
         found |= {
             json_digest([rules, which, *pair]) for pair in scores.items() if pair[1] is not None
         }

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from evaluators.audit.verdict import duplicate_warning
 from evaluators.counts import Counts
 from evaluators.options import Location
-from evaluators.out_folder import COUNTS, SUMMARY
+from evaluators.out_folder import ARRAYS, COUNTS, SUMMARY
 from evaluators.results import Result
 from evaluators.run import Run
 from evaluators.run_folder import AS_THEY_ARE, FIELDS, FORMAT, PREDICTIONS, summary_and_arrays
@@ -51,8 +51,7 @@ def _add_later_fields(summary: dict[str, Any]) -> None:
 
 
 def _check_paths(summary: dict[str, Any]) -> None:
-    paths = [fields[split] for fields in summary["results"] for split in ("online", "test")]
-    paths += [fields.get("order") for fields in summary["results"]]
+    paths = [fields.get(name) for fields in summary["results"] for name in ARRAYS]
     for path in *paths, summary.get("sample"):
         if path is not None and not PREDICTIONS.fullmatch(path):
             raise ValueError(f"{path!r} is not one of its prediction files")
@@ -86,13 +85,14 @@ class _SavedArrays:
         self._folder = folder
         self._opened: dict[str, NDArray[Any]] = {}
 
-    def get(self, name: str | None, length: int | None = None) -> Any:
+    def get(self, name: str | None, *shape: int) -> Any:
         if name is None or self._folder is None:
             return None
         if name not in self._opened:
             array = np.lib.format.open_memmap(self._folder / name, "r")
-            if array.shape != (length or array.size,) or array.dtype.kind != "i":
-                raise ValueError(f"{name} does not hold an integer for each row")
+            kind, what = ("f", "scores") if len(shape) > 1 else ("i", "an integer")
+            if array.shape != (shape or (array.size,)) or array.dtype.kind != kind:
+                raise ValueError(f"{name} does not hold {what} for each row")
             self._opened[name] = np.array(array) if array.nbytes < _MAPPED_BYTES else array
         return self._opened[name]
 
@@ -102,10 +102,12 @@ def _result(
 ) -> Result:
     rows, sample = summary["protocol"]["rows"], arrays.get(summary.get("sample"))
     lengths = {"online": rows if sample is None else len(sample), "order": rows}
-    lengths["test"] = summary["data"]["rows"].get("test", 0)
+    lengths["test"] = lengths["test_tasks"] = summary["data"]["rows"].get("test", 0)
     values = {name: fields[name] for name in FIELDS if name in fields}
     values |= {name: arrays.get(fields.get(name), length) for name, length in lengths.items()}
-    values |= {"a_T": math.nan if fields["error"] else fields["a_T"], "_counts": counts}
+    shape = lengths["test"], len(summary["classes"])
+    values["test_scores"] = arrays.get(fields.get("test_scores"), *shape)
+    values |= {"a_T": fields["a_T"] if fields["scored"] else math.nan, "_counts": counts}
     if values["online"] is None:
         del values["online"]
     return Result(**values)

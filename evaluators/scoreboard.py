@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evaluators.core.trial import Answers, Trial
+from evaluators.core.trial import SCORES, Answers, Trial
 from evaluators.estimates import Facts, doubt, rows_minus, spread
 from evaluators.results import MEASURES, Result
 
@@ -28,7 +28,7 @@ def spreads(lines: list[Line]) -> list[dict[str, Any]]:
         found.append(
             own := {"head": one.head, "delay": one.delay, "results": [*range(start, stop)]}
         )
-        own |= {"a_T": spread([result.a_T for result in line]), "IR": over("IR", line, one.IR)}
+        own |= {"a_T": spread([r.a_T for r in line if r.scored]), "IR": over("IR", line, one.IR)}
         if one.capacity:
             own["capacity"] = one.capacity
         if one.retention:
@@ -41,17 +41,21 @@ def spreads(lines: list[Line]) -> list[dict[str, Any]]:
 def differences(results: list[Result], rules: Facts, data: Facts) -> list[dict[str, Any]]:
     """Each result minus the best by a_T at its delay and order, with paired intervals."""
     blocks = {at: result._counts.scores for at, result in enumerate(results) if result._counts}
-    worst_first = sorted(blocks, key=lambda at: (results[at].a_T, -at))
+    worst_first = sorted(
+        (at for at in blocks if results[at].scored), key=lambda at: (results[at].a_T, -at)
+    )
     best = {(results[at].delay, results[at].order_seed): at for at in worst_first}
 
-    def minus(ours: int, theirs: int, score: str) -> dict[str, Any]:
+    def minus(ours: int, theirs: int, score: str) -> dict[str, Any] | None:
+        if score not in blocks[ours]:
+            return None
         doubted = any(doubt(results[at], score, rules, data) for at in (ours, theirs))
         found = rows_minus(blocks[ours][score], blocks[theirs][score], doubted)
         return {"change": found.value, "interval": found.interval}
 
     found = []
     for at in blocks:
-        if (leader := best[results[at].delay, results[at].order_seed]) != at:
+        if (leader := best.get((results[at].delay, results[at].order_seed), at)) != at:
             shared = [key for key in results[at].IR if key in results[leader].IR]
             spans = {key: minus(at, leader, f"IR_{key}") for key in shared}
             found.append(
@@ -64,6 +68,8 @@ def head_warnings(trial: Trial, answers: Answers) -> Iterator[str]:
     head, top = trial.head, trial.stream.options.top
     if top and answers.unranked and not answers.error:
         yield f"'{head.name}' gives no scores, so it has no top-{top} and keeps its top-1."
+    if trial.stream.options.test_scores and not (SCORES in answers.arrays or answers.error):
+        yield f"'{head.name}' gives no scores, so it has no calibration error."
     if answers.unlearned:
         times = f"{answers.unlearned:,} times"
         yield f"'{head.name}' predicted unlearned classes {times}. Those count as wrong."

@@ -7,18 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluators.calibration import calibration_error
 from evaluators.core.queries import ONLINE, TEST, numbers, point_name, sample_of, scored_queries
-from evaluators.core.trial import Answers, Trial, top_name
+from evaluators.core.stream import Stream
+from evaluators.core.trial import SCORES, Answers, Trial, top_name
 from evaluators.counts import Counts, balanced, by_class
 from evaluators.estimates import Facts, doubt, of_rows
 from evaluators.intervals import BLOCKS, SAMPLED_BLOCKS, accuracy, in_blocks
 from evaluators.results import Result
 from evaluators.retention import RetentionSpan
+from stream.store.codes import NONE
 from stream.store.model import stored_rows
 
 CURVE_POINTS = 10_000
 _ROWS_AT_ONCE = 2**18
 _FEW_CLOSED_ROWS = 20  # So few rows before the first label are no more than noise themselves.
+_MOST_TASKS_CONFUSED = 100
 Mask = NDArray[np.bool_]
 
 
@@ -80,6 +84,8 @@ def online_accuracy(
     trial: Trial, answers: Answers, name: str = ONLINE, without: NDArray[np.int64] | None = None
 ) -> float | None:
     """a_T, or that of --top by its name, `without` some rows. None if no row is scored."""
+    if trial.head.offline:
+        return None
     said, truth, correct, scored = _online(trial, answers, name), trial.stream.labels.stream, 0, 0
     for span, rows, counted in _spans(trial, answers):
         hits = said[span] == truth[rows] if name == ONLINE else said[span]
@@ -92,11 +98,14 @@ def online_accuracy(
 
 def _online_counts(trial: Trial, answers: Answers) -> Counts:
     """The counts behind a_t, its interval, and each class's accuracy."""
-    stream, schedule, said = trial.stream, trial.schedule, _online(trial, answers)
+    stream, schedule = trial.stream, trial.schedule
     queries, labels = scored_queries(stream), stream.labels
     t = curve_points(stream.scored.unscored + 1, stream.rows)
     correct, scored, opened = (_RunningCount(queries.before(t)) for _ in range(3))
     classes = np.zeros((2, len(labels.classes)), np.int64)
+    if trial.head.offline:
+        return Counts(t[-1:], np.zeros((2, 1), np.int64), classes, None, None, {})
+    said = _online(trial, answers)
     some_closed = not stream.warm and schedule.batch + schedule.delay > _FEW_CLOSED_ROWS
     for span, rows, counted in _spans(trial, answers):
         hits = said[span] == (truth := labels.stream[rows])
@@ -133,11 +142,28 @@ def _with_test(
     return replace(counts, test=last_h, test_classes=classes, spans=blocks)
 
 
+def _confusion(stream: Stream, said: NDArray[np.int32]) -> NDArray[np.int64] | None:
+    """None unless a task is its classes. One with no test row has the task of its last row."""
+    (ends, tasks), truth = stream.tasks or ((), None), stream.labels.of("test")
+    if tasks is None or not 1 < (count := len(ends)) <= _MOST_TASKS_CONFUSED:
+        return None
+    task_of = np.full(len(stream.labels.classes) + 1, NONE)  # The last is for no prediction.
+    for task, labels in enumerate(np.split(stream.labels.stream, ends[:-1])):
+        task_of[labels] = task
+    task_of[truth] = tasks
+    if (task_of[truth] != tasks).any():
+        return None
+    cells = (tasks * (count + 1) + task_of[said] % (count + 1))[tasks != NONE]
+    return np.bincount(cells, minlength=count * (count + 1)).reshape(count, -1)
+
+
 def _top(trial: Trial, answers: Answers) -> dict[str, Any] | None:
     """a_T and IR_all, counting the rows whose class is among the highest."""
-    if answers.unranked or top_name(ONLINE) not in answers.arrays:
+    if answers.unranked or not trial.stream.options.top:
         return None
-    top = {"k": trial.stream.options.top, "a_T": online_accuracy(trial, answers, top_name(ONLINE))}
+    top: dict[str, Any] = {"k": trial.stream.options.top}
+    if not trial.head.offline:
+        top["a_T"] = online_accuracy(trial, answers, top_name(ONLINE))
     tested = answers.arrays.get(top_name(TEST))
     return top if tested is None else top | {"IR_all": float(tested.mean())}
 
@@ -145,30 +171,36 @@ def _top(trial: Trial, answers: Answers) -> dict[str, Any] | None:
 def _scores(trial: Trial, answers: Answers, spans: list[RetentionSpan]) -> dict[str, Any]:
     """The fields of a result that follow from its answers."""
     stream, counts, test = trial.stream, _online_counts(trial, answers), answers.arrays.get(TEST)
-    if not counts.online[1, -1]:
+    if not (counts.online[1, -1] or trial.head.offline):
         remedy = "each is of a group in the batch before it. Take a smaller batch, or --score all."
         if stream.options.sample:
             remedy = "none of the sampled rows counts. Take a larger --sample."
         name = f"'{trial.head.name}' (delay {trial.schedule.delay})"
         return {"error": f"{name} has no scored row: {remedy}"}
-    retention = None
+    retention, scores = None, answers.arrays.get(SCORES)
     if test is not None:
         counts = _with_test(counts, test == stream.labels.test, stream.labels.of("test"), spans)
-        if stream.points and trial.head.form != "imported":
+        counts = replace(counts, confusion=_confusion(stream, test))
+        if stream.points and (trial.head.offline or trial.head.form == "imported"):
+            retention = stream.points.at_the_end(test)
+        elif stream.points:
             names = map(point_name, range(len(stream.points.every) - 1))
             retention = stream.points.scores(list(map(answers.arrays.get, names)), test)
     correct, scored = counts.online[:, -1].tolist()
-    by_test = None if counts.test_classes is None else balanced(counts.test_classes)
-    return {
-        "a_T": correct / scored,
+    found = (
+        {} if trial.head.offline else {"a_T": correct / scored, "online": _online(trial, answers)}
+    )
+    if scores is not None and test is not None:
+        found["calibration_error"] = calibration_error(scores, test, stream.labels.of("test"))
+    return found | {
         "correct": correct,
         "scored": scored,
         "IR": {key: accuracy(blocks) for key, blocks in counts.spans.items()},
-        "balanced": {"online": balanced(counts.classes), "test": by_test},
+        "balanced": {"online": balanced(counts.classes), "test": balanced(counts.test_classes)},
         "retention": retention,
         "top": _top(trial, answers),
-        "online": _online(trial, answers),
         "test": test,
+        "test_scores": scores,
         "_counts": counts,
     }
 
@@ -181,6 +213,8 @@ def result_of(
     order = stream.order.rows
     if (kept := stored_rows(stream.store["train"])) is not None:
         order = stream.order.arranged(kept, stream.rows)
+    ends, test_tasks = stream.tasks or (None, None)
+    held = trial.schedule.most_held * data["row_bytes"] if head.holds_rows else 0
     result = Result(
         head=head.name,
         kind=head.kind,
@@ -195,7 +229,10 @@ def result_of(
         order=None if order is None else order[: stream.rows],
         order_seed=stream.order.seed,
         capacity=storage.capacity,
-        keep=storage.keep if storage.capacity else None,
+        keep=storage.keep if storage.capacity and head.holds_rows else None,
+        bytes=None if head.form == "imported" else {"rows": held, "state": answers.state_bytes},
+        task_ends=None if ends is None else ends.tolist(),
+        test_tasks=test_tasks,
         updates=answers.updates,
         seconds=answers.seconds,
         search_seconds=answers.search_seconds,
@@ -209,5 +246,5 @@ def result_of(
         score: of_rows(blocks, doubt(result, score, rules, data)).interval
         for score, blocks in result._counts.scores.items()
     }
-    intervals = {"a_T": bounds["a_T"], "IR": {key: bounds[f"IR_{key}"] for key in result.IR}}
+    intervals = {"a_T": bounds.get("a_T"), "IR": {key: bounds[f"IR_{key}"] for key in result.IR}}
     return replace(result, intervals=intervals)

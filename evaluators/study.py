@@ -1,189 +1,90 @@
-"""A replay that is ready to run: all of its input is checked, and no head has learned a row."""
+"""`run_study`: replay each setting of a study, and put them all in one table."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from evaluators.audit.run_audit import audit_labels, near_future_delay
-from evaluators.audit.verdict import Audit
-from evaluators.classes import scorable
-from evaluators.core.graphs import Searching
-from evaluators.core.machine import checked_machine
-from evaluators.core.schedule import Schedule, Storage
-from evaluators.core.stream import Labels, Stream
-from evaluators.core.trial import Answers, Trial
-from evaluators.heads.spec import USUAL_K, Recipe, head_departures, resolve
-from evaluators.imported import read_predictions
-from evaluators.options import ALL, AUTO, Options
-from evaluators.protocol import departures, settled
-from evaluators.report.sections import check_report_folder
-from evaluators.retention import RetentionSpan, retention_spans
-from evaluators.run_folder import check_run_folder
-from stream import Store, open_store
-from stream.errors import InputError
-from stream.neighbours import engines
-from stream.neighbours.settings import Search
-from stream.orders import Order, arrange, order_spec
-from stream.runtime.limits import MAX_K
+from evaluators.boards import boards_of
+from evaluators.captions import slug
+from evaluators.options import Location, Options, about
+from evaluators.out_folder import PAGE, SUMMARY
+from evaluators.replay import run_checked
+from evaluators.run import Run
+from evaluators.study_file import read_study
+from stream.errors import InputError, one_of
 from stream.runtime.progress import log
+from stream.runtime.terminal import table_text
+
+MACHINE = [option.name for option in fields(Options) if about(option).role == "machine"]
+_FOLDERS = ("out", "scratch", "cache", "checkpoint")
 
 
-@dataclass(frozen=True, eq=False)
-class Entrant:
-    """One head at one delay and capacity. It has a trial for each order and seed."""
+def run_study(
+    study: Location | Mapping[str, Any], out: Location | None = None, **machine: Any
+) -> dict[str, Run]:
+    """Run a study file, or a dict of the same form, and return each setting's run by its name.
 
-    head: Recipe
-    delay: int
-    storage: Storage
-    tuning: dict[str, Any] | None = None  # How its options were chosen.
-
-    def trials(self, stream: Stream, seeds: int = 1) -> list[Trial]:
-        """All heads share the storage's seeds, so that they learn and hold the same rows."""
-        head, random, trials = self.head, self.storage.random, []
-        for step in range(seeds if random or head.seed is not None else 1):
-            storage = replace(self.storage, seed=step * random)
-            schedule = Schedule(stream, head.batch, self.delay, storage, head.cost)
-            trials.append(Trial(head, schedule, (head.seed or 0) + step))
-        return trials
+    `out` gets a run folder for each setting, a page, and `tables/paper.{csv,md,tex}`. `machine`
+    takes those options of `replay` that change no result, such as `threads` and `scheduler`.
+    """
+    return run_written(study, machine if out is None else machine | {"out": out})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Study:
-    command: str
-    first: Stream  # In the first order. It has the store, the settled options and the machine.
-    stored: Labels
-    orders: list[Order]
-    spans: list[list[RetentionSpan]]  # For each order.
-    searching: Searching
-    tries: list[list[Entrant]]  # For each head, delay and capacity, each combination to tune.
-    imported: dict[Trial, Answers]
-    smallest_batch: int  # That of the audit, since bursts help that head most.
-    bursts: Audit | None  # The audit of the labels, where `--delay auto` has needed it already.
-    departures: list[str]
-    left_out: list[str]  # Warnings of the rows and splits that cannot be scored.
-
-    def stream(self, order: Order) -> Stream:
-        first = self.first
-        if order is first.order:
-            return first
-        return Stream(first.store, first.options, order, first.machine, self.stored)
+@contextmanager
+def _naming(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In the setting '{setting}': {error}") from None
 
 
-def _opened(store: object) -> Store:
-    if isinstance(store, str | os.PathLike):
-        return open_store(store)
-    if not isinstance(store, Store):
-        raise InputError("replay takes a path or a store. For arrays, use from_arrays(x, y).")
-    return store
+def run_written(
+    study: Location | Mapping[str, Any],
+    machine: Mapping[str, Any],
+    show: Callable[[str], None] | None = None,
+) -> dict[str, Run]:
+    """Every setting is checked before the first is run. `show` gets the tables."""
+    # These import numba, which `--help` must not wait for.
+    from evaluators.checked import check_replay
+    from evaluators.report.paper import check_columns, paper_table
+    from evaluators.report.sections import build_report, check_report_folder
+    from evaluators.report.selection import chosen_heads
 
-
-def _graph_width(heads: list[Recipe], asked: int | None) -> int:
-    for head in heads:
-        if asked and head.k > asked:
-            raise InputError(
-                f"'{head.name}' needs {head.k} neighbours, but --graph-k is {asked}. Raise it."
+    given = {one_of("option for a study's machine:", k, MACHINE): v for k, v in machine.items()}
+    for name in _FOLDERS:  # They start here, and all that the file names starts there.
+        if isinstance(given.get(name), str | os.PathLike):
+            given[name] = Path(given[name]).absolute()
+    file = None if isinstance(study, Mapping) else Path(study)
+    settings, out, report = read_study(file or study)  # type: ignore[arg-type]
+    if out := given.pop("out", out):
+        if out.is_file() or (out / SUMMARY).exists():
+            raise InputError(f"{out} is a file or holds a run. Give the study its own --out.")
+        check_report_folder(out)
+    usual: dict[str, Any] = {"reuse": True, "checkpoint": out and out / "checkpoints"}
+    waiting, runs = {}, dict[str, Run]()
+    with chdir(file.parent) if file else nullcontext():
+        for name, own in settings.items():
+            keywords: dict[str, Any] = (
+                usual | own | given | {"setting": name, "out": out and out / slug(name)}
             )
-    if (width := max([asked or USUAL_K, *(head.k for head in heads)])) > MAX_K:
-        raise InputError(f"{width:,} neighbours pass the limit of {MAX_K:,}. Take a smaller k.")
-    return width
-
-
-def _storages(head: Recipe, options: Options) -> list[Storage]:
-    """A head that holds no rows has one, with no bound."""
-    unbounded = Storage(labelled=options.labelled)
-    capacities: Any = options.capacity if (head.k or head.replays) and options.capacity else [ALL]
-    return [
-        unbounded if size == ALL else replace(unbounded, capacity=size, keep=options.keep)
-        for size in dict.fromkeys(capacities)
-    ]
-
-
-def _check_trials(options: Options, heads: list[Recipe], store: Store) -> None:
-    if not (heads or options.predictions) or not options.delays:
-        raise InputError("There is nothing to replay. Give at least one head and one delay.")
-    if options.predictions and (len(options.delays) > 1 or AUTO in options.delays):
-        raise InputError(
-            "--predictions were made at one delay: give that --delay alone. "
-            "replay-report puts runs at several delays together."
-        )
-    if options.predictions and options.orders != 1:
-        raise InputError(
-            "--predictions were made in one order: leave out --orders. "
-            "replay-report puts runs in several orders together."
-        )
-    for head in heads:
-        if head.tuned and "pretrain" not in store:
-            raise InputError(
-                f"'{head.name}' has options to tune, and there is no 'pretrain' split to do it on. "
-                "Import one, or run each value as its own head."
-            )
-    if not set(options.capacity) - {ALL}:
-        if options.keep != Options.keep:
-            raise InputError(
-                f"--keep {options.keep} says which rows a full memory holds. Add --capacity M."
-            )
-    elif not any(head.k or head.replays for head in heads):
-        log.warning("--capacity bounds neighbour heads and er. It changes none of these heads.")
-
-
-def check_study(given: object, asked: Options) -> Study:
-    """Raise an `InputError` for anything that is wrong with the store or the options."""
-    store = _opened(given)
-    machine, stored_rows = checked_machine(store, asked), len(store["train"])
-    store, labels, left_out = scorable(store, asked, machine.scratch)
-    spec = order_spec(asked.order, store, stored_rows)
-    options = settled(store, asked, spec)
-
-    combinations = resolve(asked.heads, options, machine.threads)
-    heads = [head for own in combinations for head in own]
-    _check_trials(options, heads, store)
-    search = Search.checked(options.search, options.recall, options.search_seed, options.engine)
-    searching = Searching(search, _graph_width(heads, options.graph_k), machine.cache)
-    if options.scheduler is None:  # Otherwise it is the workers that need the engine.
-        engines.require(search.engine)
-    if options.out is not None:
-        check_run_folder(Path(options.out))
-        if options.report:
-            check_report_folder(Path(options.out))
-
-    classes, seeds = len(labels.classes), spec.seeds(options.orders)
-    orders = [arrange(spec, seed, store, labels.stream, labels.test, classes) for seed in seeds]
-    first = Stream(store, options, orders[0], machine, labels)
-    spans = [retention_spans(store, order, options.ir, first.rows) for order in orders]
-
-    delays, bursts = [delay for delay in options.delays if delay != AUTO], None
-    batch = min((head.batch for head in heads), default=options.batch)
-    if AUTO in options.delays:
-        bursts = audit_labels(first, batch, delays)
-        if (auto := near_future_delay(bursts)) not in delays:
-            delays.insert(options.delays.index(AUTO), auto)
-    imported = dict(
-        read_predictions(os.fspath(p), first, labels, delays[0]) for p in options.predictions
-    )
-    departed = []
-    if options.protocol:
-        departed = departures(options, store, delays) + head_departures(heads, options)
-    for departure in departed:
-        log.warning("Departure from the %s protocol: %s.", options.protocol, departure)
-    return Study(
-        command=replace(asked, heads=[own[0].in_command for own in combinations]).command(
-            store.path
-        ),
-        first=first,
-        stored=labels,
-        orders=orders,
-        spans=spans,
-        searching=searching,
-        tries=[
-            [Entrant(head, delay, storage) for head in own]
-            for own in combinations
-            for delay in delays
-            for storage in _storages(own[0], options)
-        ],
-        imported=imported,
-        smallest_batch=batch,
-        bursts=bursts,
-        departures=departed,
-        left_out=left_out,
-    )
+            with _naming(name):
+                waiting[name] = check_replay(keywords.pop("store"), Options(**keywords))
+        check_columns(report.columns, [s for one in waiting.values() for s in one.possible_scores])
+        for name in settings:
+            log.info("Setting %d of %d: %s.", len(runs) + 1, len(settings), name)
+            with _naming(name):
+                runs[name] = run_checked(waiting.pop(name), show and (lambda s: show(f"{s}\n")))
+    if out:
+        with suppress(OSError):
+            (out / "checkpoints").rmdir()
+        build_report([out / slug(name) for name in runs], out, report)
+    if show and (table := paper_table(chosen_heads(boards_of(runs), report.heads), report)).rows:
+        show(table_text(*table.plain()))
+    if out:
+        log.info("Saved in %s. Open %s. The table is tables/paper.tex there.", out, out / PAGE)
+    else:
+        log.info("Pass --out DIR to save the table, the report and the runs.")
+    return runs

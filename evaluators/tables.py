@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from stream.runtime.formats import as_text_cell
 from stream.runtime.terminal import printable
@@ -38,6 +38,7 @@ _LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "*": "{*}",
 }
 _SYMBOLS = {"a_T": "$a_T$", "a_t": "$a_t$"}
+_SYMBOLS |= {name: name.replace("_", " ") for name in ("class_forgetting", "backward_transfer")}
 
 
 def one_line(text: str) -> str:
@@ -159,12 +160,18 @@ class Table:
         groups, names = self._levels
         above = [f"\\multicolumn{{{width}}}{{c}}{{{_as_latex(g)}}}" for g, width in groups]
         headings = list(map(_latex_heading, names))
-        header = [above, headings] if above else [headings]
+        ends = accumulate(width for _, width in groups)
+        rules = [
+            f"\\cmidrule(lr){{{end - width + 1}-{end}}}"
+            for (group, width), end in zip(groups, ends, strict=True)
+            if group
+        ]
         rows = self._shown(_as_latex, r"$\pm$", "$-$", bold=r"\textbf{{{}}}")
         lines = [
             f"\\begin{{tabular}}{{{''.join('l' if left else 'r' for left in self._left)}}}",
             r"\toprule",
-            *(" & ".join(row) + r" \\" for row in header),
+            *([" & ".join(above) + r" \\", " ".join(rules)] if above else []),
+            " & ".join(headings) + r" \\",
             r"\midrule",
             *(" & ".join(row) + r" \\" for row in rows),
             r"\bottomrule",

@@ -27,7 +27,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "groups": {"seed": USUAL_SEED},
 }
 _CLASS_ORDERED = 0.6  # Two tasks give 0.75, and a shuffled stream 0.
-_ROWS_TO_JUDGE = 2**16
+_ROWS_TO_JUDGE, _MOST_DRAWS = 2**16, 100
+# How an order's name gives uneven=true. Saved runs that say True drew their tasks otherwise.
+_SI_BLURRY = "si-blurry"
 Numbers = NDArray[np.int64]
 
 
@@ -75,6 +77,13 @@ class Order:
         """The values of a column of `train` at the first `count` places."""
         return column[:count] if self.rows is None else column[self.rows[:count]]
 
+    def tasks_within(self, rows: int) -> tuple[Numbers, Numbers | None] | None:
+        """Its `task_ends` and `test_tasks`, for a stream that is cut after so many rows."""
+        if self.task_ends is None:
+            return None
+        ends, tested = np.append(self.task_ends[self.task_ends < rows], rows), self.test_tasks
+        return ends, None if tested is None else np.where(tested < len(ends), tested, NONE)
+
 
 def class_by_class(labels: NDArray[np.int32]) -> bool:
     """Whether a row's class tells most of where the row lies."""
@@ -91,9 +100,9 @@ def class_by_class(labels: NDArray[np.int32]) -> bool:
 def _checked_option(kind: str, key: str, value: Any) -> Any:
     name = f"The {key} of --order {kind}"
     if key == "uneven":
-        if not isinstance(value, bool):
+        if not isinstance(value, bool) and value != _SI_BLURRY:
             raise InputError(f"{name} must be true or false, not {value!r}.")
-        return value
+        return value and _SI_BLURRY
     if key in ("disjoint", "blur"):
         if real_number(name, value, 0) > 1:
             raise InputError(f"{name} is {value}. Give a share from 0 to 1.")
@@ -159,14 +168,11 @@ def order_spec(given: str | os.PathLike[str], store: Store, stored: int) -> Orde
     return OrderSpec(kind, options, seed)
 
 
-def _task_sizes(options: dict[str, Any], classes: int, rng: np.random.Generator) -> Numbers:
+def _task_sizes(options: dict[str, Any], classes: int) -> Numbers:
     """How many classes each task has."""
     tasks, first = options["tasks"], options.get("first")
     if tasks > classes:
         raise InputError(f"--order asks for {tasks:,} tasks of {classes:,} classes. Ask for fewer.")
-    if options.get("uneven"):
-        cuts = np.sort(rng.choice(classes - 1, tasks - 1, replace=False)) + 1
-        return np.diff([0, *cuts, classes])
     if first is None:
         return np.bincount(np.arange(classes) % tasks)
     if tasks < 2 or classes - first < tasks - 1:
@@ -193,6 +199,44 @@ def _blur(
     for label in blurry:
         moved = rng.choice(by_class[label], round(options["blur"] * sizes[label]), replace=False)
         task_of_row[moved] = rng.integers(options["tasks"], size=len(moved))
+
+
+def _si_blurry(
+    labels: NDArray[np.int32],
+    classes: int,
+    options: dict[str, Any],
+    legacy: np.random.RandomState,
+    rng: np.random.Generator,
+) -> tuple[Numbers, Numbers]:
+    """The task of each class and of each row, as Moon et al. 2023 draw them at `legacy`'s seed.
+
+    Their code takes torch's generator, whose numbers are those of numpy's legacy one, each modulo
+    its range. It drops the blurry classes that the tasks do not divide, which here come last.
+    """
+    tasks = options["tasks"]
+
+    def below(limit: Any, count: int) -> Numbers:
+        return np.asarray(legacy.randint(2**32, size=count, dtype=np.uint32) % np.int64(limit))
+
+    def cuts(total: int) -> Numbers:
+        return np.sort(below(total, tasks - 1)) if total else np.zeros(tasks - 1, np.int64)
+
+    permuted = np.flatnonzero(np.bincount(labels))
+    count = len(permuted)
+    for at, step in enumerate(below(count - np.arange(count - 1), count - 1)):
+        permuted[[at, at + step]] = permuted[[at + step, at]]
+    disjoint = int(count * options["disjoint"] + 1e-9) // tasks * tasks
+    task_of_class = np.full(classes, NONE)
+    for own in np.split(permuted, [disjoint]):
+        task_of_class[own] = cuts(len(own) // tasks * tasks).searchsorted(range(len(own)), "right")
+    task_of_row = task_of_class[labels]
+    blurry = rng.permutation(np.flatnonzero(np.isin(labels, permuted[disjoint:])))
+    edges = cuts(blurred := int(len(blurry) * options["blur"] + 1e-9))
+    # Each task gives its amount to a pool, as far as it can, and in turn takes as many from there.
+    amounts = enumerate(np.diff([0, *edges, blurred]))
+    pool = np.concatenate([blurry[task_of_row[blurry] == task][:most] for task, most in amounts])
+    task_of_row[rng.permutation(pool)] = edges.searchsorted(range(len(pool)), "right")
+    return task_of_class, task_of_row
 
 
 def _group_tasks(store: Store, seed: int) -> tuple[Numbers, Numbers | None]:
@@ -230,19 +274,23 @@ def arrange(
         sizes = np.bincount(task_of_row)
     else:
         permuted = np.random.RandomState(seed).permutation(np.flatnonzero(np.bincount(labels)))
-        tasks = spec.options["tasks"]
-        task_of_class = np.full(classes, NONE)
-        classes_in_task = _task_sizes(spec.options, len(permuted), rng)
-        task_of_class[permuted] = np.arange(tasks).repeat(classes_in_task)
+        tasks, task_of_class = spec.options["tasks"], np.full(classes, NONE)
+        task_of_class[permuted] = np.arange(tasks).repeat(_task_sizes(spec.options, len(permuted)))
         task_of_row = task_of_class[labels]
-        test_tasks = None if test_labels is None else task_of_class[test_labels]
-        if spec.kind == "blurry":
+        if spec.options.get("uneven"):
+            legacy = np.random.RandomState(seed)
+            for _ in range(_MOST_DRAWS):  # With few classes, a draw may leave a task empty.
+                task_of_class, task_of_row = _si_blurry(labels, classes, spec.options, legacy, rng)
+                if np.bincount(task_of_row, minlength=tasks).all():
+                    break
+        elif spec.kind == "blurry":
             _blur(task_of_row, labels, permuted, spec.options, rng)
+        test_tasks = None if test_labels is None else task_of_class[test_labels]
         sizes = np.bincount(task_of_row, minlength=tasks)
     if not sizes.all():
         raise InputError(
-            f"At seed {seed}, task {sizes.argmin() + 1} of --order {spec.name} has no row, since "
-            "all of them were blurred into others. Ask for fewer tasks, or another seed."
+            f"At seed {seed}, task {sizes.argmin() + 1} of --order {spec.name} has drawn no row. "
+            "Ask for fewer tasks, or another seed."
         )
     rows = shuffled[task_of_row[shuffled].argsort(kind="stable")]
     return Order(seed, rows, sizes.cumsum(), test_tasks)

@@ -17,11 +17,11 @@ from stream.store.model import (
     Store,
     check_version,
     column_into,
+    part_of,
     store_version,
     stored_rows,
     where,
 )
-from stream.store.unlabelled import labelled_rows
 
 _BYTES_AT_ONCE = 2**26
 
@@ -84,18 +84,21 @@ class StoreAddress:
     path: Path
     splits: dict[str, str]
     version: str
-    labelled_only: bool
+    parts: dict[str, NDArray[np.uint8]]  # For a role that has only some rows, a bit for each.
 
     @classmethod
     def of(cls, store: Store) -> "StoreAddress":
         assert store.path
         names = {role: split.name for role, split in store.splits.items()}
-        is_part = any(stored_rows(split) is not None for split in store.splits.values())
-        return cls(store.path.absolute(), names, store_version(store), is_part)
+        kept = {role: stored_rows(split) for role, split in store.splits.items()}
+        parts = {r: np.packbits(np.bincount(own)) for r, own in kept.items() if own is not None}
+        return cls(store.path.absolute(), names, store_version(store), parts)
 
     def open(self) -> Store:
         whole = open_store(self.path)
-        store = Store({role: whole[name] for role, name in self.splits.items()}, self.path)
-        store = labelled_rows(store) if self.labelled_only else store
-        check_version(store, self.version)
+        splits = {role: whole[name] for role, name in self.splits.items()}
+        for role, bits in self.parts.items():
+            kept = np.unpackbits(bits, count=len(splits[role])).view(np.bool_)
+            splits[role] = part_of(splits[role], kept)
+        check_version(store := Store(splits, self.path), self.version)
         return store

@@ -132,7 +132,10 @@ def retention(predictions, y, test_y, points, ends, test_tasks):
     seen = {t: accuracy(t, [i for i in every if test_y[i] in y[:t]]) for t in (*points, *ends)}
     R = [[accuracy(t, [r for r in every if test_tasks[r] == i]) for i in range(n)] for t in ends]
     earlier = [i for i in range(n - 1) if R[0][i] is not None]
+    classes = [[r for r in every if test_y[r] == label] for label in set(test_y)]
+    by_class = [[accuracy(t, rows) for t in ends] for rows in classes]
     return {
+        "class_forgetting": mean(max(a[:-1]) - a[-1] for a in by_class if any(a[:-1])),
         "rows": list(points),
         "all": [accuracy(t, every) for t in points],
         "seen": [seen[t] for t in points],

@@ -71,17 +71,23 @@ def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+def test_the_tutorial_gives_what_it_shows(tmp_path, monkeypatch, capsys, replay_stream):
     pytest.importorskip("sklearn")
     monkeypatch.chdir(tmp_path)
-    exec(fenced("docs/tutorial.md", "python"), {})
+    page = "docs/tutorial.md"
+    Path("mine.py").write_text(fenced(page, "py"))
+    Path("study.toml").write_text(fenced(page, "toml"))
+    exec(fenced(page, "python"), {})
+    assert capsys.readouterr().out == fenced(page, "text")
+    replay_stream(*fenced(page, "sh").split()[1:])
 
     def words(text):
-        return [float(word) if word.startswith("0.") else word for word in text.split()]
+        found = re.findall(r"[^\s|*]+", "".join(re.findall(r"(?m)^\|.*\n", text)))
+        return [float(word) if word[0].isdigit() else word for word in found]
 
-    shown = words(fenced("docs/tutorial.md", "text"))
-    assert words(capsys.readouterr().out) == pytest.approx(shown, abs=0.011)
-    assert (tmp_path / "run/figures/tasks.pdf").is_file()
+    table = words(Path("paper/tables/paper.md").read_text())
+    assert table == pytest.approx(words((ROOT / page).read_text()), abs=0.6)
+    assert Path("paper/figures/confusion-five-tasks.pdf").is_file()
 
 
 def test_every_link_in_the_docs_leads_somewhere():

@@ -108,7 +108,7 @@ class RunAudit:
         """Score a result again, without the rows that its head had already been given."""
         found, order = self._found(trial.stream), trial.stream.order.rows
         own = self._without[result] = {}
-        if len(places := found["train"]) and not result.error:
+        if len(places := found["train"]) and result.scored:
             places = places if order is None else np.flatnonzero(np.isin(order, places))
             own["a_T"] = online_accuracy(trial, answers, without=places)
         if len(found["test"]) and result.IR:
@@ -118,7 +118,7 @@ class RunAudit:
     def summary(self, results: list[Result]) -> Audit:
         """The `audit` of `summary.json`."""
         store, found = self._first.store, self._found(self._first)
-        seeing = [(r.delay, r.a_T) for r in results if r.kind != "blind" and not r.error]
+        seeing = [(r.delay, r.a_T) for r in results if r.kind != "blind" and r.scored]
         tested = {"rows": len(found["test"]), "of": len(store.splits.get("test", ()))}
         streamed = {"rows": len(found["train"]), "of": self._first.rows}
         return self._bursts | {

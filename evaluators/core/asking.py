@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,10 +32,20 @@ def _spans(count: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
+class Reached(NamedTuple):
+    """A head at the end of its trial, from which another asker can go on."""
+
+    head: Any
+    learned: int
+    chooser: Chooser | None
+
+
 class Asker:
     """A trial's head, once it is made."""
 
     learned = 0  # The rows that it has passed. A head that does not learn stays at 0.
+    _chooser: Chooser | None = None  # For a head with candidates.
+    _settled = False  # Whether it has done all that it does before the final test.
 
     def __init__(self, trial: Trial, out: Answers, guard: Guard) -> None:
         self.trial, self.out, self.guard = trial, out, guard
@@ -43,8 +53,16 @@ class Asker:
         self._doing: tuple[str, int, int] | None = None  # With the first and last of its rows.
         self.head: Any = None
 
-    def begin(self) -> None:
-        self.head = blamed(self.trial.head.make, self.trial.seed)
+    def begin(self, earlier: Reached | None = None) -> None:
+        if earlier:
+            (self.head, self.learned, self._chooser), self._settled = earlier, True
+        else:
+            capacity = self.trial.schedule.storage.capacity
+            self.head = blamed(self.trial.head.make, self.trial.seed, capacity)
+
+    @property
+    def reached(self) -> Reached:
+        return Reached(self.head, self.learned, self._chooser)
 
     @property
     def doing(self) -> str:
@@ -86,6 +104,16 @@ class Asker:
     def answer(self, piece: Piece) -> Said:
         raise NotImplementedError
 
+    def test_scores(self, piece: Piece) -> Iterator[tuple[slice, NDArray[Any]]]:
+        """Spans of the final test, with a score for each of the sorted classes, if it has any."""
+        return iter(())
+
+    def _by_label(self, scores: NDArray[Any]) -> NDArray[Any]:
+        """From columns in the head's own class numbers. A class that has none gets -inf."""
+        table = np.full((len(scores), self._given.classes), -np.inf)
+        table[:, self._given.arrival.label_of[: scores.shape[1]]] = scores
+        return table
+
     def idle_options(self, piece: Piece) -> dict[str, str]:
         """Those that have had no effect on the online predictions, which end with this piece."""
         return dict(blamed(self.head.idle_options)) if hasattr(self.head, "idle_options") else {}
@@ -100,19 +128,20 @@ class Learning(Asker):
         self.in_blocks, self.merges = gait == "blocks", gait == "merged"
         self._reader, self._arrival = reader, self._given.arrival
 
-    def begin(self) -> None:
-        super().begin()
+    def begin(self, earlier: Reached | None = None) -> None:
+        super().begin(earlier)
         if self.trial.head.replays:
             self._memory = Memory(self.trial.schedule)
-            past = lambda slots: self._past(slots)  # noqa: E731  A copy must not copy this object.
+            past = lambda slots=None: self._past(slots)  # noqa: E731  A copy must not copy `self`.
             blamed(self.head.use_past, past, self.trial.schedule.storage.capacity)
 
-    def _past(self, slots: Codes) -> tuple[Rows, Codes]:
+    def _past(self, slots: Codes | None) -> tuple[Rows, Codes]:
         given, count = self._given, self._given.before(self.learned)
-        if (slots := np.asarray(slots, np.int64)).view(np.uint64).max() >= count:
-            raise IndexError(
-                f"Of the slots asked for, only those from 0 to {count - 1} can be held."
-            )
+        held = min(count, self.trial.schedule.storage.capacity or count)
+        if not len(slots := np.arange(held) if slots is None else np.asarray(slots, np.int64)):
+            return self._reader.rows(0, 0), slots
+        if slots.view(np.uint64).max() >= held:
+            raise IndexError(f"Of the slots asked for, only those from 0 to {held - 1} are held.")
         numbers = self._memory.at(slots, count)
         return self._reader.take(given.at(numbers)), self._arrival.code_of[given.labels[numbers]]
 
@@ -243,7 +272,7 @@ class Learning(Asker):
                     hits[span] = self._hits(scores, codes[span], met[span], piece.truth[span])
 
     def _aside(self, piece: Piece, codes: Codes, hits: Hits | None) -> None:
-        """Queries of one horizon. Where that lies within a step, a copy learns the first part."""
+        """Queries of one horizon. Until the end, a copy learns any part of a step, and settles."""
         horizon, spans = int(piece.horizons[0]), _spans(len(piece), PREDICTED_AT_ONCE)
         if not (met := self._met(horizon)):
             return
@@ -254,10 +283,15 @@ class Learning(Asker):
                 yield self._arrays(piece, span)
 
         within = piece.counts[0] > self._given.before(self.learned)
-        why = "A test point falls within one of its batches, where a copy of it is tested."
-        with copy_of(self.head, why) if within else nullcontext(self.head) as head:
+        settles = callable(getattr(self.head, "settle", None)) and not self._settled
+        why = "A test point falls within one of its batches, or it settles, so a copy is tested."
+        copies = within or (settles and not piece.queries.main)
+        with copy_of(self.head, why) if copies else nullcontext(self.head) as head:
             if within:
                 self._teach(head, horizon)
+            if settles:
+                self._doing = "settling after row", horizon - 1, horizon - 1
+                blamed(head.settle)
             codes[:] = self.guard.aside(self._predict, head, parts)
             for span in spans if hits is not None else ():
                 scores = self.guard.aside(partial(self._scores, met), head, partial(parts, [span]))
@@ -268,6 +302,13 @@ class Learning(Asker):
         codes, hits = np.full(len(piece), NONE), np.zeros(len(piece), np.bool_) if ranks else None
         (self._aside if piece.queries.aside else self._online)(piece, codes, hits)
         return self._as_labels(codes, piece), hits
+
+    def test_scores(self, piece: Piece) -> Iterator[tuple[slice, NDArray[Any]]]:
+        met = self._met(self.learned) if callable(getattr(self.head, "scores", None)) else 0
+        for span in _spans(len(piece), PREDICTED_AT_ONCE) if met else ():
+            parts = [self._arrays(piece, span)].copy
+            if (scores := self.guard.aside(partial(self._scores, met), self.head, parts)).size:
+                yield span, self._by_label(scores)
 
     def state(self) -> dict[str, NDArray[Any]]:
         own = {f"head/{key}": np.asarray(value) for key, value in self.head.state_dict().items()}
@@ -295,7 +336,6 @@ def _frozen(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
 class Voting(Asker):
     """A head that only predicts, from neighbours. It is shown the stream, and then test rows."""
 
-    _chooser: Chooser | None = None
     _width = 0  # How many candidates it gives.
 
     def _checked(self, output: Any, rows: int) -> NDArray[Any]:
@@ -346,14 +386,23 @@ class Rule(Voting):
         voted = blamed(scores_of_voted, scores, arrays[0])
         return np.take_along_axis(voted, arrays[0], axis=1)  # So that all calls are as wide.
 
-    def _hits(self, arrays: Arrays, chosen: NDArray[Any], truth: NDArray[Any]) -> Hits:
-        assert self._top
-        labels, code_of = arrays[0], self._given.arrival.code_of
-        scores = np.full((len(labels), labels.max() + 2), -np.inf)
+    def _table(self, arrays: Arrays) -> NDArray[Any]:
+        """Its scores by its own class numbers, with a last column for missing neighbours."""
+        scores = np.full((len(labels := arrays[0]), labels.max() + 2), -np.inf)
         np.put_along_axis(
             scores, labels, self.guard.scores(self._scores, self.head, arrays), axis=1
         )
-        return among_top(scores, code_of[chosen], code_of[truth], self._top)
+        return scores
+
+    def _hits(self, arrays: Arrays, chosen: NDArray[Any], truth: NDArray[Any]) -> Hits:
+        assert self._top
+        code_of = self._given.arrival.code_of
+        return among_top(self._table(arrays), code_of[chosen], code_of[truth], self._top)
+
+    def test_scores(self, piece: Piece) -> Iterator[tuple[slice, NDArray[Any]]]:
+        for span in _spans(len(piece), _ROWS_PER_RULE) if _scores_of_rule(self.head) else ():
+            table = self._table(rule_arguments(piece, span, self.trial.head.k))
+            yield span, self._by_label(table[:, :-1])
 
     def answer(self, piece: Piece) -> Said:
         spans = _spans(len(piece), _ROWS_PER_RULE)
@@ -395,10 +444,24 @@ class Vote(Voting):
     def _call(self, head: Any, *arrays: NDArray[Any]) -> NDArray[Any]:
         return self._checked(blamed(head.vote, Neighbours(*map(read_only, arrays))), len(arrays[0]))
 
+    def _numbers_chosen(self, piece: Piece) -> NDArray[np.int32]:
+        return self._chosen(piece, np.tile(np.arange(self._width, dtype=np.int32), (len(piece), 1)))
+
     def _hits(self, piece: Piece, near: Neighbours) -> Hits:
-        numbers = np.tile(np.arange(self._width, dtype=np.int32), (len(piece), 1))
-        ranking = blamed(self.head.ranking, near, self._chosen(piece, numbers), self._top)
+        ranking = blamed(self.head.ranking, near, self._numbers_chosen(piece), self._top)
         return np.asarray((ranking == piece.truth[:, None]).any(axis=1))
+
+    def test_scores(self, piece: Piece) -> Iterator[tuple[slice, NDArray[Any]]]:
+        """Each class's share of the vote."""
+        if not hasattr(self.head, "weights_of"):
+            return
+        parts = self._gathered(piece)
+        for span, near in zip(_spans(len(piece), len(parts[0].labels)), parts, strict=True):
+            weights = blamed(self.head.weights_of, near, self._numbers_chosen(piece.part(span)))
+            table = np.zeros((len(weights), self._given.classes + 1), np.float32)
+            rows = np.arange(len(table))[:, None]
+            np.add.at(table, (rows, near.labels[:, : weights.shape[1]]), weights)
+            yield span, table[:, :-1] / table[:, :-1].sum(axis=1, keepdims=True).clip(1e-30)
 
     def answer(self, piece: Piece) -> Said:
         self._predicting(piece, slice(0, len(piece)))

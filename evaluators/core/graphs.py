@@ -35,6 +35,11 @@ class Searching(NamedTuple):
     k: int
     cache: GraphCache | None
 
+    @property
+    def graph(self) -> str:
+        """What tells its graphs from others of the same rows."""
+        return repr((self.search, self.k))
+
 
 class Audited(NamedTuple):
     """Some rows of one approximate graph, with the share of true neighbours that each has."""

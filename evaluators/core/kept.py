@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from evaluators.core.reads import unchanged
 from evaluators.core.trial import Answers, Trial, code_version
 from stream.neighbours.cache import GraphCache
 from stream.runtime.atomic import PARTIAL, replacing
@@ -48,31 +49,34 @@ def remembered(cache: GraphCache, key: object, make: Callable[[], Arrays]) -> Ar
     return made
 
 
-def _cache_for(trial: Trial) -> GraphCache | None:
-    """A user's head may read files that its key knows nothing of. Votes are quick to repeat."""
-    return (
-        trial.stream.machine.cache if trial.head.form == "learner" and not trial.head.own else None
-    )
+def _place(trial: Trial, graph: str) -> tuple[GraphCache, str] | None:
+    """Built-in votes are quick to repeat. A user's files are watched only in its own process."""
+    head, options, cache = trial.head, trial.stream.options, trial.stream.machine.cache
+    wanted = options.reuse and not options.debug if head.own else head.form == "learner"
+    if not (wanted and cache and trial.key):
+        return None
+    return cache, f"{digest_of(trial.key, graph)}.result"
 
 
-def reused(trial: Trial) -> Answers | None:
-    if not (cache := _cache_for(trial)) or not (saved := _found(cache, f"{trial.key}.result")):
+def reused(trial: Trial, graph: str = "") -> Answers | None:
+    """`graph` tells apart those that a head with neighbours may have."""
+    if not (place := _place(trial, graph)) or not (saved := _found(*place)):
         return None
     answers = Answers.unpacked(saved, trial.stream.machine.scratch)
     answers.reused = True
-    return answers
+    return answers if unchanged(answers.reads) else None
 
 
-def keep(trial: Trial, answers: Answers) -> None:
-    if (cache := _cache_for(trial)) and not answers.error and (folder := cache.writable):
+def keep(trial: Trial, answers: Answers, graph: str = "") -> None:
+    if (place := _place(trial, graph)) and not answers.error and (folder := place[0].writable):
         try:
-            save(folder / f"{trial.key}.result", answers.packed())
+            save(folder / place[1], answers.packed())
         except OSError as error:
             log.warning("%s: %s. The result is not kept for reuse.", folder, error.strerror)
 
 
 def checkpoint_of(trial: Trial, graph: str) -> Path | None:
-    """Where a learner is saved, if it is. `graph` tells apart those that a hybrid may have."""
+    """Where a learner is saved, if it is."""
     if not (folder := trial.stream.machine.checkpoints) or not trial.key:
         return None
     return folder / f"{trial.key}-{digest_of(graph)[:8]}.checkpoint"

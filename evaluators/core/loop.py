@@ -21,15 +21,17 @@ from evaluators.core.asking import (
     Asker,
     FromLabels,
     Learning,
+    Reached,
     Rule,
     Vote,
 )
 from evaluators.core.graphs import Plan, Watch
 from evaluators.core.guard import Guard, HeadFailure, Wary
 from evaluators.core.neighbourhood import Gatherer
-from evaluators.core.queries import Piece
+from evaluators.core.queries import TEST, Piece
 from evaluators.core.reader import Reader
 from evaluators.core.trial import Answers, Trial
+from evaluators.heads.apart import state_bytes
 from evaluators.heads.interface import Resumable
 from evaluators.options import USUAL_SAMPLE
 from stream.neighbours.budget import thread_pool
@@ -45,11 +47,11 @@ _FEW_ROWS, _SETTLING_TURNS = 32, 3
 class Sitting:
     """A trial under way."""
 
-    def __init__(self, asker: Asker) -> None:
+    def __init__(self, asker: Asker, earlier: Reached | None) -> None:
         self.asker, self.trial, self.out = asker, asker.trial, asker.out
         self._latest: tuple[Piece, NDArray[Any]] | None = None  # Of its online answers.
         with self.running():
-            asker.begin()
+            asker.begin(earlier)
 
     @contextmanager
     def running(self, *, timed: bool = True) -> Iterator[None]:
@@ -72,6 +74,10 @@ class Sitting:
                 self.out.idle_options = self.asker.idle_options(piece)
                 recent = slice(max(len(piece) - STEP_ROWS, 0), len(piece))
                 self._latest = piece.part(recent), labels[recent].copy()
+        if piece.queries.name == TEST and self.trial.stream.options.test_scores:
+            with self.running(timed=False):
+                for span, scores in () if self.out.error else self.asker.test_scores(piece):
+                    self.out.record_scores(piece, span, scores)
 
     @property
     def status(self) -> str:
@@ -142,11 +148,12 @@ class _Learner(Sitting):
 
     asker: Learning
 
-    def __init__(self, asker: Learning, plan: Plan | None) -> None:
-        super().__init__(asker)
+    def __init__(self, asker: Learning, earlier: Reached | None, plan: Plan | None) -> None:
+        super().__init__(asker, earlier)
         self._checkpoint: Path | None = None
+        self._lack = ""  # Why it has no checkpoint, until that is said.
         if self.trial.stream.machine.checkpoints and not self.out.error:
-            self._resume(repr(plan.searching[:2]) if plan else "")
+            self._resume(plan.searching.graph if plan else "")
         pieces = _in_order_of_horizon(asker)
         pieces = plan.attached(pieces) if plan else pieces
         self._turns = self.turns((asker.start(piece), piece) for piece in pieces)
@@ -155,9 +162,9 @@ class _Learner(Sitting):
     def _resume(self, graph: str) -> None:
         name, path = self.trial.head.name, kept.checkpoint_of(self.trial, graph)
         if not isinstance(self.asker.head, Resumable):
-            log.warning("'%s' has no state_dict and load_state_dict, so it cannot resume.", name)
+            self._lack = "has no state_dict and load_state_dict"
         elif not path:
-            log.warning("'%s' holds what cannot be told from another's, so it cannot resume.", name)
+            self._lack = "holds what cannot be told from another's"
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._checkpoint = path
@@ -174,6 +181,9 @@ class _Learner(Sitting):
         self._turns, self.asker.head = iter(()), None
 
     def save(self) -> None:
+        if self._lack:
+            log.warning("'%s' %s, so it cannot resume.", self.trial.head.name, self._lack)
+            self._lack = ""
         try:
             if self._checkpoint and not self.out.error:
                 kept.save(self._checkpoint, self.out.packed() | self.asker.state())
@@ -270,22 +280,33 @@ def run(
     plan: Plan | None = None,
     watch: Watch = progress,
     guard: Callable[[], Guard] | None = None,
+    reached: list[Reached] | None = None,
 ) -> dict[Trial, Answers]:
     """Answer trials of one stream in this process. `plan` has any neighbours that they need.
 
-    It is searched to its end even for no trial, so that others find it in the cache.
+    It is searched to its end even for no trial, so that others find it in the cache. A single
+    trial goes on from the head in `reached`, if there is one, and leaves its own there.
     """
     answers = {trial: Answers() for trial in trials}
+
+    earlier = reached[-1] if reached else None
+
+    def finish(sittings: Iterable[Sitting]) -> None:
+        for sitting in sittings:
+            sitting.out.state_bytes = state_bytes(sitting.asker.head)
+            if reached is not None:
+                reached[:] = [sitting.asker.reached]
 
     def of(*forms: str) -> list[tuple[Trial, Answers, Guard]]:
         own = [trial for trial in trials if trial.head.form in forms]
         return [(t, answers[t], (guard or (Wary if t.head.own else Guard))()) for t in own]
 
-    for sitting in (Sitting(FromLabels(*parts)) for parts in of("labels")):
+    for sitting in (Sitting(FromLabels(*parts), earlier) for parts in of("labels")):
         rows = max(LABELS_AT_ONCE // (sitting.trial.stream.options.top or 1), 1)
         rows = max(rows, getattr(sitting.asker.head, "window", 0))
         for _ in sitting.turns((0, piece) for piece in _in_stretches(sitting.trial, rows)):
             pass
+        finish([sitting])
     with ExitStack() as stack:
         pool = plan.join.place.pool if plan else stack.enter_context(thread_pool(threads))
         if learning := of("learner"):
@@ -294,16 +315,17 @@ def run(
             how["retested"] = len(learning) > 1 or bool(stream.points)
             reader = stack.enter_context(closing(Reader(stream.features, threads, **how)))
             stack.enter_context(ThreadpoolController().limit(limits=threads))
-            learners = [_Learner(Learning(*parts, reader), plan) for parts in learning]
+            learners = [_Learner(Learning(*parts, reader), earlier, plan) for parts in learning]
             for learner in learners:
                 stack.callback(learner.close)
             _in_step(learners, reader, pool, threads, watch)
+            finish(learners)
         elif plan:
             k = max((trial.head.k for trial in trials), default=0)
             gathered = Gatherer(plan.trials[0].stream, k, pool)
             askers = [Rule(*parts) for parts in of("rule")]
             askers += [Vote(*parts, pool, gathered) for parts in of("vote")]  # type: ignore[misc]
-            sittings = {asker.trial: Sitting(asker) for asker in askers}
+            sittings = {asker.trial: Sitting(asker, earlier) for asker in askers}
             for trial, piece, task in plan.pieces(
                 lambda t: t in sittings and not answers[t].error, watch
             ):
@@ -312,6 +334,7 @@ def run(
                 sittings[trial].answer(piece)
                 if trial is trials[0]:
                     task.status = sittings[trial].status
+            finish(sittings.values())
     if plan:
         for trial in trials:
             answers[trial].search_seconds = plan.search_seconds(trial)

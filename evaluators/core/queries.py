@@ -127,6 +127,8 @@ def steps_of(head: Recipe, schedule: Schedule) -> tuple[Steps, Gait]:
     stream, size, sample = schedule.stream, head.block_rows, sample_of(schedule.stream)
     if schedule.cost != 1:
         return schedule.batches, "batches"
+    if head.offline and head.mergeable:
+        return Steps(stream.warm, stream.total, 1), "merged"
     merges = sample is not None and head.mergeable
     sparse = sample is not None and 2 * stream.rows >= size * len(sample)  # Two queries a block.
     if size and head.batch <= (1 if head.gradient else size // 4) and not (merges and sparse):
@@ -174,6 +176,8 @@ def queries_of(head: Recipe, schedule: Schedule) -> list[Queries]:
             if points and stream.warm + at:
                 tests.append(Queries(point_name(point), every, at, partial(points.tally, point)))
         tests.append(Queries(TEST, every, stream.rows))
+    if head.offline:
+        return tests[-1:]
     if (rows := sample_of(stream)) is None:
         return [scored_queries(stream), *tests]
     if head.gradient:

@@ -147,18 +147,18 @@ class Schedule:
         return Given(labels.learned[chosen], np.flatnonzero(chosen), len(labels.classes))
 
     @property
-    def _most_held(self) -> int:
+    def most_held(self) -> int:
         return min(self.storage.capacity or MAX_ROWS, len(self.given.labels))
 
     @property
     def forgets(self) -> bool:
         """Whether some row is not held for good."""
-        return self._most_held < self.stream.total
+        return self.most_held < self.stream.total
 
     def lifetimes(self) -> Lifetimes | None:
         if not self.forgets:
             return None
-        storage, given, most = self.storage, self.given, self._most_held
+        storage, given, most = self.storage, self.given, self.most_held
         words = [f"{storage.keep}{storage.capacity}"] if storage.capacity else []
         if storage.labelled < 1:
             words.append(f"labelled{storage.labelled:g}")

@@ -11,13 +11,13 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from evaluators.core import kept, loop
+from evaluators.core import kept, loop, reads
 from evaluators.core.graphs import Plan, Searched, Searching, Watch, plans
 from evaluators.core.reader import Reader
 from evaluators.core.stream import Stream
@@ -43,6 +43,10 @@ class Unit:
 
     trial: Trial
     searching: Searching | None = None
+
+    @property
+    def graph(self) -> str:
+        return self.searching.graph if self.searching else ""
 
     def answer(self, threads: int, watch: Watch = progress) -> Answers:
         trial, before = self.trial, set(sys.modules)
@@ -70,7 +74,13 @@ class Unit:
         def watch(_label: str, work: float) -> Iterator[Task]:
             yield Task(work, show)
 
-        return self.answer(threads, watch)
+        if not self.trial.stream.options.reuse:
+            return self.answer(threads, watch)
+        marks = reads.watched(self.trial.head.files)
+        answers = self.answer(threads, watch)
+        packages = (getattr(sys.modules[name], "__file__", None) for name in answers.imports)
+        answers.reads = marks | reads.marks_of(filter(None, packages))
+        return answers
 
 
 def _of_process(trial: Trial, found: Answers | Died) -> Answers:
@@ -109,6 +119,7 @@ class _Parcel(NamedTuple):
     own: bool
     unit: bytes
     handover: Path
+    folder: Path  # The command's working one, where the paths in a user's head start.
 
     def __str__(self) -> str:
         return f"head '{self.name}'"
@@ -116,6 +127,9 @@ class _Parcel(NamedTuple):
 
 def _open_parcel(parcel: _Parcel, threads: int, tell: Tell | None = None) -> bool:
     """False if the head cannot be rebuilt here."""
+    if parcel.own:
+        with suppress(OSError):
+            os.chdir(parcel.folder)
     try:
         unit: Unit = pickle.loads(parcel.unit)  # The command's own, as the parcel itself is.
     except (ImportError, AttributeError):
@@ -140,7 +154,7 @@ def _on_cluster(cluster: Cluster, trials: list[Trial]) -> Iterator[tuple[Trial, 
     for trial in trials:
         if unit := pickled(Unit(replace(trial))):
             handover = folder / f".learner.handover.{uuid.uuid4().hex[:12]}.partial"
-            parcels[_Parcel(trial.head.name, trial.head.own, unit, handover)] = trial
+            parcels[_Parcel(trial.head.name, trial.head.own, unit, handover, Path.cwd())] = trial
     try:
         with progress("Learners, on the cluster", len(parcels)) as task:
             for parcel, done in cluster.run(_on_worker, parcels):
@@ -159,16 +173,16 @@ def _features_of(stream: bytes, _scratch: Scratch) -> StreamRows:
 
 
 def answer(
-    trials: list[Trial], searching: Searching, cluster: Cluster | None = None
+    trials: list[Trial], searching: Searching, cluster: Cluster | None, *, explained: bool
 ) -> tuple[dict[Trial, Answers], list[Searched]]:
     """The answers of trials that share a stream, and what their searches did."""
     stream, threads = trials[0].stream, trials[0].stream.machine.threads
-    done = {trial: found for trial in trials if (found := kept.reused(trial))}
+    done = {trial: found for trial in trials if not trial.head.k and (found := kept.reused(trial))}
     searches, units = [], {trial: Unit(trial) for trial in trials if trial.head.own}
 
     def note(trial: Trial, answers: Answers) -> None:
         done[trial] = answers
-        kept.keep(trial, answers)
+        kept.keep(trial, answers, units[trial].graph if trial in units else "")
         if answers.error:
             log.error("%s", answers.error)
 
@@ -195,14 +209,18 @@ def answer(
                 note(trial, answers)
             while waiting:  # Each is let go when it is done, with what its search holds.
                 plan = waiting.pop(0)
-                plan.explain(searching.search)
+                if explained:
+                    plan.explain(searching.search)
                 if cluster and plan.join.lifetimes is None and plan.shareable:
                     opened = partial(_features_of, pickle.dumps(stream))
                     search_on(cluster, plan.join, plan.shareable, opened)
                 voting = [trial for trial in plan.trials if trial not in units]
                 for trial, answers in loop.run(voting, threads, plan).items():
                     note(trial, answers)
-                units |= {t: Unit(t, plan.searching) for t in plan.trials if t in units}
+                for trial in filter(units.__contains__, plan.trials):
+                    units[trial] = Unit(trial, plan.searching)
+                    if found := kept.reused(trial, units[trial].graph):
+                        done[trial] = found
                 searches.append(plan.searched())
                 del plan
         left = [unit for trial, unit in units.items() if trial not in done]

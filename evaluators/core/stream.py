@@ -1,7 +1,7 @@
 """The stream in one order: its labels, its features, and what can be told from them."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,11 +16,11 @@ from stream import Store
 from stream.neighbours.digests import Digests
 from stream.neighbours.graph import BLOCK_ROWS
 from stream.orders import Order
-from stream.rows import RowOptions, StreamRows
+from stream.rows import RowOptions, Segment, StreamRows
 from stream.runtime.hashing import array_digest, digest_of
 from stream.runtime.limits import MAX_CLASSES, check_limit
 from stream.runtime.scratch import Scratch
-from stream.store.features import check_unchanged
+from stream.store.features import Features, check_unchanged
 from stream.store.model import coded_into
 from stream.views import StoreAddress, stream_rows
 
@@ -125,6 +125,19 @@ class Stream:
         )
         order = None if self.order.rows is None else self.order.rows[: self.rows]
         return stream_rows(self.store, options, self.machine.scratch, order)
+
+    def test_on(self, x: NDArray[np.float32]) -> None:
+        """Put these rows, whose labels are not known, in place of the test split."""
+        segments = {**self.features.segments, "test": Segment(Features([x]), None, "The rows")}
+        self.features = StreamRows(segments, self.features.options)
+        self.labels = replace(self.labels, test=np.zeros(len(x), np.int32))
+
+    @property
+    def tasks(self) -> tuple[NDArray[np.int64], NDArray[np.int64] | None] | None:
+        """Where its tasks end, and each test row's task if that can be told."""
+        if self.points and len(self.points.task_ends):
+            return self.points.task_ends, self.points.tasks
+        return self.order.tasks_within(self.rows)
 
     @cached_property
     def digests(self) -> Digests:

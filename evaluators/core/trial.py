@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluators.core.queries import Piece, Queries, queries_of
-from evaluators.core.schedule import Schedule
+from evaluators.core.schedule import Schedule, Storage
 from evaluators.core.stream import Stream
 from evaluators.heads.interface import NONE
 from evaluators.heads.spec import Recipe
 from stream.runtime.hashing import digest_of, source_digest
 from stream.runtime.scratch import Scratch
+
+SCORES = "test scores"  # (test rows, classes), under --test-scores.
 
 
 def code_version() -> str:
@@ -41,17 +43,36 @@ class Trial:
     def key(self) -> str | None:
         """A digest of all that decides its answers. None if its head cannot be identified.
 
-        The stream's rules decide the queries. A user's options are part of its source.
+        The stream's rules decide the queries. A user's fixed options are part of its source.
         """
         head, schedule = self.head, self.schedule
-        if head.source is None:
+        if head.source is None or head.attempt is None:
             return None
-        which = head.source, head.attempt if head.own else head.options, self.seed
+        which = head.source, head.attempt if head.own else head.options, head.offline, self.seed
         timing = schedule.batch, schedule.delay, schedule.cost, asdict(schedule.storage)
         return digest_of(code_version(), self.stream.digest, timing, which)
 
     def failed(self, doing: str, cause: object) -> str:
         return f"'{self.head.name}' (delay {self.schedule.delay}) failed {doing}:\n{cause}"
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """One head at one delay and capacity. It has a trial for each order and seed."""
+
+    head: Recipe
+    delay: int
+    storage: Storage
+    tuning: dict[str, Any] | None = None  # How its options were chosen.
+
+    def trials(self, stream: Stream, seeds: int = 1) -> list[Trial]:
+        """All heads share the storage's seeds, so that they learn and hold the same rows."""
+        head, random, trials = self.head, self.storage.random, []
+        for step in range(seeds if random or head.seed is not None else 1):
+            storage = replace(self.storage, seed=step * random)
+            schedule = Schedule(stream, head.batch, self.delay, storage, head.cost)
+            trials.append(Trial(head, schedule, (head.seed or 0) + step))
+        return trials
 
 
 def top_name(name: str) -> str:
@@ -76,6 +97,8 @@ class Answers:
     unranked: bool = False  # The head has no scores.
     unscored: int = 0  # An imported file may have no predictions for the first rows.
     imports: dict[str, str] = field(default_factory=dict)  # The versions that a user's head used.
+    reads: dict[str, str | None] = field(default_factory=dict)  # And the marks of its files.
+    state_bytes: int | None = None
     reused: bool = False
     error: str | None = None
 
@@ -94,6 +117,13 @@ class Answers:
         if hits is not None:
             self._array(top_name(name), piece, 0, np.bool_)[:] = hits
         self.done[name] = int(piece.span.stop)
+
+    def record_scores(self, piece: Piece, span: slice, scores: NDArray[Any]) -> None:
+        if SCORES not in self.arrays:
+            shape = len(piece.queries), scores.shape[1]
+            self.arrays[SCORES] = piece.schedule.stream.machine.scratch.empty(shape, np.float32)
+        with np.errstate(over="ignore"):
+            self.arrays[SCORES][piece.span][span] = scores
 
     def packed(self) -> dict[str, NDArray[Any]]:
         """As arrays alone, in few bytes, for a file."""

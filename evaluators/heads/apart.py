@@ -5,6 +5,7 @@ generators. A copy that stands in for the head must leave all of that as it was.
 """
 
 import copy
+import pickle
 import random
 import sys
 from collections import deque
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,35 @@ def _outside(head: object) -> list[Place]:
             places += [place for place in variables if isinstance(place[1], _DATA)]
             things += [*getattr(thing, "__bases__", ()), *(value for _, value in variables)]
     return places
+
+
+class _Weigher(pickle.Pickler):
+    """Counts the bytes of a pickle that is never kept, with no copy of its arrays."""
+
+    def __init__(self) -> None:
+        self.bytes, self._arrays = 0, dict[int, Any]()
+        super().__init__(SimpleNamespace(write=self._write), 5)
+
+    def _write(self, content: Any) -> None:
+        self.bytes += memoryview(content).nbytes
+
+    def persistent_id(self, thing: Any) -> object:
+        tensor = getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
+        if isinstance(thing, np.ndarray | tensor) and thing.dtype != object:
+            self.bytes += 0 if id(thing) in self._arrays else thing.nbytes
+            self._arrays[id(thing)] = thing
+            return 0
+        return 0 if isinstance(thing, type | FunctionType | ModuleType) else None
+
+
+def state_bytes(head: Any) -> int | None:
+    """As the head states them, or else of all the data that it can reach. None if that fails."""
+    with suppress(Exception):  # Whatever it holds may raise anything.
+        if hasattr(head, "state_bytes"):
+            return int(head.state_bytes)
+        (weigher := _Weigher()).dump([head, *(value for _, value in _outside(head))])
+        return weigher.bytes
+    return None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import NONE
+from evaluators.heads.interface import NONE, Grid
 from stream.runtime.compiler import compiled, compiled_in_place
 
 
@@ -72,6 +72,13 @@ class Blind:
     """The mode of the last `window` learned labels, ties to the latest. It sees no feature."""
 
     window: int = 1
+
+    def grid(self, size: float) -> Grid:
+        return {"window": [1, 5, 25, 100]}
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.window
 
     def after_each(self, labels: NDArray[np.int32]) -> NDArray[np.int32]:
         modes = np.full(len(labels) + 1, NONE, np.int32)

@@ -8,8 +8,10 @@ from evaluators.heads.acm import Acm
 from evaluators.heads.blind import Blind
 from evaluators.heads.er import Er
 from evaluators.heads.fecam import Fecam
+from evaluators.heads.joint import Joint
 from evaluators.heads.knn import Knn
 from evaluators.heads.lifts import RanDumb, RanPac
+from evaluators.heads.linear import Rate
 from evaluators.heads.ncm import Ncm
 from evaluators.heads.ridge import Ridge
 from evaluators.heads.sgd import Sgd
@@ -28,6 +30,7 @@ BUILT_IN: dict[str, Any] = {
     "fecam": Fecam,
     "sgd": Sgd,
     "er": Er,
+    "joint": Joint,
 }
 
 
@@ -36,17 +39,23 @@ def checked_option(name: str, key: str, value: object) -> object:
     kind, label = {f.name: f.type for f in fields(BUILT_IN[name])}[key], f"{name}'s {key}"
     if kind is int:
         return whole_number(label, value, 0 if key == "seed" else 1)
-    return real_number(label, value, 0) if kind is float else one_of(label, value, get_args(kind))
+    if kind is Rate and value == "auto":
+        return value
+    if kind in (float, Rate):
+        return real_number(label, value, 0)
+    return one_of(label, value, get_args(kind))
 
 
 def listing() -> str:
-    """Each head with what it does, and its options with their defaults first."""
+    """Each head with what it does, its options with their defaults first, and its grid."""
     entries = []
     for name, head in BUILT_IN.items():
         options = []
         for field in fields(head):
-            others = [choice for choice in get_args(field.type) if choice != field.default]
+            choices = ["a number"] if field.type is Rate else get_args(field.type)
+            others = [choice for choice in choices if choice != field.default]
             options.append(f"{field.name}=" + " or ".join(map(str, [field.default, *others])))
         about = (inspect.getdoc(head) or "").replace("\n\n", "\n").replace("\n", "\n    ")
-        entries.append(f"{name}: {', '.join(options)}\n    {about}")
+        grid = [f"{key}={'|'.join(map(str, own))}" for key, own in head().grid(1.0).items()]
+        entries.append(f"{name}: {', '.join(options)}\n    {about}\n    --tune: {', '.join(grid)}")
     return "\n\n".join(entries)

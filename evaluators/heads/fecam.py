@@ -6,12 +6,14 @@ from math import ceil
 
 import numpy as np
 
-from evaluators.heads.interface import Codes, Rows, Table
+from evaluators.heads.interface import Codes, Grid, Rows, Table
+from evaluators.heads.inverse import inverse_root
 from evaluators.heads.prototypes import AnyRows, ClassSums, Doubles, InBlocks, classes_in, in_steps
 from evaluators.heads.state import with_room
 from stream import InputError
 
 _SINGULAR = 1e-10  # Of the largest eigenvalue.
+_STRIPE = 128  # Rows of a triangle that are multiplied at once, without the zeros beside them.
 
 
 @dataclass
@@ -37,8 +39,15 @@ class Fecam(InBlocks):
             )
         self._sums, self._powered_sums = ClassSums(), ClassSums()
         self._scatters = np.zeros((0, 0))  # (C, d * d), of the powered rows.
-        self._renewed = np.zeros((0, 0))  # Each as last renewed, or its precision once needed.
-        self._marks = np.zeros((0, 2), np.int64)  # Its rows then, and whether it is the precision.
+        self._renewed = np.zeros((0, 0))  # Each as last renewed, or its whitener once needed.
+        self._marks = np.zeros((0, 2), np.int64)  # Its rows then, and whether it is the whitener.
+
+    def grid(self, size: float) -> Grid:
+        return {"diagonal": [1.0, 3.0, 10.0], "off_diagonal": [1.0, 0.0], "power": [1.0, 0.5]}
+
+    @property
+    def state_bytes(self) -> int:
+        return self._sums.state_bytes + self._scatters[: len(self._sums.totals())].nbytes
 
     def _powered(self, x: AnyRows) -> Doubles:
         """Tukey's transformation, which keeps the sign."""
@@ -49,7 +58,8 @@ class Fecam(InBlocks):
         powered = self._powered(x)
         return np.asarray(powered / np.linalg.norm(powered, axis=1, keepdims=True).clip(1e-300))
 
-    def _inverse_correlations(self, scatter: Doubles) -> Doubles:
+    def _whitener(self, scatter: Doubles) -> Doubles:
+        """A lower triangle W, for which W'W is the inverse of the correlations."""
         dim, variances = len(scatter), np.diag(scatter)
         if not variances.any():
             return np.eye(dim)
@@ -59,17 +69,23 @@ class Fecam(InBlocks):
         deviations = np.sqrt(np.diag(shrunken)).clip(1e-150)
         correlations = shrunken / deviations / deviations[:, None]
         with suppress(np.linalg.LinAlgError):
-            inverse = np.linalg.inv(correlations)
-            if np.abs(np.diag(inverse)).sum() * dim < 1 / _SINGULAR:
-                return np.asarray(inverse)
-        return np.asarray(np.linalg.pinv(correlations, _SINGULAR, hermitian=True))
+            root = inverse_root(correlations)
+            if np.einsum("ij,ij", root, root) * dim < 1 / _SINGULAR:
+                return root
+        values, vectors = np.linalg.eigh(correlations)
+        root = (vectors * np.where(values > _SINGULAR * values[-1], values, np.inf) ** -0.5).T
+        return np.flip(np.linalg.qr(root[:, ::-1]).R)
 
     def _closeness(self, code: int, differences: Doubles) -> Doubles:
         """(n, d) -> (n,): minus the squared distances, as the class now measures them."""
         matrix = self._renewed[code].reshape(-1, differences.shape[1])
         if not self._marks[code, 1]:
-            matrix[:], self._marks[code, 1] = self._inverse_correlations(matrix), True
-        return np.asarray(-np.einsum("ij,ij->i", differences @ matrix, differences))
+            matrix[:], self._marks[code, 1] = self._whitener(matrix), True
+        closeness = np.zeros(len(differences))
+        for stop in range(_STRIPE, len(matrix) + _STRIPE, _STRIPE):
+            whitened = differences[:, :stop] @ matrix[stop - _STRIPE : stop, :stop].T
+            closeness -= np.einsum("ij,ij->i", whitened, whitened)
+        return closeness
 
     def _learn_class(
         self, code: int, deviations: Doubles, differences: Doubles, seen: Codes

@@ -1,10 +1,14 @@
 """The four forms of a head, and the optional members that make one quicker or serve more.
 
-Built-in heads have no other members than these, and a user's head may have any of them.
+Built-in heads have no other members than these, and a user's head may have any of them. Two are for
+every form:
+
+- `grid` is a `Grid`, or a method that makes one for rows of a mean squared length.
+- `state_bytes` is what it must keep to go on, for a head that also holds working copies.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -15,6 +19,8 @@ from stream.store.codes import NONE as NONE  # No neighbour, or no prediction.
 Rows = NDArray[np.float32]
 Codes = NDArray[np.int64]
 Table = NDArray[np.float64] | None  # For scores, if they are wanted.
+Past = Callable[..., tuple[Rows, Codes]]  # The rows in some slots of a memory, or in all.
+Grid = Mapping[str, Sequence[Any]]  # The values that --tune tries, each option's default first.
 # A rule is a function of (labels, similarities, ages), and the others are below.
 Form = Literal["learner", "rule", "vote", "labels", "imported"]
 
@@ -25,11 +31,14 @@ class Learner(Protocol):
 
     A hybrid is a learner whose `predict` has a parameter named `neighbours`. These are optional:
 
-    - `scores(x)` gives (n, classes met), for --top.
+    - `scores(x)` gives (n, classes met), for --top and --test-scores.
     - `mergeable = True` promises that learning two batches at once equals learning them in turn.
     - `updates` counts its gradient steps.
     - `use_past(past, capacity)` is called first. `past(slots)` then gives the rows and classes in
       those slots of its memory, which holds all learned rows until there are `capacity`.
+    - `settle()` does any work that it puts off while it learns. It is called before test rows are
+      asked about, and on a copy unless the stream has ended.
+    - `offline = True` has it asked about the final test alone.
     - `idle_options()` gives the options that have had no effect so far, each with the reason.
     """
 
@@ -96,7 +105,8 @@ class Vote(Protocol):
     """A neighbour rule on the graph's own arrays. It has no state, so threads may share it.
 
     With several candidates it has a `choice`. For --top, `ranking(neighbours, chosen, top)` gives
-    (n, up to top): the best classes of each row's `chosen` candidate, and then NONE.
+    (n, up to top): the best classes of each row's `chosen` candidate, and then NONE. For
+    --test-scores, `weights_of(neighbours, chosen)` gives (n, up to k): each neighbour's vote.
     """
 
     @property

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evaluators.heads.interface import Codes, Rows, Table
-from evaluators.heads.prototypes import AnyRows, Doubles, InBlocks
+from evaluators.heads.interface import Codes, Grid, Rows, Table
+from evaluators.heads.prototypes import AnyRows, Doubles, InBlocks, times
 from evaluators.heads.ridge import Ridge
 from evaluators.heads.slda import Slda
 from stream import InputError
@@ -26,6 +26,11 @@ class _Lifted(InBlocks, ABC):
 
     def _begin(self, inner: Ridge | Slda) -> None:
         self._inner, self._projection = inner, np.zeros((0, 0))
+
+    @property
+    def state_bytes(self) -> int:
+        """W was drawn as float32."""
+        return self._inner.state_bytes + 4 * self._projection.size
 
     @abstractmethod
     def _features(self, projected: AnyRows) -> AnyRows: ...
@@ -72,6 +77,9 @@ class RanPac(_Lifted):
     def __post_init__(self) -> None:
         self._begin(Ridge(self.penalty))
 
+    def grid(self, size: float) -> Grid:
+        return {"penalty": times(size, 1e3, 0.1, 1, 10, 100, 1e4, 1e5)}
+
     def _features(self, projected: AnyRows) -> AnyRows:
         return np.maximum(projected, 0, out=projected)
 
@@ -91,6 +99,13 @@ class RanDumb(_Lifted):
         self._phases = (
             2 * np.pi * np.random.default_rng([self.seed, 1]).random(self.width, np.float32)
         )
+
+    def grid(self, size: float) -> Grid:
+        return {"gamma": times(1 / size, 1, 0.1, 0.3, 3), "shrinkage": [1e-4, 1e-6, 1e-5]}
+
+    def settle(self) -> None:
+        assert isinstance(self._inner, Slda)
+        self._inner.settle()
 
     def _lengths(self, x: Rows) -> AnyRows:
         """In radians."""

@@ -4,22 +4,24 @@ It works in float32 until it learns a row so long that a step would swamp the sc
 and from then on in float64. The kernels are for float32 alone.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.heads.interface import Codes, Rows
-from evaluators.heads.row_steps import LEAST_EXPONENT, Descent, peak
+from evaluators.heads.interface import Codes, Grid, Rows, Table
+from evaluators.heads.moments import admit, admit_each, centre
+from evaluators.heads.row_steps import LEAST_EXPONENT, Descent, peak, step_through
 from evaluators.heads.state import ArrayState, with_room
 from stream import InputError
 from stream.kernels.scalars import larger, smaller
 from stream.runtime.compiler import compiled_loosely
 
 Scores = NDArray[Any]  # Of the weights' type.
+Rate = float | Literal["auto"]
 _LARGEST_STEP = 1e5  # In a score. float32 would be out by a hundredth.
 _LEAST_RATE = 1e-10  # A lower one counts as this, so that no long row stays in float32.
-_FEW_ROWS = 16
+_FEW_ROWS, _FASTEST_PACE = 16, 1e3  # In float32, under lr=auto.
 MANY_ROWS = 32  # From here on, a product's time follows its rows and not its weights.
 
 
@@ -90,11 +92,14 @@ def hinge_gradient(scores: Scores, y: Codes) -> Scores:
 def _descend(
     weights: Rows, biases: Rows, keep: np.float32, size: np.float32, gradient: Scores, x: Rows
 ) -> None:
-    """weights = keep * weights - size * gradient' x in one pass, which for few rows beats BLAS."""
+    """weights = keep * weights - size * gradient' x in one pass, which for few rows beats BLAS.
+
+    `biases` has no rows where the model has none.
+    """
     whole, gradient = len(x) // 4 * 4, gradient * size
     for c in range(len(weights)):
         row, kept = weights[c], keep
-        for r in range(len(x)):
+        for r in range(len(x) if len(biases) else 0):
             biases[c, 0] -= gradient[r, c]
         for r in range(0, whole, 4):
             g0, g1, g2, g3 = (
@@ -127,47 +132,97 @@ def _few_scores(x: Rows, weights: Rows, biases: Rows) -> Scores:
     return scores
 
 
-class Linear(ArrayState):
-    """Scores x W' + b, over the classes met so far. A new class starts at zero."""
+def paces(rate: Rate, values: list[float]) -> Grid:
+    """A rate that the user gave is not tuned."""
+    return {"pace": values} if rate == "auto" else {}
 
-    def __init__(self, rate: float, decay: float) -> None:
-        if rate <= 0 or rate * decay >= 1:
-            raise InputError("lr must be above 0, and lr times weight_decay below 1.")
-        self._rate, self._keep = rate, 1 - rate * decay
+
+class Linear(ArrayState):
+    """Scores x W' + b, over the classes met so far. A new class starts at zero.
+
+    Under the rate "auto", x is a row as `moments` shows it, b stays zero, and a step on n rows has
+    the rate 2 n^0.75. `pace` multiplies either rate. Methods take rows as `meet` or `seen` gave.
+    """
+
+    def __init__(self, rate: Rate, pace: float, decay: float) -> None:
+        self._auto, self._decay = rate == "auto", decay
+        self._rate = pace * (2.0 if rate == "auto" else rate)
+        self._timing(1)
         self._classes, self._precise = 0, False
-        self._limit = _LARGEST_STEP / max(rate, _LEAST_RATE) - 1  # On a squared length in float32.
+        self._limit = _LARGEST_STEP / max(self._rate, _LEAST_RATE) - 1  # On a squared length.
+        if self._auto:
+            self._limit = np.inf if pace < _FASTEST_PACE else -1.0
         self.predicted: tuple[Rows, Scores] | None = None
         self._weights: NDArray[Any] = np.zeros((0, 0), np.float32)
         self._biases: NDArray[Any] = np.zeros((0, 1), np.float32)
+        self._moments, self._after, self._damping = np.zeros(0), np.zeros(0), 1.0
 
-    def meet(self, x: Rows, y: Codes) -> None:
-        """Make ready to learn these rows."""
+    @property
+    def state_bytes(self) -> int:
+        kept = self._moments if self._auto else self._biases[: self._classes]
+        return self._weights[: self._classes].nbytes + kept.nbytes
+
+    def _timing(self, rows: int) -> tuple[float, float]:
+        """The rate of a step on so many rows, and the share of the weights that it keeps."""
+        rate = self._rate * rows**0.75 if self._auto else self._rate
+        if rate <= 0 or rate * self._decay >= 1:
+            raise InputError(
+                f"The rate must be above 0, and times weight_decay below 1. It is {rate:g}. "
+                "Change lr, pace or weight_decay."
+            )
+        return rate, 1 - rate * self._decay
+
+    def _make_room(self, x: Rows, y: Codes) -> None:
         short, last = _survey(x, y, self._limit)
         if short < len(x) and not self._precise:
             self._weights, self._biases = self._weights.astype(float), self._biases.astype(float)
             self._precise, self.predicted = True, None
+        if self._auto and not self._classes:
+            self._moments, self._after = np.zeros(x.shape[1] + 2), np.zeros(x.shape[1] + 2)
         if last >= self._classes:
             self._classes = last + 1
             self._weights = with_room(self._weights, self._classes, x.shape[1])
             self._biases = with_room(self._biases, self._classes, 1)
 
+    def meet(self, x: Rows, y: Codes) -> Rows:
+        """Make ready for a step on these incoming rows, and return them as they are seen."""
+        self._make_room(x, y)
+        if not self._auto:
+            return x
+        self._damping = admit(x, self._moments, self._after, seen := np.empty_like(x))
+        return seen
+
+    def seen(self, x: Rows) -> Rows:
+        if not self._auto:
+            return x
+        centre(x, self._moments, seen := np.empty_like(x))
+        return seen
+
     def rows_in_float32(self, x: Rows, y: Codes) -> int:
         """How many of these rows it would learn before it turned to float64."""
         return 0 if self._precise else _survey(x, y, self._limit)[0]
 
-    def descent(self, x: Rows, y: Codes, *, hinge: bool) -> Descent:
-        """The model, made ready for a step on each of these rows, which keep it in float32."""
+    def step_on_each(
+        self, x: Rows, y: Codes, queries: Rows, visible: Codes, scores: Table, *, hinge: bool
+    ) -> Codes:
+        """As `learn_between`, on rows as they come, which must keep it in float32."""
         opening, self.predicted = self._classes, None
-        self.meet(x, y)
+        self._make_room(x, y)
+        (rate, keep), dampings = self._timing(1), np.ones(len(x))
+        if self._auto:
+            x, queries, dampings = admit_each(x, queries, visible, self._moments)
         weights, biases = self._weights[: self._classes], self._biases.reshape(-1)[: self._classes]
-        return Descent(weights, biases, opening, self._rate, self._keep, hinge)
+        rates = (rate * dampings).astype(np.float32)
+        model = Descent(weights, biases, not self._auto, opening, rates, keep, hinge)
+        return step_through(model, x, y, queries, visible, scores)
 
     def scores(self, x: Rows) -> Scores:
         if len(x) <= _FEW_ROWS // 4 and not self._precise:
             return _few_scores(x, self._weights[: self._classes], self._biases)
         with np.errstate(over="ignore", invalid="ignore"):
             scores: Scores = x @ self._weights[: self._classes].T
-        scores += self._biases[: self._classes, 0]
+        if not self._auto:
+            scores += self._biases[: self._classes, 0]
         if self._precise and not np.isfinite(scores).all():
             raise InputError("The weights have overflowed. Lower lr, or pass --scale online.")
         return scores
@@ -187,20 +242,24 @@ class Linear(ArrayState):
     def step(self, *parts: tuple[Rows, Scores]) -> None:
         """One step on the mean loss of all rows, given their gradients. Biases do not decay."""
         weights, number = self._weights[: self._classes], self._weights.dtype.type
-        self.predicted, keep = None, number(self._keep)
-        size = number(self._rate / sum(len(x) for x, _ in parts))
+        rate, kept = self._timing(rows := sum(len(x) for x, _ in parts))
+        self.predicted, keep, size = None, number(kept), number(rate * self._damping / rows)
+        biases = self._biases[: 0 if self._auto else self._classes]
         for x, gradient in parts:
             if len(x) <= _FEW_ROWS and not self._precise:
-                _descend(weights, self._biases, keep, size, gradient, x)
+                _descend(weights, biases, keep, size, gradient, x)
             else:
-                self._biases[: self._classes, 0] -= np.full(len(x), size) @ gradient
+                if len(biases):
+                    biases[:, 0] -= np.full(len(x), size) @ gradient
                 if keep < 1:
                     weights *= keep
                 weights -= gradient.T @ (size * x)
             keep = number(1)
+        self._moments, self._after = self._after, self._moments
 
     def scores_after(self, probes: Rows, scores: Scores, x: Rows, gradient: Scores) -> Scores:
         """What the `scores` of `probes` would become after a step, without taking it."""
-        biases = self._biases[: self._classes, 0]
-        change = (probes @ x.T.astype(scores.dtype) + 1) * (self._rate / len(x)) @ gradient
-        return np.asarray((scores - biases) * self._keep + biases - change)
+        biases, (rate, keep) = self._biases[: self._classes, 0], self._timing(len(x))
+        products = probes @ x.T.astype(scores.dtype) + (not self._auto)
+        change = products * (rate * self._damping / len(x)) @ gradient
+        return np.asarray((scores - biases) * keep + biases - change)

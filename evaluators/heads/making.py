@@ -17,12 +17,13 @@ from evaluators.heads.interface import (
     BlockLearner,
     Choice,
     Form,
+    Grid,
     LabelRule,
     Learner,
     Vote,
     takes_neighbours,
 )
-from evaluators.heads.source import source_of
+from evaluators.heads.source import Source, source_of
 from stream.errors import InputError, one_of, whole_number
 from stream.runtime.user_code import code_digest, defined_in, run_file
 
@@ -54,6 +55,8 @@ class Traits:
     replays: bool = False
     mergeable: bool = False
     block_rows: int = 0
+    offline: bool = False  # It is asked about the final test alone.
+    sized: bool = False  # It takes --capacity as an argument, and keeps within that itself.
 
 
 def _integer(owner: object, name: str) -> int | None:
@@ -93,7 +96,22 @@ def traits_of(head: Any, name: str) -> Traits:
         replays=hasattr(head, "use_past"),
         mergeable=getattr(head, "mergeable", False) is True,
         block_rows=head.block_rows if isinstance(head, BlockLearner) and not hybrid else 0,
+        offline=getattr(head, "offline", False) is True and not hybrid,
     )
+
+
+def grid_of(head: object, name: str, size: float) -> Grid:
+    """The values that a head lists for --tune, given rows of that mean squared length."""
+    grid = getattr(getattr(head, "func", head), "grid", {})
+    try:
+        grid = grid(size) if callable(grid) else grid
+    except Exception as error:
+        raise InputError(f"The grid of '{name}' failed:\n{own_traceback(error)}") from None
+    if not isinstance(grid, Mapping) or not all(
+        isinstance(values, list | tuple | range | np.ndarray) for values in grid.values()
+    ):
+        raise InputError(f"The grid of '{name}' must be a dict from each option to a list.")
+    return {key: list(values) for key, values in grid.items()}
 
 
 class InFile(NamedTuple):
@@ -139,11 +157,15 @@ def _own_options(target: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key in named or key not in reserved}
 
 
-def make_own(target: Any, options: Mapping[str, Any], seed: int | None) -> Any:
+def make_own(
+    target: Any, options: Mapping[str, Any], seed: int | None, capacity: int | None = None
+) -> Any:
     """A fresh head from a user's class, factory, object, rule or file."""
     target = target.load()[0] if isinstance(target, InFile) else target
     takes_seed, factory = "seed" in _parameters(target), _is_factory(target)
     values = _own_options(target, options) | ({"seed": seed} if takes_seed else {})
+    if capacity and "capacity" in _parameters(target):
+        values = {"capacity": capacity} | values
     with seeding_torch(seed if takes_seed else None):
         head = target(**values) if factory else copy.deepcopy(target)
     # A factory that takes the seed may still leave an adapter's own at its default of 0.
@@ -151,6 +173,18 @@ def make_own(target: Any, options: Mapping[str, Any], seed: int | None) -> Any:
     if seed is not None and held not in (None, seed) and (held == 0 or not takes_seed):
         head.seed = seed
     return partial(head, **values) if values and not factory else head
+
+
+def own_grid(
+    target: Any, options: Mapping[str, Any], name: str, capacity: int | None, size: float
+) -> Grid:
+    """A dict may stand on a class or a function. A method needs a head to be made."""
+    if not isinstance(getattr(target, "grid", None), Mapping):
+        try:
+            target = make_own(target, options, 0, capacity)
+        except (Exception, SystemExit):  # It fails again in its trial, which reports it.
+            return {}
+    return grid_of(target, name, size)
 
 
 def _has_candidates(rule: Any, k: int) -> bool:
@@ -162,7 +196,13 @@ def _has_candidates(rule: Any, k: int) -> bool:
 
 
 def own_traits(
-    target: Any, options: Mapping[str, Any], name: str, usual_k: int, *, sampled: bool
+    target: Any,
+    options: Mapping[str, Any],
+    name: str,
+    usual_k: int,
+    capacity: int | None,
+    *,
+    sampled: bool,
 ) -> Traits:
     """Check a user's options. Under --sample it matters whether a rule has candidates."""
     is_rule = not _is_factory(target) and _form(target, name) == "rule"
@@ -174,12 +214,15 @@ def own_traits(
     for key in own if all(p.kind != p.VAR_KEYWORD for p in named.values()) else ():
         refuse(key)
     seed = (_integer(named["seed"], "default") or 0) if "seed" in named else None
+    sized = "capacity" in named and "capacity" not in options
     try:
-        head = make_own(target, options, seed)
+        head = make_own(target, options, seed, capacity)
     except (Exception, SystemExit):  # It fails again in its trial, which reports it.
-        return Traits(form="rule" if is_rule else "learner", seed=seed, k=usual_k * is_rule)
+        return Traits(
+            form="rule" if is_rule else "learner", seed=seed, k=usual_k * is_rule, sized=sized
+        )
     traits = traits_of(head, name)
-    traits = replace(traits, seed=traits.seed if seed is None else seed)
+    traits = replace(traits, seed=traits.seed if seed is None else seed, sized=sized)
     usable = {"rule": _RULE_OPTIONS, "learner": ("k",) if traits.k else ()}.get(traits.form, ())
     for key in options:
         if key not in (*own, *SHARED_OPTIONS, *usable) and (key != "seed" or traits.seed is None):
@@ -204,7 +247,7 @@ def _unseeded(target: Any) -> Any:
     return target
 
 
-def identified(target: Any, code: str | None, options: object) -> tuple[str | None, frozenset[str]]:
-    """A head's source digest, and the installed packages that it names. A file gives `code`."""
+def identified(target: Any, code: str | None, options: object) -> Source:
+    """A file gives `code`, which then stands for the target in the digest."""
     source = source_of(_unseeded(target), options)
-    return source_of(code, options).digest if code else source.digest, source.packages
+    return source._replace(digest=source_of(code, options).digest) if code else source

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from evaluators.heads.interface import Codes, Rows, Table
+from evaluators.heads.interface import Codes, Grid, Rows, Table
 from evaluators.heads.prototypes import ClassSums, Doubles, InBlocks, classes_in
 from evaluators.heads.screen import Screen, Weights
 from stream.runtime.compiler import compiled_loosely
@@ -31,6 +31,13 @@ class Ncm(InBlocks):
 
     def __post_init__(self) -> None:
         self._sums, self._screen = ClassSums(), Screen()
+
+    def grid(self, size: float) -> Grid:
+        return {"score": ["euclidean", "cosine"]}
+
+    @property
+    def state_bytes(self) -> int:
+        return self._sums.state_bytes
 
     def _weights(self, means: Doubles) -> Weights:
         if self.score == "euclidean":

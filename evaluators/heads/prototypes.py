@@ -95,6 +95,10 @@ class ClassSums(ArrayState):
         self._sums = with_room(self._sums, self._classes, x.shape[1] + 1)
         _add_rows(self._sums, x, y, average, versions, deviations)
 
+    @property
+    def state_bytes(self) -> int:
+        return self._sums[: self._classes].nbytes
+
     def totals(self) -> Doubles:
         """(C, d), as a view."""
         return self._sums[: self._classes, :-1]
@@ -116,6 +120,11 @@ def in_steps(queries: AnyRows, classes: int) -> Iterator[AnyRows]:
 
 def part(scores: Table, queries: slice) -> Table:
     return None if scores is None else scores[queries]
+
+
+def times(size: float, *values: float) -> list[float]:
+    """A grid's values for unit rows, moved to rows of another size, in few digits."""
+    return [float(f"{size * value:.3g}") for value in values]
 
 
 def classes_in(y: Codes) -> Codes:

@@ -10,14 +10,15 @@ are instead multiplied by a basis T in which P is the identity again, and a row 
 even then is learned by T itself. Ordinary features never need a basis.
 
 When rows come many at a time, it is quicker to add X'X to P's inverse, and solve with that for each
-query. The same load bounds the digits that a solve loses.
+query, or once for the classes if those are fewer. The same load bounds the digits that a solve
+loses.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from evaluators.heads.interface import Codes, Table
+from evaluators.heads.interface import Codes, Grid, Table
 from evaluators.heads.inverse import inverse_root
 from evaluators.heads.prototypes import (
     AnyRows,
@@ -28,6 +29,7 @@ from evaluators.heads.prototypes import (
     in_steps,
     part,
     score_versions,
+    times,
 )
 from stream import InputError
 from stream.runtime.compiler import compiled_loosely
@@ -95,6 +97,14 @@ class Ridge(InBlocks):
         self._gram = np.zeros((0, 0))  # P's inverse. While it has rows, P is older and larger.
         self._squares = np.zeros(0)  # The diagonal of P's inverse.
         self._whitened = False  # Whether P is the identity.
+        self.solved: Doubles | None = None  # The classes' weights (C, d), until it learns again.
+
+    def grid(self, size: float) -> Grid:
+        return {"penalty": times(size, 1, 1e-3, 0.01, 0.1, 10, 100, 1000)}
+
+    @property
+    def state_bytes(self) -> int:
+        return self._sums.state_bytes + self._inverse.nbytes
 
     def _in_basis(self, x: AnyRows) -> Doubles:
         return x @ self._basis if len(self._basis) else x.astype(np.float64)
@@ -103,6 +113,7 @@ class Ridge(InBlocks):
         return z @ self._basis.T if len(self._basis) else z
 
     def _begin(self, dim: int) -> None:
+        self.solved = None
         if not len(self._inverse):
             self._inverse = np.diag(np.full(dim, 1 / self.penalty))
             self._squares = np.full(dim, float(self.penalty))
@@ -204,10 +215,20 @@ class Ridge(InBlocks):
             first, answered = last, now.stop
         return found
 
-    def predict(self, x: AnyRows) -> Codes:
+    def _operands(self, x: AnyRows) -> tuple[AnyRows, Doubles]:
+        """(n, d) and (C, d), whose product is the scores. P goes with whichever has fewer rows."""
         sums = self._sums.totals()
-        steps = in_steps(self._times_inverse(x), len(sums))
-        return np.concatenate([(qp @ sums.T).argmax(axis=1) for qp in steps])
+        if len(x) <= len(sums) or len(self._basis):
+            return self._times_inverse(x), sums
+        if self.solved is None:
+            self.solved = self._times_inverse(sums)
+        return x, self.solved
+
+    def predict(self, x: AnyRows) -> Codes:
+        rows, weights = self._operands(x)
+        steps = in_steps(rows, len(weights))
+        return np.concatenate([(own @ weights.T).argmax(axis=1) for own in steps])
 
     def scores(self, x: AnyRows) -> Doubles:
-        return self._times_inverse(x) @ self._sums.totals().T
+        rows, weights = self._operands(x)
+        return np.asarray(rows @ weights.T)

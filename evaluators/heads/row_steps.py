@@ -121,8 +121,9 @@ def _walk(
     y: Codes,
     products: Rows,
     queries: tuple[Rows, Rows, Codes, bool],
-    rate: np.float32,
+    rates: Rows,
     hinge: bool,
+    biased: bool,
     best: Codes,
     table: Rows,
 ) -> None:
@@ -140,8 +141,8 @@ def _walk(
             if not (follow and j and y[j] < met):  # Or else it has just been scored, as a query.
                 met = larger(met, y[j] + 1)
                 _score(steps.x[j], products[j], steps, j, scores[:met])
-            _slope(scores[:met], y[j], rate, hinge, steps.slopes[j])
-            for c in range(met):
+            _slope(scores[:met], y[j], rates[j], hinge, steps.slopes[j])
+            for c in range(met if biased else 0):
                 steps.biases[c] -= steps.slopes[j, c]
 
 
@@ -157,8 +158,9 @@ class Descent(NamedTuple):
 
     weights: Rows  # (C, d)
     biases: Rows  # (C,)
+    biased: bool  # Whether those learn.
     opening: int  # The classes met before the block.
-    rate: float
+    rates: Rows  # For each row.
     keep: float
     hinge: bool
 
@@ -178,7 +180,7 @@ def step_through(
     else:
         products, theirs = _products(x, opening), _products(queries, opening)
     asked, best = (queries, theirs, visible, follow), np.empty_like(visible)
-    _walk(steps, y, products, asked, np.float32(model.rate), model.hinge, best, table)
+    _walk(steps, y, products, asked, model.rates, model.hinge, model.biased, best, table)
     if scores is not None:
         scores[:, : len(weights)] = table
     if decays[-1] < 1:

@@ -6,9 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from evaluators.heads.interface import Codes, Table
+from evaluators.heads.interface import Codes, Grid, Table
 from evaluators.heads.inverse import inverse_root
-from evaluators.heads.prototypes import AnyRows, ClassSums, Doubles, InBlocks, classes_in, part
+from evaluators.heads.prototypes import (
+    AnyRows,
+    ClassSums,
+    Doubles,
+    InBlocks,
+    classes_in,
+    part,
+    times,
+)
 from evaluators.heads.screen import Screen, Weights
 from stream import InputError
 
@@ -32,7 +40,7 @@ class Slda(InBlocks):
     """Class means under one shared, shrunken covariance.
 
     Means are always current. The covariance is inverted anew after every `refresh` learned rows,
-    and counts as the identity until the first time.
+    and counts as the identity until the first time. Test rows always get a fresh inverse.
     """
 
     shrinkage: float = 1e-4
@@ -46,6 +54,14 @@ class Slda(InBlocks):
         self._due = np.zeros((0, 0))  # The latest covariance, until a query needs its inverse.
         self._rows = 0
         self._unseen = 0  # Rows of the latest block that came after its last query.
+
+    def grid(self, size: float) -> Grid:
+        odds = times(size, 1e-4, 1e-6, 1e-5, 1e-3, 1e-2, 1e-1)  # Of the identity against the rest.
+        return {"shrinkage": list(dict.fromkeys(times(1, *(own / (1 + own) for own in odds))))}
+
+    @property
+    def state_bytes(self) -> int:
+        return self._sums.state_bytes + self._scatter.nbytes
 
     def _weights(self, means: Doubles) -> Weights:
         """x.P.mean - mean.P.mean / 2. While P is the identity, the distance ranks alike."""
@@ -64,6 +80,10 @@ class Slda(InBlocks):
         else:
             self._scatter = deviations.T @ deviations
         self._rows += len(x)
+
+    def settle(self) -> None:
+        if self._rows % self.refresh:
+            self._refresh()
 
     def _refresh(self) -> None:
         self._due = self._scatter * ((1 - self.shrinkage) / self._rows)

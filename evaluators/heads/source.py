@@ -5,11 +5,13 @@ names. Equal digests mean equal heads. Equal heads may, rarely, get different on
 """
 
 import hashlib
+import os
 import pickle
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from stream.runtime.user_code import is_users
 class Source(NamedTuple):
     digest: str | None  # None for what holds something that cannot be read, such as a lock.
     packages: frozenset[str]  # The installed ones that it names.
+    files: frozenset[str]  # Those that its strings and paths name.
 
 
 def _members(thing: object) -> dict[str, Any]:
@@ -36,7 +39,7 @@ class _Describer(pickle.Pickler):
     """Its pickles are only ever hashed."""
 
     def __init__(self) -> None:
-        self.hash, self.packages = hashlib.sha256(), set[str]()
+        self.hash, self.packages, self.files = hashlib.sha256(), set[str](), set[str]()
         self._met: dict[object, int] = {}
         super().__init__(SimpleNamespace(write=self.hash.update), 5)
         self.fast = True  # Equal values count alike, whether or not they are one object.
@@ -57,6 +60,8 @@ class _Describer(pickle.Pickler):
         return name, getattr(thing, "__bases__", ()), _members(thing)
 
     def persistent_id(self, thing: Any) -> object:
+        if isinstance(thing, str | PurePath) and os.path.isfile(thing):  # noqa: PTH113
+            self.files.add(os.path.abspath(thing))  # noqa: PTH100
         if isinstance(thing, type | FunctionType | ModuleType):
             return self._of_code(thing)
         if isinstance(thing, CodeType):
@@ -80,7 +85,7 @@ def source_of(*things: object) -> Source:
     with suppress(Exception):  # Whatever they hold may raise anything, and a cycle recurses.
         describer.dump(things)
         digest = describer.hash.hexdigest()[:32]
-    return Source(digest, frozenset(describer.packages))
+    return Source(digest, frozenset(describer.packages), frozenset(describer.files))
 
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:

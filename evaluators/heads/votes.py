@@ -25,6 +25,16 @@ def _weight(distance: float, nearest: float) -> float:
 
 
 @compiled
+def distance_weights(distances: NDArray[np.float32]) -> NDArray[np.float64]:
+    """(n, k) -> (n, k)."""
+    weights = np.empty(distances.shape)
+    for r in range(len(distances)):
+        for j in range(distances.shape[1]):
+            weights[r, j] = _weight(distances[r, j], distances[r, 0])
+    return weights
+
+
+@compiled
 def _pairwise(
     neighbours: Neighbours,
     ks: NDArray[np.int64],

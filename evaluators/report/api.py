@@ -16,15 +16,16 @@ def make_report(
     out: Location,
     *,
     heads: Iterable[str] | str = (),
+    columns: Iterable[str] | str = (),
     percent: bool = False,
     xlim: Mapping[str, Limits] | None = None,
     ylim: Mapping[str, Limits] | Limits | None = None,
 ) -> Path:
     """Write the page, figures and tables of some runs or their folders, and return the page.
 
-    `heads` chooses those of the figures and the paper's table, by name. `percent` gives that table
-    in percent, with the best in bold. Limits are `(low, high)` by figure, as `{"a_t": (0, 1000)}`;
-    a bare pair for `ylim` holds for every plot of accuracy.
+    `heads` chooses those of the figures and the paper's table, by name. `columns` chooses that
+    table's scores, and `percent` gives them in percent. Limits are `(low, high)` by figure, as
+    `{"a_t": (0, 1000)}`; a bare pair for `ylim` holds for every plot of accuracy.
     """
     from evaluators.report.sections import build_report  # `--help` need not wait for it.
 
@@ -35,5 +36,5 @@ def make_report(
         )
     if Path(out).exists() and not Path(out).is_dir():
         raise InputError(f"{out} is a file, but a report is a folder. Choose another.")
-    build_report(given, Path(out), ReportOptions.checked(heads, percent, xlim, ylim))
+    build_report(given, Path(out), ReportOptions.checked(heads, percent, xlim, ylim, columns))
     return Path(out, PAGE)

@@ -42,7 +42,15 @@ def _limits(_context: object, _option: object, texts: tuple[str, ...]) -> dict[s
     multiple=True,
     help="A head for the figures and the paper's table; repeatable.  [default: all]",
 )
-@click.option("--percent", is_flag=True, help="The paper's table in percent, the best in bold.")
+@click.option(
+    "--column",
+    "columns",
+    metavar="SCORE",
+    multiple=True,
+    help="A column of the paper's table, such as A_last or MB; repeatable.  "
+    "[default: two that suit each setting]",
+)
+@click.option("--percent", is_flag=True, help="The paper's table in percent.")
 @click.option(
     "--xlim",
     metavar="FIGURE=LOW:HIGH",
@@ -61,6 +69,7 @@ def main(
     runs: tuple[Path, ...],
     out: Path,
     heads: tuple[str, ...],
+    columns: tuple[str, ...],
     percent: bool,
     xlim: dict[str, Limits],
     ylim: dict[str, Limits],
@@ -77,7 +86,7 @@ def main(
     from evaluators.report.sections import build_report
 
     with reporting():
-        boards = build_report(runs, out, ReportOptions.checked(heads, percent, xlim, ylim))
+        boards = build_report(runs, out, ReportOptions.checked(heads, percent, xlim, ylim, columns))
         for warning in incomparable(boards):
             log.warning("%s", warning)
         for board in boards:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -97,7 +96,6 @@ class Plot:
     lines: Sequence[Line]
     x_scale: Literal["linear", "log", "symlog"] = "linear"
     caption: str = ""
-    x_also: tuple[str, float] | None = None  # A second label, and the factor that gives its scale.
     x_ticks: Sequence[float] = ()  # With none, round numbers are found.
     x_limits: Limits | None = None
     y_limits: Limits | None = None
@@ -106,12 +104,14 @@ class Plot:
 
 @dataclass(frozen=True)
 class Matrices:
-    """A square of accuracies for each name, after each task (rows) on each task (columns)."""
+    """A square of shares for each name, with a row and a column for each task."""
 
     name: str
     panels: Mapping[str, ArrayLike]
     caption: str = ""
     note: str = ""
+    x_label: str = "on task"
+    y_label: str = "after task"
 
 
 class Drawn(NamedTuple):
@@ -164,7 +164,7 @@ def _draw_line(axes: "Axes", line: Line, group: str) -> Any:
 def _axes(figure: "Figure", plot: Plot) -> "Axes":
     from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator, NullLocator
 
-    axes = figure.add_axes((0.145, 0.16, 0.82, 0.69 if plot.x_also else 0.81))
+    axes = figure.add_axes((0.145, 0.16, 0.82, 0.81))
     xs = np.concatenate([np.asarray(line.x, float) for line in plot.lines] or [np.ones(1)])
     if plot.x_scale == "symlog":
         first_power = 10 ** np.floor(np.log10(xs[xs > 0].min(initial=1)))
@@ -187,17 +187,8 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
     axes.yaxis.set_major_formatter(_tick)
     axes.set(xlabel=in_font(plot.x_label), ylabel=in_font(plot.y_label))
     # Fixed places for the labels save a layout pass for each format.
-    axes.xaxis.set_label_coords(0.5, -0.135 if plot.x_also else -0.115)
+    axes.xaxis.set_label_coords(0.5, -0.115)
     axes.yaxis.set_label_coords(-0.125, 0.5)
-    if plot.x_also:
-        label, factor = plot.x_also
-        top = axes.secondary_xaxis(
-            "top", functions=(partial(np.multiply, factor), partial(np.multiply, 1 / factor))
-        )
-        top.set_xlabel(label)
-        top.xaxis.set_major_locator(LogLocator(subs=(1, 3) if xs.max() < 100 * xs.min() else (1,)))
-        top.xaxis.set_minor_locator(NullLocator())
-        top.xaxis.set_major_formatter(_tick)
     return axes
 
 
@@ -297,8 +288,8 @@ def _draw_matrices(figure: "Figure", plot: Matrices) -> bytes:
         axes.set_axis_off()
     if plot.note:
         figure.suptitle(plot.note, fontsize=8)
-    figure.supxlabel("on task", fontsize=10)
-    figure.supylabel("after task", fontsize=10)
+    figure.supxlabel(plot.x_label, fontsize=10)
+    figure.supylabel(plot.y_label, fontsize=10)
     figure.colorbar(image, ax=list(every), shrink=0.8, aspect=12 * rows + 8)
     svg = _saved(figure, "svg")
     figure.set_layout_engine("none")  # It is laid out now, and need not be again for each format.

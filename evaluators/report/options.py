@@ -1,7 +1,7 @@
 """What a user may choose about a report. Each is a keyword of `make_report` and a flag."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -18,12 +18,13 @@ _HIGHEST_ACCURACY = 1.1  # With a little room above 1.
 class ReportOptions:
     heads: tuple[str, ...] = ()  # Of the figures and the paper's table; with none, all.
     percent: bool = False
+    columns: tuple[str, ...] = ()  # Of the paper's table; with none, two that suit each setting.
     xlim: Mapping[str, Limits] = field(default_factory=dict)  # By figure.
     ylim: Mapping[str, Limits] = field(default_factory=dict)
 
     @classmethod
     def checked(
-        cls, heads: Iterable[str] | str, percent: bool, xlim: object, ylim: object
+        cls, heads: object, percent: bool, xlim: object, ylim: object, columns: object
     ) -> "ReportOptions":
         across, up = _by_figure("xlim", xlim), _by_figure("ylim", ylim)
         if EVERY_FIGURE in across:
@@ -33,8 +34,8 @@ class ReportOptions:
             )
         if any(end and end > _HIGHEST_ACCURACY for limits in up.values() for end in limits):
             raise InputError("ylim is above 1. Figures show shares, so give 0.5 for 50%.")
-        names = tuple(dict.fromkeys(map(str, as_tuple(heads))))
-        return cls(heads=names, percent=bool(percent), xlim=across, ylim=up)
+        names, scores = (tuple(dict.fromkeys(map(str, as_tuple(own)))) for own in (heads, columns))
+        return cls(heads=names, percent=bool(percent), columns=scores, xlim=across, ylim=up)
 
 
 def _is_end(end: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a report says of retention over time, and of bounded storage."""
+"""What a report says of retention over time, of confusion between tasks, and of storage."""
 
 import numpy as np
 
@@ -14,7 +14,8 @@ _CURVES = {"seen": "Accuracy on the classes seen so far", "all": "Accuracy on th
 _MEASURES = (
     "A_last is the final accuracy on the classes seen. A_avg is its mean over the tasks' ends, and "
     "A_auc over all test points. Forgetting is how far a task's accuracy has fallen from its best, "
-    "and backward transfer how it has changed since the task ended."
+    "and class forgetting the same for each class. Backward transfer is how a task's accuracy has "
+    "changed since it ended."
 )
 
 
@@ -58,77 +59,117 @@ def _task_table(entries: list[Entry], suffix: str) -> list[Part]:
 
 
 def _each_once(board: Board) -> list[Entry]:
-    """Test points ignore the delay, so each head is taken at its smallest."""
+    """Tests ignore the delay, so each head is taken at its smallest."""
     once: dict[str, Entry] = {}
-    for entry in board.tested:
+    for entry in board.in_order:
         once.setdefault(entry.name, entry)
     return list(once.values())
 
 
+def _followed(board: Board) -> list[Entry]:
+    """Those that were tested along the way."""
+    return [entry for entry in _each_once(board) if "A_auc" in entry.scores]
+
+
 def over_time(board: Board, drawn: Board, looks: Looks) -> list[Part]:
     """The tables have the heads of `board`, and the figures those of `drawn`."""
-    if not (tested := board.tested):
+    if not board.tested:
         return []
     parts: list[Part] = [leaderboards.over_time(board), _MEASURES]
-    if entries := _each_once(drawn):
+    if entries := _followed(drawn):
         parts += [_curve(entries, field, board.suffix, looks) for field in _CURVES]
-    if (tested[0].first.retention or {})["tasks"]:
+    if (followed := _followed(board)) and "A_avg" in followed[0].scores:
         if entries:
             parts.append(_task_figure(entries, board.suffix))
-        parts += _task_table(_each_once(board), board.suffix)
+        parts += _task_table(followed, board.suffix)
     return parts
 
 
+def confusion(board: Board, drawn: Board) -> list[Part]:
+    counts = {
+        entry.name: entry.counts.confusion
+        for entry in _each_once(board)
+        if entry.counts.confusion is not None and entry.first.kind != "blind"
+    }
+    if not counts:
+        return []
+    rows: list[list[Cell]] = []
+    for name, own in counts.items():
+        every, earlier = max(own.sum(), 1), max(own[:-1].sum(), 1)
+        rows.append([name, float(own.trace() / every), float(own[:-1, -2].sum() / earlier)])
+    header = ["head", "right task", "earlier rows given to the last task"]
+    names = [entry.name for entry in _each_once(drawn) if entry.name in counts][:_MATRICES_DRAWN]
+    panels = {n: counts[n][:, :-1] / counts[n].sum(axis=1, keepdims=True).clip(1) for n in names}
+    caption = (
+        "At the end, the share of each task's test rows that is given a class of each task. A "
+        "bright last column is a bias towards the last task."
+    )
+    name = f"confusion{board.suffix}"
+    figure = Matrices(name, panels, caption, x_label="predicted task", y_label="true task")
+    return [*[figure] * bool(panels), Table(name, header, rows)]
+
+
 def _rows_held(entry: Entry) -> int:
-    """At the end. Under --labelled it is the expected count."""
-    rules, sizes = entry.run.protocol, entry.run.data["rows"]
+    """At the end. A run that saved no bytes gets the expected count under --labelled."""
+    rules, data = entry.run.protocol, entry.run.data
+    if (held := entry.bytes("rows")) is not None:
+        return round(held / int(data["row_bytes"]))
     learned = round(rules["rows"] * rules.get("labelled", 1))
     if rules["warm_start"]:
-        learned += sizes["pretrain"]
+        learned += data["rows"]["pretrain"]
     return int(min(entry.first.capacity or learned, learned))
 
 
-def _against_storage(board: Board, delay: int, score: str, row_bytes: int, looks: Looks) -> Plot:
-    """A line for each head and --keep. Heads that hold no rows are level lines."""
-    entries = [e for e in board.at(delay) if score in e.scores and e.first.kind != "blind"]
+def _bytes(entry: Entry) -> int:
+    """Of its rows, and of its state where that is known."""
+    return int(_rows_held(entry) * entry.run.data["row_bytes"] + (entry.bytes("state") or 0))
+
+
+def _against_storage(entries: list[Entry], score: str, suffix: str, looks: Looks) -> Plot:
+    """A line for each head and --keep, and a point for a head that has no bound."""
+    entries = sorted((e for e in entries if score in e.scores and _bytes(e)), key=_bytes)
     kinds = dict.fromkeys((e.head, e.first.keep) for e in entries if e.first.capacity)
+    kinds |= {(e.head, None): None for e in entries if e.head not in dict(list(kinds))}
     lines = []
     for head, keep in kinds:
-        own = [
-            e for e in entries if e.head == head and (not e.first.capacity or e.first.keep == keep)
-        ]
-        own.sort(key=_rows_held)
-        x, look = list(map(_rows_held, own)), looks[own[0].name]
-        lines.append(with_intervals(f"{head}, {keep}", x, own, look, score))
-    held = [x for line in lines for x in np.ravel(line.x)] or [1]
-    for entry in entries:
-        if entry.first.kind == "learner" and entry.head not in dict(list(kinds)):
-            look = looks[entry.name]._replace(dashes=(1, 1.2), marker="")
-            lines.append(Line(entry.name, [min(held), max(held)], [entry.scores[score]] * 2, look))
-    name = f"storage{'' if score == 'a_T' else '_ir'}{board.suffix}"
-    caption = f"{score} at delay {delay} against what is stored, with 95% intervals"
-    return Plot(name, "rows stored", score, lines, "log", caption, ("bytes stored", row_bytes))
+        own = [e for e in entries if e.head == head and e.first.keep in (None, keep)]
+        name, look = f"{head}, {keep}" if keep else head, looks[own[0].name]
+        lines.append(with_intervals(name, list(map(_bytes, own)), own, look, score))
+    name = f"storage{'' if score == 'a_T' else '_ir'}{suffix}"
+    caption = f"{score} against the bytes of a head's rows and state, with 95% intervals"
+    return Plot(name, "bytes stored", score, lines, "log", caption)
 
 
 def storage(board: Board, drawn: Board, looks: Looks) -> list[Part]:
-    if not (bounded := [entry for entry in board.entries if entry.first.capacity]):
-        return []
-    row_bytes, delay = bounded[0].run.data["row_bytes"], min(e.first.delay for e in bounded)
-    scores = [score for score in ("a_T", "IR_all") if score in board.scores]
+    """It is plotted where some head has a bound, at the smallest delay."""
+    bounded = [entry for entry in board.entries if entry.first.capacity]
     heads = {entry.head for entry in bounded}
+    known = [
+        entry
+        for entry in board.entries
+        if entry.first.kind != "blind" and (entry.first.bytes or entry.head in heads)
+    ]
+    if not known:
+        return []
+    scores = [score for score in ("a_T", "IR_all") if score in board.scores]
     rows: list[list[Cell]] = [
         [
-            *(entry.head, entry.first.delay, entry.first.keep or "all"),
-            *(_rows_held(entry), _rows_held(entry) * row_bytes, *map(entry.estimate, scores)),
+            *(entry.head, entry.first.delay),
+            entry.first.keep or ("its own" if entry.first.capacity else "all"),
+            *(_rows_held(entry), entry.bytes("state"), _bytes(entry)),
+            *map(entry.estimate, scores),
         ]
-        for entry in board.entries
-        if entry.head in heads
+        for entry in known
     ]
-    header = ["head", "delay", "keep", "rows", "bytes", *scores]
+    header = ["head", "delay", "keep", "rows", "state bytes", "bytes", *scores]
     note = (
-        f"A stored row takes {row_bytes:,} bytes: its features as the store has them, and a label."
+        "A head's bytes are its rows and its state, at the end. A row takes "
+        f"{known[0].run.data['row_bytes']:,} bytes: its features as the store has them, and a "
+        "label. A state that is blank could not be measured, and that head is not plotted."
     )
-    plots = [_against_storage(drawn, delay, score, row_bytes, looks) for score in scores]
+    delay = min((entry.first.delay for entry in bounded), default=-1)
+    shown = [e for e in drawn.at(delay) if e in known and (e.all_bytes or not e.first.bytes)]
+    plots = [_against_storage(shown, score, board.suffix, looks) for score in scores]
     return [
         *(plot for plot in plots if plot.lines),
         Table(f"storage{board.suffix}", header, rows),

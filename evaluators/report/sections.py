@@ -17,10 +17,10 @@ from evaluators.report.curves import Looks
 from evaluators.report.limits import with_limits
 from evaluators.report.options import ReportOptions
 from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
-from evaluators.report.paper import options_table, paper_table
+from evaluators.report.paper import check_columns, options_table, paper_table
 from evaluators.report.samples import marked
 from evaluators.report.searches import search_parts
-from evaluators.report.selection import MOST_HEADS, chosen_heads, leading_heads, row_order
+from evaluators.report.selection import MOST_HEADS, chosen_heads, leading_heads
 from evaluators.report.sweeps import sweep_plots, sweeps_at
 from evaluators.results import RunRecord
 from evaluators.run import Run
@@ -30,12 +30,12 @@ from stream.errors import InputError
 from stream.runtime.atomic import claimed
 
 _FIGURES = (
-    "a_t|windowed|ir_h|delay|blind|cost|recall|seen|all|tasks|storage|storage_ir|"
+    "a_t|windowed|ir_h|delay|blind|cost|recall|seen|all|tasks|confusion|storage|storage_ir|"
     r"sweep(_ir)?-\w+"
 )
 _TABLES = (
     "leaderboard|differences|paper|options|classes|worst_classes|blind|search|retention|tasks|"
-    "storage"
+    "confusion|storage"
 )
 _NUMBERED = r"(-data\d+)?(-run\d+|-delay\d+)?"
 _FILES = re.compile(
@@ -109,7 +109,8 @@ def _over_time(board: Board, looks: Looks) -> list[Part]:
 
 def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     parts: list[Part] = [*curves.retention(board, looks)]
-    parts += [plot for d in board.drawn_delays for plot in curves.against_cost(board, d, looks)]
+    online = board.online
+    parts += [plot for d in online.drawn_delays for plot in curves.against_cost(online, d, looks)]
     searching = [entry for entry in board.entries if entry.first.kind in SEARCHING]
     if searching:
         parts.append(
@@ -131,9 +132,10 @@ def _sections(heads: _Heads, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
     yield "Leaderboard", _leaderboard(heads)
     yield "Sweeps", [*sweep_plots(chosen, looks)]
     yield "Retention over time", retention.over_time(board, drawn, looks)
+    yield "Confusion between tasks", retention.confusion(board, drawn)
     yield "Storage", retention.storage(board, drawn, looks)
-    yield "Bursts and delay", _bursts(drawn, looks)
-    yield "Over time", _over_time(drawn, looks)
+    yield "Bursts and delay", _bursts(drawn.online, looks)
+    yield "Over time", _over_time(drawn.online, looks)
     yield "Retention and cost" if board.scores[1:] else "Cost", _retention_and_cost(drawn, looks)
     note = "Balanced accuracy is the mean over classes, so a rare class counts as much as any."
     worst = Folded("The ten worst classes of each head", leaderboards.worst_classes(board))
@@ -161,10 +163,13 @@ def _reproduction(name: str, run: RunRecord) -> list[Part]:
 
 
 def _for_a_paper(chosen: list[Board], options: ReportOptions) -> Section:
-    paper = paper_table(chosen, row_order(chosen, options.heads), percent=options.percent)
-    note = "Means, with their deviation over orders and seeds."
-    if options.percent:
-        note += " They are in percent, and the best of each column is in bold."
+    paper = paper_table(chosen, options)
+    note = (
+        f"Means{' in percent' * options.percent}, with their deviation over orders and seeds. The "
+        "best of each column is in bold: never an offline head, nor a_T in a class order."
+    )
+    if not any(board.some_tuned for board in chosen):
+        note += " No head was tuned; --tune gives each the same budget."
     parts: list[Part] = [paper, note] if paper.rows else []
     if (behind := options_table(chosen)).rows:
         parts.append(Folded("The options of named and tuned heads", behind))
@@ -184,6 +189,7 @@ def _board_sections(heads: _Heads, looks: Looks, *, several: bool) -> Iterator[S
 def _write_report(runs: dict[str, Run], out: Path, options: ReportOptions) -> list[Board]:
     boards = boards_of(runs)
     chosen = chosen_heads(boards, options.heads)
+    check_columns(options.columns, [s for b in boards for s in b.columns])
     drawn = chosen if options.heads else list(map(leading_heads, boards))
     sweeps = [s.name for own in chosen for d in own.drawn_delays for s in sweeps_at(own, d)]
     looks, several = curves.looks_of(drawn, sweeps), len(boards) > 1

@@ -97,7 +97,8 @@ def sweep_plots(board: Board, looks: Looks) -> Iterator[Plot]:
         for option, sweeps in by_option.items():
             word = re.sub(r"\W", "_", option)
             name = file_name(f"sweep-{word}", board, delay)
-            yield _plot(sweeps, "a_T", name, f" at delay {delay}", looks)
+            if online := [s for s in sweeps if all("a_T" in e.scores for e in s.entries)]:
+                yield _plot(online, "a_T", name, f" at delay {delay}", looks)
             sweeps = [s for s in sweeps if all("IR_all" in e.scores for e in s.entries)]
             if sweeps and option not in tested:
                 tested.add(option)

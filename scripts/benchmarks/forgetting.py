@@ -69,6 +69,7 @@ def _pass_and_predictions(store: Store, name: str, batch: int) -> Timer:
         head, total = BUILT_IN[name](), _timer(store, name, batch=batch)()
         for rows in np.array_split(np.arange(len(x)), _POINTS)[:-1]:
             head.learn(x[rows], codes[rows])
+            total += seconds(getattr(head, "settle", list))
             total += seconds(lambda: [head.predict(part) for part in np.array_split(test, 5)])
         return total
 

@@ -82,15 +82,18 @@ def _contests(folder: Path, classes: int) -> dict[str, tuple[Timer, Timer]]:
             ours("ridge"),
             _products(np.float64, classes, *[DIM] * 3),
         ),
-        "sgd, batch 1 / scikit-learn": (ours("sgd", 1, few), _scikit_learn(x, y, classes)),
+        "sgd, batch 1 / scikit-learn": (ours("sgd:lr=1", 1, few), _scikit_learn(x, y, classes)),
         "slda, batch 1 / numpy loop": (ours("slda", 1, few), loop(head_peers.slda_loop, 1, few)),
         "slda, batch 128 / numpy loop": (
             ours("slda", 128, half),
             loop(head_peers.slda_loop, 128, half),
         ),
-        "er, batch 1 / numpy loop": (ours("er", 1, few), loop(head_peers.er_loop, 1, few)),
-        "er, batch 8 / numpy loop": (ours("er", 8, few), loop(head_peers.er_loop, 8, few)),
-        "er, batch 128 / numpy loop": (ours("er", 128, half), loop(head_peers.er_loop, 128, half)),
+        "er, batch 1 / numpy loop": (ours("er:lr=1", 1, few), loop(head_peers.er_loop, 1, few)),
+        "er, batch 8 / numpy loop": (ours("er:lr=1", 8, few), loop(head_peers.er_loop, 8, few)),
+        "er, batch 128 / numpy loop": (
+            ours("er:lr=1", 128, half),
+            loop(head_peers.er_loop, 128, half),
+        ),
         "gradient head, batch 256 / the head alone": by_user(head_peers.ProductHead),
         "class-sum head, batch 256 / the head alone": by_user(head_peers.SumHead),
     }

@@ -23,7 +23,7 @@ def main(context: click.Context) -> None:
     context.with_resource(reporting())
 
 
-def _idx(folder: Path, split: str) -> Labelled:
+def idx_split(folder: Path, split: str) -> Labelled:
     images, labels = (
         np.frombuffer(gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes()), np.uint8)
         for name in ("images-idx3", "labels-idx1")
@@ -35,7 +35,7 @@ def _idx(folder: Path, split: str) -> Labelled:
 @click.argument("folder", type=_FOLDER, default=FASHION_MNIST)
 def fashion_mnist(folder: Path) -> None:
     """kNN on standardised pixels. FOLDER has the four .gz files."""
-    (x, y), (test_x, test_y) = _idx(folder, "train"), _idx(folder, "t10k")
+    (x, y), (test_x, test_y) = idx_split(folder, "train"), idx_split(folder, "t10k")
     mean, deviation = x.mean(axis=0), x.std(axis=0)
     rows = from_arrays((x - mean) / deviation, y, test=((test_x - mean) / deviation, test_y))
     click.echo(run_text(replay(rows, "knn:k=5,weights=distance", metric="euclidean")))

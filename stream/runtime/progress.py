@@ -9,11 +9,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TextIO, cast
 
 log = logging.getLogger("replay_stream")
 _SECONDS_BETWEEN_LINES = 10
+_whole: ContextVar["Task | None"] = ContextVar("whole", default=None)
 
 
 class Lossy:
@@ -117,6 +119,26 @@ def _lines(label: str) -> Iterator[Callable[[float, str], None]]:
 
 @contextmanager
 def progress(label: str, work: float) -> Iterator[Task]:
+    if whole := _whole.get():
+
+        def as_status(share: float, _text: str) -> None:
+            whole.status = f"{label} {share:.0%}"
+            whole.advance(0)
+
+        yield Task(work, as_status)
+        whole.status = ""
+        return
     on_terminal = log.isEnabledFor(logging.INFO) and lossy_stderr().isatty()
     with (_bar if on_terminal else _lines)(label) as show:
         yield Task(work, show)
+
+
+@contextmanager
+def progress_of_steps(label: str, work: float) -> Iterator[Task]:
+    """One line for many steps, whose own progress shows as its status."""
+    with progress(label, work) as task:
+        token = _whole.set(task)
+        try:
+            yield task
+        finally:
+            _whole.reset(token)

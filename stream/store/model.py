@@ -1,7 +1,7 @@
 """A store and its splits, the same whether they come from shards, .npy files or arrays."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stream.errors import InputError
 from stream.runtime.hashing import digest_of
 from stream.store.columns import Coded, coded, joined
-from stream.store.features import Features, InputChanged, sample_checksums
+from stream.store.features import ChosenRows, Features, InputChanged, sample_checksums
 
 SPLITS = ("pretrain", "train", "test", "query", "gallery")
 Pieces = Iterator[NDArray[Any] | Coded]  # A column, a shard at a time.
@@ -76,6 +76,25 @@ def column_into(out: NDArray[Any], split: Split, name: str) -> NDArray[Any]:
         out[start : start + len(values)] = values
         start += len(values)
     return out
+
+
+def part_of(split: Split, kept: NDArray[np.bool_]) -> Split:
+    """The rows that are `kept`. Nothing is copied."""
+    if kept.all():
+        return split
+
+    def pieces(name: str) -> Pieces:
+        start = 0
+        for piece in split._pieces(name):
+            values = piece.decoded() if isinstance(piece, Coded) else piece
+            if len(own := values[kept[start : start + len(values)]]):
+                yield own
+            start += len(values)
+
+    rows = np.flatnonzero(kept)
+    stored = rows if split._stored_rows is None else split._stored_rows[rows]
+    features = Features([ChosenRows(split.features, rows)])
+    return replace(split, features=features, _pieces=pieces, _stored_rows=stored)
 
 
 def stored_rows(split: Split) -> NDArray[np.int64] | None:

@@ -127,18 +127,18 @@ def test_a_head_tested_at_a_tasks_end_has_learned_the_whole_task():
 
 
 def test_tasks_of_a_stream_that_comes_class_by_class_go_by_class(tmp_path):
-    usual = replay(STORE, "sgd", order="classes:tasks=4", test_every="task").results[0]
+    usual = replay(STORE, "sgd:lr=1", order="classes:tasks=4", test_every="task").results[0]
     np.save(tmp_path / "tasks.npy", usual.order)
-    own = replay(STORE, "sgd", order=tmp_path / "tasks.npy", tasks=4).results[0]
+    own = replay(STORE, "sgd:lr=1", order=tmp_path / "tasks.npy", tasks=4).results[0]
     assert own.retention == usual.retention
     assert own.retention["forgetting"] > 0.5
     np.save(tmp_path / "sorted.npy", Y[:260].argsort())
-    assert replay(STORE, "sgd", order=tmp_path / "sorted.npy", tasks=8).results[0].retention[
+    assert replay(STORE, "sgd:lr=1", order=tmp_path / "sorted.npy", tasks=8).results[0].retention[
         "forgetting"
     ] == pytest.approx(0.9, abs=0.1)
     for tasks, cause in (4, "--order classes:tasks=4"), (20, "no class of its own"):
         with pytest.raises(InputError, match=cause):
-            replay(STORE, "sgd", order=tmp_path / "sorted.npy", tasks=tasks)
+            replay(STORE, "sgd:lr=1", order=tmp_path / "sorted.npy", tasks=tasks)
 
 
 @pytest.mark.parametrize("order", ["classes:tasks=4", "blurry:tasks=3,uneven=true"])

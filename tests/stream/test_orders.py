@@ -18,7 +18,7 @@ STORE = from_arrays(X[:600], Y[:600], test=(X[600:], Y[600:]))
 
 def order_of(order, store=STORE):
     (result,) = replay(store, "blind", order=order, test_every="task", audit=False).results
-    assert sorted(result.order) == list(range(600))
+    assert sorted(result.order) == list(range(len(store["train"])))
     return np.split(result.order, result.retention["rows"][:-1])
 
 
@@ -43,9 +43,37 @@ def test_blurry_moves_a_share_of_the_classes_that_are_not_disjoint():
     assert len(set(away)) == 6
     for label in set(away):  # A moved row may draw its own task.
         assert 0.2 < away.count(label) / (Y[:600] == label).sum() <= 0.41
-    sizes = [len(set(Y[rows])) for rows in order_of("blurry:blur=0,uneven=true")]
-    assert (sum(sizes), len(sizes)) == (11, 5)
-    assert max(sizes) - min(sizes) > 1
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+@pytest.mark.parametrize(("classes", "disjoint"), [(100, 50), (43, 30), (40, 0), (40, 100)])
+def test_uneven_is_si_blurrys_draw_from_torchs_generator(seed, classes, disjoint):
+    torch = pytest.importorskip("torch")
+    y, generator = np.arange(classes * 20) % classes, torch.Generator().manual_seed(seed)
+
+    def edges(total):
+        drawn = torch.randint(total, (4,), generator=generator).tolist() if total else [0] * 4
+        return [0, *sorted(drawn)]
+
+    permuted = torch.randperm(classes, generator=generator).numpy()
+    count = classes * disjoint // 100 // 5 * 5
+    apart = np.split(permuted[:count], edges(count)[1:])
+    blurry = np.split(permuted[count:], edges((classes - count) // 5 * 5)[1:])
+    amounts = np.diff([*edges(blurred := (classes - count) * 2), blurred])
+    given = [min(amount, 20 * len(own)) for amount, own in zip(amounts, blurry, strict=True)]
+    taken = np.diff([0, *amounts.cumsum().clip(max=sum(given))])
+    sizes = [20 * (len(a) + len(b)) for a, b in zip(apart, blurry, strict=True)] + taken - given
+
+    store = from_arrays(x := np.random.default_rng(0).random((len(y), 2)), y, test=(x, y))
+    spec = f"blurry:uneven=true,disjoint={disjoint / 100},seed={seed}"
+    if not sizes.all():  # It draws again.
+        assert len(order_of(spec, store)) == 5
+        return
+    for task, rows in enumerate(order_of(spec, store)):
+        counts = np.bincount(y[rows], minlength=classes)
+        assert len(rows) == sizes[task]
+        assert (counts[apart[task]] == 20).all()
+        assert counts[blurry[task]].sum() >= 20 * len(blurry[task]) - given[task]
 
 
 def test_groups_are_tasks_for_test_rows_too(tmp_path):

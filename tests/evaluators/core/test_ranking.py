@@ -104,7 +104,8 @@ def test_every_built_in_head_has_scores_and_keeps_them_in_the_cache(store):
     assert any(result.reused for result in again.results)
     for ours, kept in zip(first.results, again.results, strict=True):
         assert ours.top == kept.top
-        assert ours.top["a_T"] >= ours.a_T
+        assert ours.top["IR_all"] >= ours.IR["all"]
+        assert ours.kind == "offline" or ours.top["a_T"] >= ours.a_T
 
 
 def test_the_prediction_ranks_first_and_ties_go_to_the_class_met_first():

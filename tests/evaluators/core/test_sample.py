@@ -51,7 +51,8 @@ def store(tmp_path):
 def assert_sample_of(whole, run):
     for ours, theirs in zip(run.results, whole.results, strict=True):
         assert not ours.error
-        assert ours.online.tolist() == theirs.online[run.sample].tolist(), ours
+        sample = run.sample[: 0 if ours.kind == "offline" else None]
+        assert ours.online.tolist() == theirs.online[sample].tolist(), ours
         assert (ours.IR, ours.retention, ours.tuned) == (theirs.IR, theirs.retention, theirs.tuned)
         assert ours.test is None or ours.test.tolist() == theirs.test.tolist()
 

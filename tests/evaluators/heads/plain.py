@@ -34,8 +34,11 @@ class Slda:
             self.means[c] = self.means.get(c, 0) + delta / self.counts[c]
             self.t += 1
             if self.t % self.refresh == 0:
-                shrunken = (1 - self.epsilon) * self.sigma + self.epsilon * np.eye(len(row))
-                self.precision = np.linalg.inv(shrunken)
+                self.settle()
+
+    def settle(self):
+        shrunken = (1 - self.epsilon) * self.sigma + self.epsilon * np.eye(len(self.sigma))
+        self.precision = np.linalg.inv(shrunken)
 
     def scores(self, x):
         means = np.array(list(self.means.values()))
@@ -74,6 +77,9 @@ class Lifted:
 
     def scores(self, x):
         return self.inner.scores(self.features(x))
+
+    def settle(self):
+        getattr(self.inner, "settle", lambda: None)()
 
 
 def RanPac(width, penalty, seed=0):
@@ -127,10 +133,24 @@ class Fecam:
 
 
 class Sgd:
-    def __init__(self, loss="ce", lr=1.0, weight_decay=0.0):
+    def __init__(self, loss="ce", lr="auto", weight_decay=0.0, pace=1.0):
         self.loss, self.lr, self.decay, self.w, self.b = loss, lr, weight_decay, [], []
+        self.pace, self.rows, self.before = pace, [], []
+
+    @staticmethod
+    def spread(rows):
+        return np.var(np.array(rows) - rows[0], axis=0).sum() if len(rows) else 0
+
+    def seen(self, x):
+        """Under lr=auto, by the mean and the spread of the rows `before` the incoming ones."""
+        if self.lr != "auto":
+            return x
+        spread = self.spread(self.before)
+        return (x - np.mean(self.before, axis=0)) / spread**0.5 if spread else 0 * x
 
     def meet(self, x, y):
+        self.rows = [*self.rows, *x]
+        self.before = self.before if self.lr != "auto" or self.spread(self.before) else self.rows
         while len(self.w) <= max(y):
             self.w, self.b = [*self.w, np.zeros(x.shape[1])], [*self.b, 0.0]
         self.w, self.b = np.array(self.w), np.array(self.b)
@@ -151,17 +171,21 @@ class Sgd:
         """Under ACE the first `incoming` rows compete among their own classes."""
         every, present = list(range(len(self.b))), sorted(set(y[:incoming]))
         among = [present if self.loss == "ace" and i < incoming else every for i in range(len(x))]
+        x, auto = self.seen(x), self.lr == "auto"
         slopes = np.array([self.slope(*row) for row in zip(x, y, among, strict=True)]) / len(x)
-        return self.w - self.lr * (
-            slopes.T @ x + self.decay * self.w
-        ), self.b - self.lr * slopes.sum(0)
+        rate = self.pace * (2 * len(x) ** 0.75 if auto else self.lr)
+        if auto and self.spread(self.rows):
+            slopes *= self.spread(self.before) / self.spread(self.rows)
+        w = self.w - rate * (slopes.T @ x + self.decay * self.w)
+        return w, self.b if auto else self.b - rate * slopes.sum(0)
 
     def learn(self, x, y):
         self.meet(x, y)
         self.w, self.b = self.stepped(x, y)
+        self.before = self.rows
 
     def scores(self, x):
-        return x @ self.w.T + self.b
+        return self.seen(x) @ self.w.T + self.b
 
 
 class Er(Sgd):
@@ -180,12 +204,13 @@ class Er(Sgd):
             after = self.stepped(x, y, len(x))
 
             def loss(w, b, row, label):
+                row = self.seen(row)
                 return np.logaddexp.reduce(w @ row + b) - (w @ row + b)[label]
 
             recalled.sort(key=lambda old: loss(self.w, self.b, *old) - loss(*after, *old))
         both = rows + recalled[:wanted]
         self.w, self.b = self.stepped(np.array([r for r, _ in both]), [c for _, c in both], len(x))
-        self.memory += rows
+        self.memory, self.before = self.memory + rows, self.rows
 
 
 def batches(rows, warm, batch, delay, cost):
@@ -209,5 +234,7 @@ def scores_by_row(head, x, y, test_x, *, warm, batch, delay, cost):
             if trains:
                 order += [label for label in dict.fromkeys(y[rows]) if label not in order]
                 head.learn(x[rows], [order.index(label) for label in y[rows]])
+        if len(found) == len(x) - warm and hasattr(head, "settle"):
+            head.settle()
         found.append(dict(zip(order, head.scores(query[None])[0], strict=True)) if order else {})
     return found

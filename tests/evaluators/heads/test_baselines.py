@@ -25,6 +25,8 @@ HEADS = [
     ("er", plain.Er, {"lr": 0.2, "loss": "ace", "weight_decay": 0.02}),
     ("er", plain.Er, {"lr": 0.2, "sampling": "mir", "weight_decay": 0.02}),
     ("er", plain.Er, {"lr": 0.2, "loss": "ace", "sampling": "mir", "pool": 3}),
+    ("sgd", plain.Sgd, {"pace": 0.2, "weight_decay": 0.001}),
+    ("er", plain.Er, {"pace": 0.1, "sampling": "mir", "pool": 2}),
 ]
 SETTINGS = [  # batch, delay, cost, warm rows, metric, scale
     (1, 0, 1, 0, "cosine", "none"),
@@ -41,6 +43,7 @@ def _short_steps(monkeypatch):
     monkeypatch.setattr("evaluators.core.loop.STEP_ROWS", 90)
     monkeypatch.setattr("evaluators.core.reader.CHECKPOINT_ROWS", 64)
     monkeypatch.setattr("evaluators.core.reader._WINDOW_BYTES", 1)
+    monkeypatch.setattr("evaluators.heads.fecam._STRIPE", 4)
 
 
 def assert_best(predictions, scores, tolerance):
@@ -190,6 +193,56 @@ def test_sgd_scores_the_same_bits_wherever_its_block_is_cut(loss, delay):
 
     for rows in (1, 5, 31):
         np.testing.assert_array_equal(scores(rows), scores(63)[:rows])
+
+
+@pytest.mark.parametrize("batch", [1, 16, 128])
+@pytest.mark.parametrize("name", ["sgd", "er"])
+def test_the_default_rate_is_the_same_at_any_scale_and_offset(name, batch):
+    def predictions(x):
+        rows = from_arrays(x, Y)
+        return replay(rows, name, metric="euclidean", batch=batch, audit=False).results[0].online
+
+    whole = np.round(8 * X)  # So that scaling by powers of two, and shifting, round nothing.
+    usual = predictions(whole)
+    for other in whole * 2.0**80, whole * 2.0**-80:
+        assert predictions(other).tolist() == usual.tolist()
+    assert np.mean(predictions(whole + 4096) == usual) > 0.99
+
+
+@pytest.mark.parametrize("batch", [1, 16, 128])
+def test_default_er_retains_at_any_batch(batch):
+    x, y = labelled(0, 3500, dim=32, classes=20)
+    rows = from_arrays(x[:3000] + 3, y[:3000], test=(x[3000:] + 3, y[3000:]))
+    run = replay(rows, ["er", "ncm"], batch=batch, order="classes:tasks=5", audit=False)
+    assert run.results[0].IR["all"] > run.results[1].IR["all"] - 0.05
+
+
+@pytest.mark.parametrize("name", ["slda", "randumb:width=30"])
+def test_a_test_gets_a_fresh_inverse_and_the_stream_does_not(name):
+    x = X * np.float32([5, 1, 1, 1, 1, 0.2])
+    rows, options = from_arrays(x[:300], Y[:300], test=(x[300:], Y[300:])), {"audit": False}
+    fresh = replay(rows, Head(name, refresh=1), test_every=70, **options).results[0]
+    tested, untested = (replay(rows, name, test_every=n, **options).results[0] for n in (70, None))
+    assert (tested.retention, tested.test.tolist()) == (fresh.retention, fresh.test.tolist())
+    assert tested.online.tolist() == untested.online.tolist() != fresh.online.tolist()
+
+
+@pytest.mark.parametrize("kept", [0, 2**28])
+@pytest.mark.parametrize("penalty", [0.01, 3])
+def test_joint_equals_scikit_learns_logistic_regression(penalty, kept, monkeypatch):
+    linear_model = pytest.importorskip("sklearn.linear_model")
+    monkeypatch.setattr("evaluators.heads.joint._VALUES_KEPT", kept)
+    monkeypatch.setattr("evaluators.heads.joint._ROWS_AT_ONCE", 128)
+    x = 1000 * X.astype(float) + 50
+    seen = (x - x[:300].mean(axis=0)) / x[:300].var(axis=0).sum() ** 0.5
+    seen = np.c_[seen, np.ones(len(x))]
+    model = linear_model.LogisticRegression(C=1 / penalty, fit_intercept=False, tol=1e-9)
+    expected = model.set_params(max_iter=5000).fit(seen[:300], Y[:300]).predict_proba(seen[300:])
+    rows = from_arrays(x[:300], Y[:300], test=(x[300:], Y[300:]))
+    options = {"metric": "euclidean", "order": "classes:tasks=2", "capacity": 5, "batch": 7}
+    (result,) = replay(rows, Head("joint", penalty=penalty), test_scores=True, **options).results
+    chances = np.exp(result.test_scores) / np.exp(result.test_scores).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(chances, expected, atol=0.02)
 
 
 @pytest.mark.parametrize("spec", ["fecam:power=2", "fecam:power=0", "fecam:off_diagonal=3"])

@@ -222,7 +222,6 @@ def test_a_failing_head_is_reported_and_the_others_finish(cli, name, message):
         ("sgd:lr=0", "above 0"),
         ("ncm:batch=0", "at least 1"),
         ("ncm:seed=1", "Unknown ncm option"),
-        ("ridge:penalty=1|2", "no 'pretrain' split"),
         ("sgd:batch=1|2", "not its to choose"),
     ],
 )
@@ -276,7 +275,7 @@ def test_the_list_of_heads_matches_the_docs(cli):
     entries = [line.split(": ") for line in cli("--list-heads").stdout.splitlines() if ": " in line]
     entries = [(name, options) for name, options, *_ in entries if name.isalpha()]
     table = (Path(__file__).parents[3] / "docs/heads.md").read_text().splitlines()
-    assert len(entries) == 11
+    assert len(entries) == 12
     for name, options in entries:
         row = next(line for line in table if line.startswith(f"| `{name}`"))
         assert all(f"`{option.split(' or ')[0]}`" in row for option in options.split(", ")), name

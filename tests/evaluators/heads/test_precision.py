@@ -57,6 +57,7 @@ HEADS = [  # With its reference, its options, and the data that it refuses, with
     ("randumb", plain.RanDumb, {"width": 12, "gamma": 0.1, "refresh": 70}, HUGE, "Lower gamma"),
     ("fecam", plain.Fecam, {}, set(), ""),
     ("sgd", plain.Sgd, {"lr": 0.1}, set(), ""),
+    ("sgd", plain.Sgd, {"pace": 0.1}, set(), ""),
     ("er", plain.Er, {"lr": 0.1, "sampling": "mir", "pool": 2}, set(), ""),
 ]
 BATCHES = {"sgd": (1, 10), "er": (10,)}

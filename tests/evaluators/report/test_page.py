@@ -16,8 +16,8 @@ from tests.evaluators.report.reading import table
 from tests.streams import labelled, stored
 
 SECTIONS = [
-    *("Leaderboard", "Bursts and delay", "Over time", "Retention and cost", "Classes", "Search"),
-    *("For a paper", "To reproduce"),
+    *("Leaderboard", "Storage", "Bursts and delay", "Over time", "Retention and cost", "Classes"),
+    *("Search", "For a paper", "To reproduce"),
 ]
 PLOTS = ["delay", "blind", "a_t", "windowed", "ir_h", "cost"]
 TWENTY = [

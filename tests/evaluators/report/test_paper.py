@@ -43,7 +43,8 @@ def test_one_name_is_one_row_whatever_its_options_and_tuned_values_show(replay_r
     assert [row["head"] for row in rows] == ["kNN", "Ridge", "blind (best window)"]
     for row, a, b in zip(rows, first, second, strict=False):
         assert (float(row["a a_T"]), float(row["b a_T"])) == (a.a_T, b.a_T)
-    assert [row["a tuned"] for row in rows] == ["", chosen, ""]
+    assert [row["tuned on"] for row in rows] == ["not tuned", "pretrain (a); not tuned (b)", ""]
+    assert table("report", "options")[1]["tuned"] == chosen
     options = {(r["head"], r["data set"]): r["options"] for r in table("report", "options")}
     assert options["kNN", "b"] == "k=9,weights=distance,ties=nearest"
     assert (options["Ridge", "a"], options["Ridge", "b"]) == ("", "penalty=7.0")
@@ -66,17 +67,18 @@ def test_a_head_that_is_tuned_to_other_values_at_other_seeds_stays_one_row():
         saved(f"s{seed}", Head(Seeded, name="mine", seed=seed, tune={"guess": [0, 1]}))
     make_report(["s0", "s1"], "report")
     row, _blind = table("report", "paper")
-    assert (row["head"], row["s0 tuned"]) == ("mine", "guess=0 or guess=1")
+    assert (row["head"], table("report", "options")[0]["tuned"]) == ("mine", "guess=0 or guess=1")
 
 
-def test_percent_sets_the_best_of_each_column_in_bold(replay_report):
+def test_the_best_of_each_chosen_column_is_bold_but_for_a_T_in_a_class_order(replay_report):
     heads = ["ncm", "twin=ncm", "sgd", "knn"]
     results = saved("run", heads, order="classes:tasks=2", test_every="task", audit=False)
-    replay_report("run", "--out=report", "--percent")
+    chosen = "--column=a_T", "--column=IR_all", "--column=forgetting"
+    replay_report("run", "--out=report", "--percent", *chosen)
     lines = Path("report/tables/paper.md").read_text().splitlines()
     header, _, *rows = (line.strip("| ").split(" | ") for line in lines)
     columns = {
-        "a_T": ([r.a_T for r in results], max),
+        "a_T": ([r.a_T for r in results], lambda _: None),
         "IR_all": ([r.IR["all"] for r in results], max),
         "forgetting": ([r.retention["forgetting"] for r in results], min),
     }
@@ -84,12 +86,40 @@ def test_percent_sets_the_best_of_each_column_in_bold(replay_report):
         rounded = [round(100 * value, 2) for value in values]
         shown = [f"**{v:.2f}**" if v == best(rounded) else f"{v:.2f}" for v in rounded]
         assert [row[header.index(f"run {name}")] for row in rows] == shown
-    top = f"{100 * max(columns['a_T'][0]):.2f}"
+    top = f"{100 * max(columns['IR_all'][0]):.2f}"
     assert rf"\textbf{{{top}}}" in Path("report/tables/paper.tex").read_text()
     assert f"<strong>{top}</strong>" in page("report")
     assert float(table("report", "paper")[0]["run a_T"]) == 100 * results[0].a_T
-    replay_report("run", "--out=report")
-    assert "**" not in Path("report/tables/paper.md").read_text()
+    assert "Did you mean 'A_last'" in replay_report.error("run", "--out=report", "--column=a_last")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"ir": 10, "top": 2, "test_every": 100}, ["a_T", "IR_all"]),
+        ({"test": False}, ["a_T"]),
+        ({"order": "classes:tasks=4", "test_every": "task", "sample": 9}, ["A_last", "A_avg"]),
+        ({"order": "blurry:tasks=2", "test_every": 50}, ["A_auc", "A_last"]),
+        ({"order": "classes:tasks=4"}, ["IR_all", "a_T"]),
+    ],
+    ids=str,
+)
+def test_the_usual_columns_suit_the_setting(options, expected):
+    saved("run", "ncm", **options)
+    make_report("run", "report")
+    assert list(table("report", "paper")[0]) == ["head", *(f"run {name}" for name in expected)]
+
+
+def test_each_score_has_its_own_deviation_and_the_yardstick_is_not_bold():
+    options = {"order": "classes:tasks=2", "orders": 3, "test_every": "task"}
+    *orders, joint, _, _ = saved("run", ["blind", "joint"], **options)
+    make_report("run", "report", percent=True, columns=["A_last", "A_avg", "MB"])
+    blind, _ = table("report", "paper")
+    values = [100 * result.retention["A_avg"] for result in orders]
+    assert float(blind["run A_avg deviation"]) == pytest.approx(np.std(values, ddof=1))
+    *_, blind, yardstick = Path("report/tables/paper.md").read_text().splitlines()
+    assert blind.count("**") == 4
+    assert yardstick == f"| joint | {100 * joint.IR['all']:.2f} ± 0.00 |  | 0.01 |"
 
 
 def test_chosen_heads_fill_the_figures_and_the_paper_table_in_their_order(replay_report, plots):

@@ -41,8 +41,9 @@ def test_a_table_in_each_format():
         "| =a_b | -0.12 [-0.20, 0.10] | 0.50 ± 0.01 | 12,345 |",
         r"| \[&lt;\$%&gt;\]-- | 0.25 |  | 7 |",
     ]
-    assert table.latex().splitlines()[2:7] == [
+    assert table.latex().splitlines()[2:8] == [
         r"\multicolumn{1}{c}{} & \multicolumn{2}{c}{s\_1} & \multicolumn{1}{c}{} \\",
+        r"\cmidrule(lr){2-3}",
         r"head & $a_T$ & IR\textsubscript{10\%} & rows \\",
         r"\midrule",
         r"=a\_b & $-$0.12 [$-$0.20, 0.10] & 0.50 $\pm$ 0.01 & 12,345 \\",

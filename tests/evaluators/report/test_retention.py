@@ -53,11 +53,10 @@ def test_orders_of_one_store_are_one_line_also_across_runs(plots, replay_report)
 
 def test_accuracy_is_plotted_against_rows_and_bytes(plots):
     run = replay(STORE, ["knn", "ncm"], capacity=[100, 10, "all"], keep="balanced", out="run")
-    knn, ncm = plots["storage_ir"].lines
-    assert (knn.name, knn.x, ncm.x) == ("knn, balanced", [10, 100, 700], [10, 700])
+    (knn, ncm), state = plots["storage_ir"].lines, len(run.classes) * 7 * 8
+    assert (knn.name, knn.x, ncm.x) == ("knn, balanced", [280, 2800, 19600], [state])
     assert knn.y == [run.results[at].IR["all"] for at in (1, 0, 2)]
-    assert ncm.y == [run.results[3].IR["all"]] * 2
-    assert plots["storage"].x_also == ("bytes stored", 28)
+    assert ncm.y == [run.results[3].IR["all"]]
     assert [(row["rows"], row["bytes"]) for row in table("run", "storage")][1] == ("10", "280")
     heads = {row["head"] for row in table("run", "leaderboard")}
     assert heads > {"knn", "knn (10 balanced)", "knn (100 balanced)"}
