@@ -67,9 +67,9 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def short_epochs(monkeypatch):
     """So that a few thousand rows go through lists, several epochs, batches and blocks."""
-    from stream.neighbours.approx.epochs import Lengths
+    from stream.neighbours.approx.search import Lengths
 
-    lengths = Lengths(exact=512, step=64, recent=64, look=128, patience=8)
+    lengths = Lengths(exact=512, lists=0.25, thrifty=False)
     monkeypatch.setattr("stream.neighbours.approx.search.LENGTHS", lengths)
     monkeypatch.setattr("stream.neighbours.graph.BLOCK_ROWS", 700)
 

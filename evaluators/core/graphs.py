@@ -16,9 +16,9 @@ from stream.neighbours import engines
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.graph import Graphs
-from stream.neighbours.interface import joined_blocks
+from stream.neighbours.interface import joined_blocks, recalls
 from stream.neighbours.join import Join
-from stream.neighbours.sample import SomeQueries, exact_sample, recalls
+from stream.neighbours.sample import SomeQueries, exact_sample
 from stream.neighbours.settings import Search
 from stream.runtime.progress import Task, log
 
@@ -228,8 +228,8 @@ class Plan:
         }
         if search.mode == "approx":
             facts["seed"] = search.seed
-        if join.earlier.used:
-            facts["earlier_graphs"] = sorted(join.earlier.used)
+        if earlier := {g.name for one in self._passes for g in one.graphs.each if g.earlier}:
+            facts["earlier_graphs"] = sorted(earlier)
         return Searched(facts, self._audited, self.trials)
 
     def explain(self, asked: Search) -> None:

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from typing import Protocol
 
-from stream.neighbours.approx.search import OwnLists
+from stream.neighbours.approx.search import ApproxJoin
 from stream.neighbours.budget import Budget
 from stream.neighbours.cuda.engine import CudaEngine
 from stream.neighbours.exact.join import CpuExact, ExactJoin
@@ -27,7 +27,6 @@ class Engine(Protocol):
     """One value of `--engine`. It imports its libraries only when it is asked for a search."""
 
     name: str
-    approx_suffix: str  # Sets its approximate graphs apart in the cache, if they differ from ours.
 
     def available(self) -> bool:
         """Whether it can run on this machine."""
@@ -50,14 +49,8 @@ class Engine(Protocol):
         This raises an `InputError` if it cannot run, unless `search.engine_optional`.
         """
 
-    def approximate(self, exact: ExactJoin, search: Search) -> Searcher:
-        """Its approximate join, which leaves the recent rows to `exact`."""
 
-    def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
-        """At most what its approximate join of so many rows writes to the scratch folder."""
-
-
-class CpuEngine(OwnLists):
+class CpuEngine:
     """`--engine cpu`: our own kernels, which run everywhere."""
 
     name = "cpu"
@@ -142,28 +135,11 @@ def resolved(search: Search, learned: int, held_out: int, dim: int) -> Search:
 def candidates(search: Search) -> list[Search]:
     """The searches with no "auto" left that `search` allows here, for `--plan` to estimate.
 
-    Of engines that share their approximate join, only the first is listed with it.
+    All engines share the approximate join, so only the first is listed with it.
     """
-    found: dict[tuple[str, str], Search] = {}
-    for name in installed() if search.engine == "auto" else [search.engine]:
-        for mode in ["exact", "approx"] if search.mode == "auto" else [search.mode]:
-            way = name if mode == "exact" else _REGISTRY[name].approx_suffix
-            found.setdefault((mode, way), replace(search, engine=name, mode=mode))
-    return list(found.values())
-
-
-def method(search: Search) -> str:
-    """How a resolved search is called in its graphs' names and keys. Never change it."""
-    if search.mode == "exact":
-        return "exact"
-    return f"approx{search.recall}-seed{search.seed}{_REGISTRY[search.engine].approx_suffix}"
-
-
-def working_bytes(search: Search, rows: int, dim: int, budget: Budget) -> int:
-    """At most what a resolved search of so many rows writes to the scratch folder."""
-    if search.mode == "exact":
-        return 0
-    return _REGISTRY[search.engine].working_bytes(rows, dim, budget)
+    names = installed() if search.engine == "auto" else [search.engine]
+    ways = [(names[0], "exact"), (names[0], "approx"), *((name, "exact") for name in names[1:])]
+    return [replace(search, engine=n, mode=m) for n, m in ways if search.mode in ("auto", m)]
 
 
 def exact_join(search: Search, memory: View, k: int, budget: Budget, *, cosine: bool) -> ExactJoin:
@@ -174,6 +150,4 @@ def exact_join(search: Search, memory: View, k: int, budget: Budget, *, cosine: 
 
 def searcher(search: Search, exact: ExactJoin) -> Searcher:
     """What finds a resolved search's graphs: `exact` itself, or an approximate join built on it."""
-    if search.mode == "exact":
-        return exact
-    return _REGISTRY[search.engine].approximate(exact, search)
+    return exact if search.mode == "exact" else ApproxJoin(exact, search)

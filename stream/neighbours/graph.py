@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -85,10 +85,19 @@ class GraphKeys:
     metric: str
     k: int
     search: Search
-    method: str  # From `engines.method`.
     digests: Digests | None
     lifetimes: Lifetimes | None = None
     version: int = APPROX_METHOD
+    maker: str = ""  # An earlier version's graphs from faiss's lists have a suffix.
+
+    @property
+    def _method(self) -> str:
+        return self.search.method + self.maker
+
+    def of_other_methods(self) -> Iterator["GraphKeys"]:
+        """Those under which the same approximate graphs may have been cached, the latest first."""
+        for version in range(self.version - 1, 0, -1) if self.search.mode == "approx" else ():
+            yield from (replace(self, version=version, maker=maker) for maker in ("", "-faiss"))
 
     def _chain(self, split: str, rows: int | None = None) -> list[str]:
         """For each block of the split's first `rows` rows, a hash of all rows up to its end."""
@@ -103,7 +112,7 @@ class GraphKeys:
         narrower one, so neither the engine nor k is among them."""
         warm = self._chain("pretrain")[-1:] if self.inputs.warm_rows else []
         approx = self.search.mode == "approx"
-        mode = (self.method, self.version, self.k) if approx else self.method
+        mode = (self._method, self.version, self.k) if approx else self._method
         settings = FORMAT, mode, self.metric, self.inputs.options.scale, warm
         if self.lifetimes is None:
             return settings
@@ -112,7 +121,7 @@ class GraphKeys:
     def _name(self, which: str) -> str:
         options = self.inputs.options
         used = {"warm": options.warm_start, "norms": options.restore_norms, "scaled": options.scale}
-        words = [which, self.method, self.metric, *(word for word in used if used[word])]
+        words = [which, self._method, self.metric, *(word for word in used if used[word])]
         return "-".join([*words, self.lifetimes.name] if self.lifetimes else words)
 
     def _of_stream(self, rows: int, batch: int, delays: tuple[int, ...]) -> Iterator[Graph]:

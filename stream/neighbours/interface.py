@@ -84,3 +84,19 @@ class Searcher(Protocol):
 def joined_blocks(blocks: Sequence[Block]) -> Block:
     """Blocks of consecutive queries, as one."""
     return blocks[0] if len(blocks) == 1 else Block(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def horizons_at(limits: Horizons, queries: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Those of some ascending queries."""
+    runs = np.split(queries, np.flatnonzero(np.diff(queries) > 1) + 1)
+    return np.concatenate([limits(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+
+def recalls(found: Block, exact: Block) -> NDArray[np.float64]:
+    """(n,): the share of true neighbours found, or NaN where there are none.
+
+    A row as near as the k-th counts as true, since ties among copies are arbitrary.
+    """
+    hits = (found.rows >= 0) & (found.distances <= exact.distances[:, -1:])
+    true = (exact.rows >= 0).sum(axis=1)
+    return np.where(true > 0, hits.sum(axis=1) / true.clip(1), np.nan)

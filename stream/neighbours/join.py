@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -17,19 +18,20 @@ from stream.errors import InputError
 from stream.horizon import Lifetimes
 from stream.neighbours import engines
 from stream.neighbours import graph as sizes
+from stream.neighbours.approx.search import working_bytes
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
-from stream.neighbours.earlier import EarlierGraphs, require_searchable
 from stream.neighbours.exact.join import ExactJoin, GrowingJoin
 from stream.neighbours.exact.lifetimes import LifetimeJoin, check_room
 from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
 from stream.neighbours.interface import Searcher, joined_blocks
+from stream.neighbours.sample import cached_recall
 from stream.neighbours.settings import Search
 from stream.neighbours.spot_check import WrongNeighbours
 from stream.rows import StreamRows
 from stream.runtime.compiler import work_clock
-from stream.runtime.progress import Task
+from stream.runtime.progress import Task, log
 from stream.runtime.scratch import gigabytes, require_disk
 
 _BLOCKS_HELD = 4  # One being read, one in use, and their copies.
@@ -82,9 +84,7 @@ class Join:
             digests = None
         elif digests is None:
             digests = Digests(cache, place.threads)
-        method = engines.method(search)
-        self._keys = GraphKeys(inputs, metric, k, search, method, digests, lifetimes)
-        self.earlier = EarlierGraphs(self._keys, cache, place.pool)
+        self._keys = GraphKeys(inputs, metric, k, search, digests, lifetimes)
         self._tested_until = 0  # The horizon after the last test point, if there are any.
         self.kernels: dict[str, None] = {}  # The names of those that have searched, in order.
         self.seconds = 0.0  # What this run has spent here.
@@ -122,9 +122,31 @@ class Join:
                     self.cache.withdraw()
                 raise
 
+    def _served(self, graphs: Graphs, others: Iterable[Graph]) -> Graph:
+        """The one graph of `graphs`, or a whole one of another method that passes its audit.
+
+        Today's needs no audit to serve, since a search would give the same graph again.
+        """
+        for graph in others if self.cache and self.gaps(graphs) else ():
+            alone = replace(graphs, each=[graph])
+            if self.gaps(alone) or (recall := cached_recall(self, alone)) is None:
+                continue
+            found = f"An earlier version cached {graph.name}-k{self.k}, at a recall of {recall:.4f}."
+            if recall >= self.search.recall:
+                log.warning("%s It is used; `feature-store clear-cache` would remove it.", found)
+                return replace(graph, earlier=True)
+            log.info("%s It is searched again.", found)
+        return graphs.each[0]
+
     def graphs(self, wanted: Wanted) -> Graphs:
         with self.timed():
-            return self.earlier.substituted(self._keys.graphs(wanted))
+            graphs = self._keys.graphs(wanted)
+        each = []
+        for index, graph in enumerate(graphs.each):
+            one = wanted._replace(delays=wanted.delays[index : index + 1])
+            others = (keys.graphs(one).each[0] for keys in self._keys.of_other_methods())
+            each.append(self._served(Graphs(one, self.inputs, [graph]), others))
+        return replace(graphs, each=each)
 
     def passes(self, rows: int, timings: Iterable[tuple[int, int]]) -> list[Graphs]:
         """The graphs of `rows` rows at each (batch, delay), and of the test split, by pass.
@@ -187,10 +209,9 @@ class Join:
         """The bytes of new blocks, and at most those of working files."""
         gaps = [gap for graphs in passes for gap in self.gaps(graphs)]
         blocks = 8 * self.k * sum((gap.stop - gap.start) * len(gap.lacking) for gap in gaps)
-        if not gaps:
-            return 0, 0
-        rows = self.inputs.warm_rows + passes[0].wanted.rows
-        return blocks, engines.working_bytes(self.search, rows, self.inputs.dim, self.place)
+        if not gaps or self.search.mode == "exact":
+            return blocks, 0
+        return blocks, working_bytes(len(self.inputs.learned), self.inputs.dim, self.place)
 
     def reserve(self, passes: list[Graphs]) -> None:
         """Check, before any work, that what will be held or written has somewhere to go."""
@@ -213,7 +234,11 @@ class Join:
 
     def searched(self, graphs: Graphs, run: list[Gap], task: Task) -> Iterator[list[Block]]:
         """The lacking blocks of a run, which are cached as soon as they are whole."""
-        require_searchable(graphs, run[0].lacking)
+        if any(graphs.each[index].earlier for index in run[0].lacking):
+            raise InputError(
+                "A graph that an earlier version cached lost a block during the run. "
+                "Run the command again, to search for all of it anew."
+            )
         with self.timed():
             at_points = graphs.held_out and self._tested_until
             searcher = self._point_searcher if at_points else self.searcher
@@ -251,18 +276,20 @@ class Join:
             if self.cache:
                 self.cache.save(graph.name, graph.keys[gap.number][0], block, pace)
 
+    def cached(self, graph: Graph, number: int, rows: int) -> Block | None:
+        """One of a graph's blocks, or None if it is lacking or damaged."""
+        assert self.cache
+        for key in graph.keys[number]:
+            if block := self.cache.load(key, rows, self.k):
+                self._spent[graph][number] = self.cache.paces[key] * rows
+                return block
+        return None
+
     def _load(self, graphs: Graphs, gap: Gap) -> list[Block | None]:
-        """Each graph's cached block, or None where it is lacking or damaged."""
-
-        def load(graph: Graph) -> Block | None:
-            assert self.cache
-            for key in graph.keys[gap.number]:
-                if block := self.cache.load(key, gap.stop - gap.start, self.k):
-                    self._spent[graph][gap.number] = self.cache.paces[key] * len(block.rows)
-                    return block
-            return None
-
-        return [None if i in gap.lacking else load(graph) for i, graph in enumerate(graphs.each)]
+        return [
+            None if index in gap.lacking else self.cached(graph, gap.number, gap.stop - gap.start)
+            for index, graph in enumerate(graphs.each)
+        ]
 
     def blocks(self, graphs: Graphs, task: Task) -> Iterator[tuple[int, list[Block]]]:
         """Each graph's blocks in order, with their first query. The next are read meanwhile."""

@@ -5,19 +5,21 @@ They serve --sample, and the audit of an approximate graph. Nothing found here r
 
 from collections.abc import Iterator
 from math import isqrt
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
 from stream.neighbours.graph import Graphs
-from stream.neighbours.interface import Advance, HeldRows, Horizons, Queries, joined_blocks
-from stream.neighbours.join import Join
+from stream.neighbours.interface import Advance, HeldRows, Horizons, Queries, horizons_at, joined_blocks, recalls
 from stream.rows import spread_rows, taken
 from stream.runtime.compiler import work_clock
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import Task, progress
+
+if TYPE_CHECKING:
+    from stream.neighbours.join import Join
 
 LEAST_ROWS, _MOST_ROWS = 2000, 8192
 _VALUES_AT_ONCE = 2**23  # Of the queries that share a pass over the learned rows.
@@ -30,13 +32,8 @@ class Sample(NamedTuple):
     exact: list[Block]  # For each graph.
 
 
-def _horizons_at(limits: Horizons, queries: Int64s) -> Int64s:
-    runs = np.split(queries, np.flatnonzero(np.diff(queries) > 1) + 1)
-    return np.concatenate([limits(int(run[0]), int(run[-1]) + 1) for run in runs])
-
-
 def _among_held(
-    join: Join, values: NDArray[np.float32], horizons: list[Int64s], advance: Advance
+    join: "Join", values: NDArray[np.float32], horizons: list[Int64s], advance: Advance
 ) -> list[Block]:
     """Under lifetimes, the queries are searched as a short stream of their own."""
 
@@ -48,11 +45,11 @@ def _among_held(
     return [joined_blocks(own) for own in zip(*pieces, strict=True)]
 
 
-def _searched(join: Join, graphs: Graphs, chosen: Int64s, advance: Advance) -> list[Block]:
+def _searched(join: "Join", graphs: Graphs, chosen: Int64s, advance: Advance) -> list[Block]:
     """The chosen queries' neighbours in each graph."""
     queries = graphs.queries(tuple(range(len(graphs.each))))
     values = taken(queries.view, queries.first + chosen)
-    horizons = [_horizons_at(limits, chosen) for limits in queries.horizons]
+    horizons = [horizons_at(limits, chosen) for limits in queries.horizons]
     if join.lifetimes:
         return _among_held(join, values, horizons, advance)
     return join.exact.scattered(values, horizons, advance)
@@ -61,14 +58,14 @@ def _searched(join: Join, graphs: Graphs, chosen: Int64s, advance: Advance) -> l
 class SomeQueries:
     """The exact graphs of these ascending queries alone. They are cached as whole graphs are."""
 
-    def __init__(self, join: Join, graphs: Graphs, chosen: Int64s, name: str = _SAMPLES) -> None:
+    def __init__(self, join: "Join", graphs: Graphs, chosen: Int64s, name: str = _SAMPLES) -> None:
         self._join, self._graphs, self._name = join, graphs, name
         step = max(_MOST_ROWS, _VALUES_AT_ONCE // (join.inputs.dim * len(graphs.each)))
         self._pieces = [chosen[first : first + step] for first in range(0, len(chosen), step)]
         self.seconds = 0.0  # What searching those taken so far took, in whichever run.
 
     def _pairs(self, piece: Int64s) -> float:
-        return float(_horizons_at(self._graphs.each[0].horizons, piece).sum())
+        return float(horizons_at(self._graphs.each[0].horizons, piece).sum())
 
     def work(self) -> float:
         """What `blocks` will report in all."""
@@ -106,12 +103,12 @@ def sample_size(graphs: Graphs) -> int:
     return size // 2 if graphs.held_out else size
 
 
-def audited_queries(join: Join, graphs: Graphs) -> Int64s:
+def audited_queries(join: "Join", graphs: Graphs) -> Int64s:
     rng = np.random.default_rng([join.search.seed, 3])
     return spread_rows(rng, 0, graphs.rows, sample_size(graphs))
 
 
-def exact_sample(join: Join, graphs: Graphs) -> Sample:
+def exact_sample(join: "Join", graphs: Graphs) -> Sample:
     """The audit's queries with their exact neighbours."""
     chosen = audited_queries(join, graphs)
     some = SomeQueries(join, graphs, chosen, _AUDITS)
@@ -120,11 +117,13 @@ def exact_sample(join: Join, graphs: Graphs) -> Sample:
     return Sample(chosen, [joined_blocks(own) for own in zip(*pieces, strict=True)])
 
 
-def recalls(found: Block, exact: Block) -> NDArray[np.float64]:
-    """(n,): the share of true neighbours found, or NaN where there are none.
-
-    A row as near as the k-th counts as true, since ties among copies are arbitrary.
-    """
-    hits = (found.rows >= 0) & (found.distances <= exact.distances[:, -1:])
-    true = (exact.rows >= 0).sum(axis=1)
-    return np.where(true > 0, hits.sum(axis=1) / true.clip(1), np.nan)
+def cached_recall(join: "Join", graphs: Graphs) -> float | None:
+    """What the audit finds of one cached graph, or None if a block is damaged."""
+    (graph,), chosen, found = graphs.each, audited_queries(join, graphs), []
+    for number, (start, stop) in enumerate(graphs.spans()):
+        with join.timed():
+            if (block := join.cached(graph, number, stop - start)) is None:
+                return None
+        found.append(block.at(chosen[(start <= chosen) & (chosen < stop)] - start))
+    shares = recalls(joined_blocks(found), exact_sample(join, graphs).exact[0])
+    return 1.0 if np.isnan(shares).all() else float(np.nanmean(shares))

@@ -10,7 +10,7 @@ from stream.errors import InputError, one_of, real_number, whole_number
 MODES = ("auto", "exact", "approx")
 ENGINES = ("auto", "cpu", "faiss", "cuda")  # Those of `engines`, which --help must not import.
 USUAL_RECALL = 0.98
-APPROX_METHOD = 4  # Part of the cache's keys. Raise it with any change to an approximate graph.
+APPROX_METHOD = 5  # Part of the cache's keys. Raise it with any change to an approximate graph.
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Search:
     engine: str = "cpu"
     # Whether `auto` took the engine, so that the CPU may stand in if it fails.
     engine_optional: bool = field(default=False, compare=False)
+
+    @property
+    def method(self) -> str:
+        """How a resolved search is called in its graphs' names and keys. Never change it."""
+        return "exact" if self.mode == "exact" else f"approx{self.recall}-seed{self.seed}"
 
     def cost(self, horizons: NDArray[np.int64]) -> float:
         """A figure in proportion to the time that queries with these horizons take."""

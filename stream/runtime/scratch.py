@@ -6,7 +6,6 @@ import mmap
 import os
 import shutil
 import tempfile
-import weakref
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,10 +57,12 @@ class Scratch:
         return tempfile.TemporaryFile(dir=self.folder)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """It starts on a cache line."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size <= self._allowance or not size:
             self._allowance -= size
-            return np.empty(shape, dtype)
+            raw = np.empty(size + 64, np.uint8)
+            return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
         with self.file() as file:
             return _mapped(file, shape, dtype, self.folder)
 
@@ -69,19 +70,3 @@ class Scratch:
         array = self.empty((rows,), dtype)
         array.fill(value)
         return array
-
-
-class GrowingArray:
-    """An array that is always on disk, and gains rows of zeros without being copied."""
-
-    def __init__(self, scratch: Scratch, like: NDArray[Any]) -> None:
-        """It starts with no rows. They will have the type and shape of the rows of `like`."""
-        self._folder, self._row, self._dtype = scratch.folder, like.shape[1:], like.dtype
-        self._file = scratch.file()
-        weakref.finalize(self, self._file.close)
-
-    def lengthened(self, rows: int) -> NDArray[Any]:
-        shape = rows, *self._row
-        if not math.prod(shape):
-            return np.zeros(shape, self._dtype)
-        return _mapped(self._file, shape, self._dtype, self._folder)

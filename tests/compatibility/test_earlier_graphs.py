@@ -1,4 +1,7 @@
-"""A whole approximate graph of an earlier method is used, and is never mixed with new blocks."""
+"""A whole approximate graph of an earlier method serves if it passes its audit.
+
+It is never mixed with new blocks.
+"""
 
 import json
 import shutil
@@ -12,7 +15,7 @@ from evaluators import replay
 from stream import from_arrays, open_store
 from stream.errors import InputError
 from stream.neighbours import join
-from stream.neighbours.approx import checks, search
+from stream.neighbours.approx import steering
 from stream.neighbours.graph import GraphKeys
 from tests.compatibility.making import RELEASES, REPLAY
 from tests.stream.neighbours.joining import manifold
@@ -31,7 +34,7 @@ def test_the_released_graphs_are_used_and_the_run_says_so(replay_stream, tmp_pat
     assert facts["cached"]
     assert len(facts["earlier_graphs"]) == 3
     assert NAME in facts["earlier_graphs"]
-    assert result.stderr.count(f"an earlier version cached as {NAME}-k16") == 1
+    assert result.stderr.count(f"An earlier version cached {NAME}-k16") == 1
     assert sorted(store.glob("graphs/*.graph")) == before
     assert "earlier_graphs" not in replay(open_store(store), "knn", search="exact").search
 
@@ -43,18 +46,30 @@ def run(cache, length=ROWS, **options):
     return [result.online.tolist() for result in done.results], done.search
 
 
-@pytest.fixture
-def earlier(short_epochs, tmp_path, monkeypatch):
-    """Caches five blocks under method 1's keys, from a careless search. Returns its predictions."""
+def cache_by_another_method(cache, aim, monkeypatch):
+    """Five blocks under method 1's keys, with this share of the misses allowed."""
     with monkeypatch.context() as patch:
         patch.setattr(join, "GraphKeys", partial(GraphKeys, version=1))
-        patch.setattr(search, "_cuts", lambda _, horizons: horizons // 64 * 64)
-        patch.setattr(checks, "_TOLERANCE", np.inf)
-        patch.setattr(search, "_MARGIN", 20)
-        predictions = run(tmp_path)[0]
-    assert len(blocks(tmp_path)) == 5
+        patch.setattr(steering, "_AIM", aim)
+        predictions = run(cache)[0]
+    assert len(blocks(cache)) == 5
     assert predictions != run(False)[0]
     return predictions
+
+
+@pytest.fixture
+def earlier(short_epochs, tmp_path, monkeypatch):
+    return cache_by_another_method(tmp_path, 0.4, monkeypatch)
+
+
+@pytest.mark.usefixtures("short_epochs")
+def test_a_graph_that_fails_its_audit_is_searched_again(tmp_path, monkeypatch):
+    cache_by_another_method(tmp_path, 5, monkeypatch)
+    predictions, facts = run(tmp_path)
+    assert predictions == run(False)[0]
+    assert facts["recall"] >= 0.98
+    assert not facts["cached"]
+    assert "earlier_graphs" not in facts
 
 
 def blocks(cache: Path):

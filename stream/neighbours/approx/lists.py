@@ -1,174 +1,277 @@
-"""Short rows, coded and grouped by list, in the layout that `gap_tile` reads."""
+"""An epoch's rows in lists around k-means centres, each list in time order.
 
+A few coarse centres, the cells, give the lists an order for each region: the nearest first, and
+then the rest by number. A row joins the best of its cell's first lists. Centres and cells are
+fitted on earlier rows alone, so where a row goes depends on no later row.
+"""
+
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.gap_tile import FINE_STEP, HALF, PANEL, QUERY_OFFSET, SCALE, START
-from stream.neighbours.approx.residuals import encode_residual
-from stream.neighbours.approx.sketch import Sketches
-from stream.neighbours.exact.codes import aligned_zeros, round_up
+from stream.neighbours.approx.codes import Coder, as_leads, fine_words, values_of
+from stream.neighbours.approx.tile import (
+    BLOCK,
+    HALF,
+    LARGEST,
+    NUMBER,
+    SCALE,
+    SPAN,
+    TERMS,
+    Blocks,
+    GapTile,
+    Records,
+    Room,
+    hit,
+    hits_of,
+    tile_by_lane,
+)
+from stream.neighbours.budget import Budget
+from stream.neighbours.exact.codes import aligned_zeros
+from stream.neighbours.exact.register_tile import QUERIES
+from stream.rows import CHECKPOINT_ROWS, View, spread_rows, taken
 from stream.runtime.compiler import compiled, compiled_bare
+from stream.runtime.scratch import Scratch
 
-TERMS = 3
-_ROWS_PER_TASK, _MOST_TASKS = 8192, 256
+import os
+E = lambda n, v: type(v)(os.environ.get(n, v))
+NO_ROW = np.int32(2**31 - 1)
+_INFINITE = np.float32(np.inf).view(np.int32)
+_MOST_STAGES = 64
+_ROWS_PER_CELL, _MOST_CELLS, _CELL_ROUNDS = E("CELL", 4096), 256, 4
+_TRAINING_PER_LIST, _ROUNDS = E("PER", 48), E("ROUNDS", 3)
+_PLACED_AMONG, _LEAST_PLACED_AMONG = E("PLACED", 1 / 4), 384  # Of a cell's lists.
+_NEAR = E("NEAR", 1 / 16)
+_SIZE = E("SIZE", 2.0)
 
 
-class Codes(NamedTuple):
-    """Rows as scale * code."""
+class Places(NamedTuple):
+    """Where some rows belong."""
 
-    words: NDArray[np.uint32]  # (n, width / 4): four bytes each
-    terms: NDArray[np.uint32]  # (n, 3): the bits of start, scale and half
-
-
-class Coded(NamedTuple):
-    """Rows in time order."""
-
-    residuals: Codes
-    fine: Codes  # Of no rows, where the residuals' estimates are final.
-    lists: NDArray[np.int32]  # (n,)
-    rows: NDArray[np.int32]  # (n,)
-
-    def at(self, which: NDArray[np.bool_]) -> "Coded":
-        residuals, fine = (Codes._make(a[which[: len(a)]] for a in own) for own in self[:2])
-        return Coded(residuals, fine, self.lists[which], self.rows[which])
-
-    def records(self) -> NDArray[np.uint32]:
-        """All that a scan knows of each row but its number."""
-        columns = *self.residuals, *self.fine, self.lists[:, None].view(np.uint32)
-        return np.hstack([own for own in columns if len(own)])
+    cells: NDArray[np.int32]
+    lists: NDArray[np.int32]
+    gaps: NDArray[np.float32]  # To the centres of those lists.
 
 
 class Lists(NamedTuple):
-    """Each list is a chain of panels, its rows in time order. Only its last panel has room left."""
+    centres: Records
+    orders: NDArray[np.int32]  # (cells, lists)
+    near: int  # So many lists come first in each order. The rest ascend.
+    firsts: NDArray[np.int64]  # (lists + 1,): where each list begins among the blocks
+    blocks: Blocks  # Of leads. Spare rows are numbered `NO_ROW`, and are infinitely far.
+    fine: Records  # Of the same rows.
 
-    centres: NDArray[np.float32]  # (lists, width)
-    sizes: NDArray[np.int64]  # (lists,)
-    firsts: NDArray[np.int64]  # (lists + 1,): where each list's chain begins
-    chains: NDArray[np.int64]  # The numbers of the panels in use, list after list.
-    panels: NDArray[np.uint32]  # (panels, width / 4, 64)
-    terms: NDArray[np.uint32]  # (panels, 3, 64)
-    rows: NDArray[np.int32]  # (64 panels,)
-    fine: Codes  # Of (64 panels) rows, or of none.
+
+def gaps_between(left: Records, right: Records) -> NDArray[np.float64]:
+    """(n, m) for leads, with the same bits on every CPU, since their products are exact."""
+    a, b = (side[:, TERMS:].view(np.int8).astype(np.float32) for side in (left, right))
+    x, y = (side[:, :TERMS].view(np.float32).astype(np.float64) for side in (left, right))
+    return np.asarray(x[:, [HALF]] + y[:, HALF] - x[:, [SCALE]] * y[:, SCALE] * (a @ b.T))
 
 
 @compiled_bare
-def slot_of(lists: Lists, which: int, place: int) -> np.uint64:
-    """Where in `rows` and `fine` a place of list `which` is."""
-    at, lanes = np.uint64(place), np.uint64(PANEL)
-    panel = lists.chains[np.uint64(lists.firsts[which]) + at // lanes]
-    return np.uint64(panel) * lanes + at % lanes
+def pack(records: Records, rows: NDArray[np.int32], blocks: Blocks) -> None:
+    """Put these records in the first blocks, and fill the last of those with spare rows."""
+    for place in range(np.uint64((len(rows) + BLOCK - 1) // BLOCK * BLOCK)):
+        block, lane = blocks[place // np.uint64(BLOCK)], place % np.uint64(BLOCK)
+        if place < len(rows):
+            record = records[rows[place]]
+            for word in range(np.uint64(TERMS)):
+                block[word, lane] = record[word]
+            for word in range(np.uint64(TERMS), np.uint64(len(record))):
+                # Flipping the signs' bits adds 128 to each byte, and none is then below 38.
+                block[word, lane] = (record[word] ^ 0x80808080) - (128 - LARGEST) * 0x01010101
+        else:
+            block[SCALE, lane], block[HALF, lane], block[NUMBER, lane] = 0, _INFINITE, NO_ROW
 
 
 @compiled
-def _encode(
-    sketches: Sketches,
-    centres: NDArray[np.float32],
-    lists: NDArray[np.int32],
-    offset: int,
-    out: Codes,
+def _place(
+    tile: GapTile,
+    leads: Records,
+    by_cell: NDArray[np.int32],
+    centres: Records,
+    orders: NDArray[np.int32],
+    room: Room,
+    blocks: Blocks,
+    out: Places,
 ) -> None:
-    values, extras = sketches
-    octets, floats = out.words.view(np.int8), out.terms.view(np.float32)
-    for r in range(len(values)):
-        scale, half = encode_residual(values, r, centres, lists[r], out.words, r, offset)
-        total = np.int32(0)
-        for i in range(values.shape[1]):
-            total = np.int32(total + octets[r, i])
-        out.terms[r, START] = -QUERY_OFFSET * total
-        floats[r, SCALE], floats[r, HALF] = scale, half + extras[r]
-
-
-def _blank(rows: int, words: int) -> Codes:
-    return Codes(aligned_zeros((rows, words), np.uint32), np.zeros((rows, TERMS), np.uint32))
-
-
-def residual_codes(
-    sketches: Sketches, centres: NDArray[np.float32], lists: NDArray[np.int32]
-) -> Codes:
-    """Of each row less the centre of its list."""
-    _encode(sketches, centres, lists, 0, out := _blank(len(lists), centres.shape[1] // 4))
-    return out
-
-
-def fine_codes(sketches: Sketches | None, offset: int = 0) -> Codes:
-    """Of the rows as they are, for `code_product`. Queries take the offset `QUERY_OFFSET`."""
-    if sketches is None:
-        return _blank(0, 0)
-    count, width = sketches.values.shape
-    out, origin = _blank(count, round_up(width, FINE_STEP) // 4), np.zeros((1, width), np.float32)
-    _encode(sketches, origin, np.zeros(count, np.int32), offset, out)
-    return out
+    """Find each row's nearest centre among `orders[its cell]`, and the first of equals."""
+    best, start = np.empty(len(blocks) * BLOCK, np.float32), 0
+    while start < len(by_cell):
+        cell, stop = out.cells[by_cell[start]], start + 1
+        while stop < min(len(by_cell), start + len(best)) and out.cells[by_cell[stop]] == cell:
+            stop += 1
+        rows, count = by_cell[start:stop], (stop - start + BLOCK - 1) // BLOCK
+        pack(leads, rows, blocks)
+        best[:] = np.inf
+        for first in range(0, orders.shape[1], QUERIES):
+            size = min(QUERIES, orders.shape[1] - first)
+            for member in range(QUERIES):
+                room.who[member] = orders[cell, first + min(member, size - 1)]
+            tile_by_lane(tile, centres, room.who, blocks, best, room.gaps, room.bits, size, 0, count)
+            for at in range(hits_of(room, size, count)):
+                member, place, gap = hit(room, at)
+                if gap < best[place]:
+                    best[place] = out.gaps[rows[place]] = gap
+                    out.lists[rows[place]] = room.who[member]
+        start = stop
 
 
 @compiled
-def _fill(out: Lists, coded: Coded, counts: NDArray[np.int64]) -> None:
-    """Put the rows in their lists, which already hold `counts` rows. Those are counted on."""
-    (words, terms), fine, lists, rows = coded
-    for r in range(len(rows)):
-        place = slot_of(out, lists[r], counts[lists[r]])
+def _means(leads: Records, lists: NDArray[np.int32], old: NDArray[np.float32]) -> NDArray[Any]:
+    """The mean of each list's leads. A list with no rows keeps its centre."""
+    sums, counts = np.zeros(old.shape, np.float32), np.zeros(len(old), np.float32)
+    octets, terms = leads.view(np.int8), leads.view(np.float32)
+    for r in range(len(leads)):
         counts[lists[r]] += 1
-        panel, lane = place // np.uint64(PANEL), place % np.uint64(PANEL)
-        for word in range(words.shape[1]):
-            out.panels[panel, word, lane] = words[r, word]
-        for term in range(TERMS):
-            out.terms[panel, term, lane] = terms[r, term]
-        out.rows[place] = rows[r]
-        if len(fine.words):
-            for word in range(fine.words.shape[1]):
-                out.fine.words[place, word] = fine.words[r, word]
-            for term in range(TERMS):
-                out.fine.terms[place, term] = fine.terms[r, term]
+        total, code, scale = sums[lists[r]], octets[r], terms[r, SCALE]
+        for i in range(len(total)):
+            total[i] += scale * np.float32(code[4 * TERMS + i])
+    for which in range(len(old)):
+        for i in range(old.shape[1]):
+            sums[which, i] = sums[which, i] / counts[which] if counts[which] else old[which, i]
+    return sums
 
 
-def most_panels(rows: int, lists: int) -> int:
-    return rows // PANEL + lists
+@compiled
+def _take_slots(lists: NDArray[np.int32], free: NDArray[np.int64], out: NDArray[np.int64]) -> None:
+    for row in range(len(lists)):
+        out[row] = free[lists[row]]
+        free[lists[row]] += 1
 
 
-def empty_lists(centres: NDArray[np.float32], fine_words: int, panels: int) -> Lists:
-    """With room for so many panels."""
-    return Lists(
-        centres,
-        np.zeros(len(centres), np.int64),
-        np.zeros(len(centres) + 1, np.int64),
-        np.zeros(0, np.int64),
-        aligned_zeros((panels, centres.shape[1] // 4, PANEL), np.uint32),
-        aligned_zeros((panels, TERMS, PANEL), np.uint32),
-        np.zeros(panels * PANEL, np.int32),
-        _blank(panels * PANEL if fine_words else 0, fine_words),
-    )
+@compiled
+def _to_blocks(blocks: Blocks, firsts: NDArray[np.int64], sizes: NDArray[np.int64]) -> None:
+    """Each block of these lists holds plain records, which are packed where they lie."""
+    lanes = np.arange(BLOCK).astype(np.int32)
+    for which in range(len(sizes)):
+        for at in range(firsts[which], firsts[which + 1]):
+            left = sizes[which] - (at - firsts[which]) * BLOCK
+            pack(blocks[at].copy().reshape(BLOCK, -1), lanes[: min(left, BLOCK)], blocks[at:])
 
 
-def appended(lists: Lists, parts: list[Coded], pool: Executor | None = None) -> Lists:
-    """Write later rows into the room that `lists` has. New panels are taken in the lists' order.
+def _each(pool: Executor, work: Callable[[slice], Any], rows: int, step: int) -> Iterator[Any]:
+    return pool.map(work, [slice(at, min(at + step, rows)) for at in range(0, rows, step)])
 
-    Each task takes a stretch of time, once it is known where that begins in every list.
-    """
-    each, total = pool.map if pool else map, sum(len(part.rows) for part in parts)
-    tasks = min(len(parts), 1 + total // _ROWS_PER_TASK, _MOST_TASKS)
-    edges = [len(parts) * at // tasks for at in range(tasks + 1)]
-    runs = [parts[first:stop] for first, stop in pairwise(edges)]
 
-    def count(run: list[Coded]) -> NDArray[np.int64]:
-        return np.bincount(np.concatenate([part.lists for part in run]), minlength=len(lists.sizes))
-
-    def fill(run: list[Coded], counts: NDArray[np.int64]) -> None:
-        for part in run:
-            _fill(out, part, counts)
-
-    *before, sizes = np.cumsum([lists.sizes, *each(count, runs)], axis=0)
-    firsts = np.append(0, (-(-sizes // PANEL)).cumsum())
-    assert firsts[-1] <= len(lists.panels)
-    ends = lists.firsts[1:].repeat(np.diff(firsts - lists.firsts))
-    chains = np.insert(lists.chains, ends, np.arange(len(lists.chains), firsts[-1]))
-    out = lists._replace(sizes=sizes.copy(), firsts=firsts, chains=chains)
-    list(each(fill, runs, before))
+def _nearest(
+    tile: GapTile, leads: Records, cells: NDArray[np.int32], centres: Records, among: NDArray[Any]
+) -> Places:
+    out = Places(cells, np.zeros(len(leads), np.int32), np.zeros(len(leads), np.float32))
+    by_cell = cells.astype(np.uint8).argsort(kind="stable").astype(np.int32)
+    blocks = aligned_zeros((SPAN // 2, leads.shape[1], BLOCK), np.int32)
+    _place(tile, leads, by_cell, centres, among, Room.empty(), blocks, out)
     return out
 
 
-def packed(coded: Coded, centres: NDArray[np.float32]) -> Lists:
-    panels = most_panels(len(coded.rows), len(centres))
-    return appended(empty_lists(centres, coded.fine.words.shape[1], panels), [coded])
+class _Centres:
+    """Those of the cells and of the lists."""
+
+    def __init__(self, tile: GapTile, cells: Records, lists: Records, pool: Executor) -> None:
+        self._tile, self.cells, self.lists = tile, cells, lists
+        count = min(len(lists), max(_LEAST_PLACED_AMONG, int(_PLACED_AMONG * len(lists))))
+
+        def outwards(part: slice) -> NDArray[np.int32]:
+            gaps = gaps_between(cells[part], lists).clip(0).astype(np.float32)
+            keys = gaps.view(np.uint32).astype(np.uint64) << np.uint64(32)
+            keys |= np.arange(len(lists), dtype=np.uint64)
+            return np.sort(keys, axis=1)[:, :count].astype(np.int32)
+
+        self.outwards = np.concatenate(list(_each(pool, outwards, len(cells), 16)))
+        self.step = max(1024, 128 * len(cells))  # Rows that fill the tile in every cell.
+
+    def places(self, leads: Records) -> Places:
+        every = np.arange(len(self.cells), dtype=np.int32)[None]
+        cells = _nearest(self._tile, leads, np.zeros(len(leads), np.int32), self.cells, every).lists
+        return _nearest(self._tile, leads, cells, self.lists, self.outwards)
+
+    def orders(self, near: int) -> NDArray[np.int32]:
+        rest = np.ones((len(self.cells), len(self.lists)), bool)
+        np.put_along_axis(rest, self.outwards[:, :near], False, axis=1)
+        numbers = np.broadcast_to(np.arange(len(self.lists), dtype=np.int32), rest.shape)
+        return np.hstack([self.outwards[:, :near], numbers[rest].reshape(len(rest), -1)])
+
+
+def _k_means(
+    tile: GapTile, cells: Records, sample: Records, count: int, rounds: int, pool: Executor
+) -> _Centres:
+    """At most `count` centres, starting from evenly spaced rows of the sample."""
+    means = values_of(sample[:: -(-len(sample) // count)])
+    for _ in range(rounds):
+        now = _Centres(tile, cells, as_leads(means), pool)
+        found = _each(pool, lambda part, now=now: now.places(sample[part]), len(sample), now.step)  # type: ignore[misc]
+        means = _means(sample, np.concatenate([places.lists for places in found]), means)
+    return _Centres(tile, cells, as_leads(means), pool)
+
+
+def bytes_per_row(dim: int, lead_words: int) -> int:
+    return 4 * (2 * lead_words + fine_words(dim)) + 20
+
+
+class Index:
+    """The rows before `stop`, in lists that were fitted on those before `fitted`."""
+
+    def __init__(
+        self, tile: GapTile, memory: View, coder: Coder, fitted: int, stop: int, seed: int,
+        place: Budget, size: int,
+    ) -> None:  # fmt: skip
+        self.coder, self._memory, self._pool = coder, memory, place.pool
+        self._scratch = scratch = Scratch(place.scratch.folder, place.index_bytes)
+        self.leads: Records = scratch.empty((stop, coder.lead_words), np.int32)
+        self._by_rows(self._encode, CHECKPOINT_ROWS // 4)
+
+        count = max(1, int(fitted ** (2 / 3) / size * _SIZE))
+        rows = spread_rows(np.random.default_rng([seed, fitted]), 0, fitted, _TRAINING_PER_LIST * count)
+        sample = np.take(self.leads, rows, axis=0, out=scratch.empty((len(rows), coder.lead_words), np.int32), mode="clip")
+        cells = int(np.clip(fitted // _ROWS_PER_CELL, 1, _MOST_CELLS))
+        few = sample[:: max(1, len(sample) // (64 * cells))].copy()
+        coarse = _k_means(tile, few[:1], few, cells, _CELL_ROUNDS, place.pool).lists
+        self.centres = centres = _k_means(tile, coarse, sample, count, _ROUNDS, place.pool)
+        del sample
+
+        self.places = Places(*(scratch.empty((stop,), kind) for kind in ("i4", "i4", "f4")))
+        self._by_rows(self._place, centres.step)
+        near = min(centres.outwards.shape[1], max(64, int(_NEAR * len(centres.lists))))
+        self.lists = Lists(centres.lists, centres.orders(near), near, *self._filled())
+        # Ranges of lists. Where the memory does not hold them all, a batch takes its near lists
+        # first, and then one range at a time, so that those are read from disk once.
+        parts = -(-(self.lists.blocks.nbytes + self.lists.fine.nbytes) // place.index_bytes)
+        edges = np.linspace(0, len(centres.lists), min(parts, _MOST_STAGES) + 1).astype(int)
+        self.stages = [(0, 0)] * (parts > 1) + list(pairwise(edges.tolist()))
+
+    def _by_rows(self, work: Callable[[slice], None], step: int) -> None:
+        list(_each(self._pool, work, len(self.leads), step))
+
+    def _encode(self, part: slice) -> None:
+        self.leads[part] = self.coder(self._memory.read(part.start, part.stop))[0]
+
+    def _place(self, part: slice) -> None:
+        for whole, own in zip(self.places, self.centres.places(self.leads[part]), strict=True):
+            whole[part] = own
+
+    def _filled(self) -> tuple[NDArray[np.int64], Blocks, Records]:
+        homes, words, empty = self.places.lists, self.coder.lead_words, self._scratch.empty
+        sizes = np.bincount(homes, minlength=len(self.centres.lists))
+        firsts = np.append(0, (-(-sizes // BLOCK)).cumsum())
+        count, slots = int(firsts[-1]), empty((len(homes),), np.int64)
+        _take_slots(homes, BLOCK * firsts, slots)
+        blocks = empty((count, words, BLOCK), np.int32)
+        fine = empty((count * BLOCK, fine_words(len(self.coder.directions))), np.int32)
+
+        def fill(part: slice) -> None:
+            numbered = self.leads[part].copy()
+            numbered[:, NUMBER] = np.arange(part.start, part.stop)
+            blocks.reshape(-1, words)[slots[part]] = numbered
+            fine[slots[part]] = self.coder.fine(self._memory.read(part.start, part.stop))
+
+        def to_blocks(part: slice) -> None:
+            _to_blocks(blocks, firsts[part.start :], sizes[part])
+
+        self._by_rows(fill, CHECKPOINT_ROWS // 4)
+        list(_each(self._pool, to_blocks, len(sizes), 256))
+        return firsts, blocks, fine

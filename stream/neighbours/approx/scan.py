@@ -1,280 +1,272 @@
-"""Queries through the lists that they probe: list by list, six queries at a time.
+"""Queries through the lists, to a shortlist each.
 
-A pair's estimate is its gap from residuals. Where the lists also hold fine codes, the residuals
-are only a screen of a few columns, and the estimate is
+A query's *limit* is the largest gap on its shortlist, once that is full. The result is this loop's:
 
-    max(stretch * the gap from residuals, the gap from fine codes).
+    for each list, its own first and then the others in its cell's order:
+        if gap(lead, centre) < gap(lead, own centre) + reach * limit:
+            for each row of the list before its horizon:
+                if gap(lead, row's lead) < share * limit:
+                    offer the row to the shortlist, at the gap of their fine codes
 
-So the fine codes are needed only for the few pairs that the screen leaves within the query's
-limit, and the shortlist is still the same in whatever order the rows are seen.
+The tiles test many queries at once against limits that may be out of date. Limits only fall, and
+each test is repeated when its turn comes, so it does not matter which queries go together. A query
+has one such search for each delay, and they share the tiles.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.kernels.llvm import lowest_bit, prefetch_row
-from stream.kernels.scalars import float_of, larger, smaller
-from stream.neighbours.approx.gap_tile import (
+from stream.kernels.canonical import key_of, replace_worst
+from stream.kernels.llvm import prefetch_row
+from stream.kernels.scalars import bits_of, float_of, larger, smaller
+from stream.neighbours.approx.lists import Lists, pack
+from stream.neighbours.approx.tile import (
+    BLOCK,
     HALF,
-    PANEL,
-    QUERY_OFFSET,
+    NUMBER,
     SCALE,
-    START,
+    SPAN,
+    Blocks,
     GapTile,
-    code_product,
-    gap_tile,
+    Records,
+    Room,
+    hit,
+    hits_of,
+    pair_product,
+    tile_by_lane,
+    tile_by_member,
 )
-from stream.neighbours.approx.lists import Codes, Lists, slot_of
-from stream.neighbours.approx.residuals import encode_residual
-from stream.neighbours.approx.shortlist import Shortlists, close, offer, reopened
-from stream.neighbours.approx.sketch import Sketches
 from stream.neighbours.exact.codes import aligned_zeros
 from stream.neighbours.exact.register_tile import QUERIES
-from stream.runtime.compiler import compiled, compiled_bare
+from stream.runtime.compiler import compiled, compiled_bare, inlined
 
-_WORDS = 8
-_SPAN = _WORDS * PANEL  # Rows between looks at the survivors.
-_AHEAD = 6
-_ONE, _ALL = np.uint64(1), ~np.uint64(0)
-
-
-class Probing(NamedTuple):
-    """Queries, each to see the rows from its begin up to its cut. Neither ever decreases."""
-
-    sketches: Sketches
-    fine: Codes  # If the lists have them.
-    stretch: np.float32
-    begins: NDArray[np.int64]  # (n,)
-    cuts: NDArray[np.int64]  # (n,)
+# One search of one query. `bar` is share * limit while it takes part in a list. `pairs` and `passed`
+# count the rows that it screened, and those that the screen let by.
+SEARCH = np.dtype(
+    [(name, "f4") for name in ("own", "reach", "share", "limit", "bar")]
+    + [(name, "i4") for name in ("horizon", "pairs", "passed")]
+)
+NO_LIMIT = np.float32(1e34)
+_NEVER = np.float32(-np.inf)
+_CENTRES_AT_ONCE = 4 * QUERIES
+_WAITING, _AHEAD = 256, 6
 
 
-class _Group(NamedTuple):
-    """Six queries in one list, and what the kernel last wrote for them."""
+class Task(NamedTuple):
+    """Queries in order of cell, and then of time. Later searches never have earlier horizons."""
 
-    codes: NDArray[np.uint32]  # (6, width / 4)
-    scales: NDArray[np.float32]
-    halves: NDArray[np.float32]
-    thresholds: NDArray[np.float32]
-    members: NDArray[np.int64]  # (6, 3): the query, and the places in the list that it sees
-    gaps: NDArray[np.float32]  # (6, span)
-    bits: NDArray[np.uint8]  # (6, span / 8)
-    words: NDArray[np.uint64]  # (6 span / 64,): the same memory as `bits`.
-
-
-class _Survivors(NamedTuple):
-    """Pairs that wait for one more turn of the kernel, while their fine codes are fetched."""
-
-    queries: NDArray[np.uint32]
-    places: NDArray[np.uint32]
-    gaps: NDArray[np.float32]
+    cells: NDArray[np.int32]
+    homes: NDArray[np.int32]  # Their own lists.
+    leads: Records
+    fine: Records
+    searches: NDArray[Any]  # (n, delays) of SEARCH. One with a limit of 0 is left out.
+    shortlists: NDArray[np.uint64]  # (n * delays, length): heaps
+    counting: bool  # Whether to count `pairs`.
 
 
-def _empty_group(width: int) -> _Group:
-    bits = np.zeros((QUERIES, _SPAN // 8), np.uint8)
-    scales, halves, thresholds = np.zeros((3, QUERIES), np.float32)
-    codes = aligned_zeros((QUERIES, width // 4), np.uint32)
-    gaps, members = aligned_zeros((QUERIES, _SPAN), np.float32), np.zeros((QUERIES, 3), np.int64)
-    words = bits.view(np.uint64).reshape(-1)
-    return _Group(codes, scales, halves, thresholds, members, gaps, bits, words)
+class _Work(NamedTuple):
+    room: Room
+    bars: NDArray[np.float32]  # (n,): the highest of each query's
+    waiting: NDArray[np.int32]  # (pairs, 4): query, slot in the list, the leads' gap, and row
+    blocks: Blocks  # A cell's queries.
+    reaches: NDArray[np.float32]  # The furthest of each one's.
+    visitors: NDArray[np.int32]  # (centres, n): the queries that are near each of a few centres
+    gaps: NDArray[np.float32]  # To those centres.
+    counts: NDArray[np.int64]
 
 
-@compiled_bare
-def _threshold(limit: np.float32, half: np.float32) -> np.float32:
-    """Passes every value that, plus `half`, rounds to within a few steps of `limit`, or less."""
-    return np.float32(limit - half + (abs(limit) + half) * np.float32(2.0**-20))
+@inlined
+def _reach(search: Any) -> np.float32:
+    return np.float32(search.own + search.reach * search.limit) if search.limit > 0 else _NEVER
+
+
+@inlined
+def _bar(search: Any) -> np.float32:
+    return np.float32(search.share * search.limit) if search.limit > 0 else _NEVER
 
 
 @compiled_bare
-def _words_to_visit(group: _Group, size: int, span: int) -> np.uint64:
-    """Clear the bits of rows that a member does not see. Returns a bit for each word with any."""
-    words, visited = group.words, np.uint64(0)
-    for s in range(size):
-        low, high = (
-            larger(group.members[s, 1] - span, 0),
-            smaller(group.members[s, 2] - span, _SPAN),
-        )
-        if low < high:
-            first, last = s * _WORDS + low // PANEL, s * _WORDS + (high - 1) // PANEL
-            words[np.uint64(first)] &= _ALL << np.uint64(low % PANEL)
-            words[np.uint64(last)] &= _ALL >> np.uint64(-high % PANEL)
-            visited |= (np.uint64(2) << np.uint64(last)) - (_ONE << np.uint64(first))
-    filled = np.uint64(0)
-    for word in range(np.uint64(QUERIES * _WORDS)):
-        filled |= np.uint64(words[word] != 0) << word
-    return visited & filled
+def _settle(tile: GapTile, fine: Records, task: Task, work: _Work, count: int) -> None:
+    """Offer the waiting rows. `fine` begins with their list."""
+    waiting, delays = work.waiting, np.uint64(task.searches.shape[1])
+    for at in range(np.uint64(count)):
+        ahead = smaller(at + np.uint64(_AHEAD), np.uint64(count - 1))
+        prefetch_row(task.fine, waiting[ahead, 0])
+        prefetch_row(fine, waiting[ahead, 1])
+        q, slot, row = np.uint64(waiting[at, 0]), np.uint64(waiting[at, 1]), waiting[at, 3]
+        scale = float_of(task.fine[q, SCALE]) * float_of(fine[slot, SCALE])
+        halves = float_of(task.fine[q, HALF]) + float_of(fine[slot, HALF])
+        product = np.float32(pair_product(tile, task.fine, q, fine, slot))
+        gap = larger(np.float32(0), halves - scale * product)
+        for delay in range(delays):
+            search, heap = task.searches[q, delay], q * delays + delay
+            passes = (float_of(waiting[at, 2]) < search.bar) & (row < search.horizon)
+            search.passed += passes
+            if passes & (gap < search.limit):
+                replace_worst(task.shortlists, np.int64(heap), key_of(gap, np.int64(row)))
+                worst = float_of(np.int32(task.shortlists[heap, 0] >> np.uint64(32)))
+                search.limit = smaller(worst, NO_LIMIT)
+                search.bar = _bar(search)
 
 
 @compiled_bare
-def _gather(
-    lists: Lists, queries: Probing, group: _Group, visit: np.uint64, link: int, out: _Survivors
-) -> int:
-    """List the survivors in the span that begins at `chains[link]`, in a loop with one branch."""
-    words, count, screened = group.words, 0 * link, len(lists.fine.words) > 0
-    while visit:
-        word = lowest_bit(visit)
-        bits, s = words[word], word // np.uint64(_WORDS)
-        nth, lane = word % np.uint64(_WORDS), lowest_bit(bits)
-        at = nth * np.uint64(PANEL) + lane
-        place = np.uint64(lists.chains[np.uint64(link) + nth]) * np.uint64(PANEL) + lane
-        words[word] = bits = bits & (bits - _ONE)
-        visit &= visit - np.uint64(bits == 0)
-        q, slot = group.members[s, 0], np.uint64(count)
-        out.queries[slot], out.places[slot] = q, place
-        out.gaps[slot] = (group.gaps[s, at] + group.halves[s]) * queries.stretch
-        count += 1
-        if screened:
-            prefetch_row(lists.fine.words, place)
-            prefetch_row(lists.fine.terms, place)
-    return count
-
-
-@compiled_bare
-def _fine_gap(tile: GapTile, queries: Codes, q: int, rows: Codes, place: int) -> np.float32:
-    own, other = queries.terms[q], rows.terms[place]
-    product = np.int16(code_product(tile, queries.words, q, rows.words, place) + other[START])
-    scale = float_of(np.int32(own[SCALE])) * float_of(np.int32(other[SCALE]))
-    halves = float_of(np.int32(own[HALF])) + float_of(np.int32(other[HALF]))
-    return np.float32(halves - scale * np.float32(product))
-
-
-@compiled_bare
-def _settle(
-    tile: GapTile, lists: Lists, fine: Codes, waiting: _Survivors, count: int, short: Shortlists
-) -> None:
-    screened = len(lists.fine.words) > 0
-    for i in range(np.uint64(count)):
-        q, place, gap = waiting.queries[i], waiting.places[i], waiting.gaps[i]
-        if screened and gap <= short.limits[q]:
-            gap = larger(gap, _fine_gap(tile, fine, q, lists.fine, place))
-        if gap <= short.limits[q]:
-            offer(short, q, gap, lists.rows[place])
-
-
-@compiled_bare
-def _search(
-    tile: GapTile,
-    lists: Lists,
-    queries: Probing,
-    which: int,
-    group: _Group,
-    size: int,
-    waiting: _Survivors,
-    count: int,
-    short: Shortlists,
-) -> int:
-    """One group through list `which`. `count` pairs wait before it. Returns how many after."""
-    codes, scales, halves, thresholds, members, gaps, bits, _ = group
-    first, stop = lists.firsts[which], members[size - 1, 2]
-    shrink = np.float32(1) / queries.stretch
-    for span in range(members[0, 1] // PANEL * PANEL, stop, _SPAN):
-        for s in range(size):
-            thresholds[s] = _threshold(short.limits[members[s, 0]] * shrink, halves[s])
-        for place in range(0, smaller(_SPAN, stop - span), PANEL):
-            panel = lists.chains[first + (span + place) // PANEL]
-            gap_tile(
-                tile, codes, scales, thresholds, lists.panels, lists.terms, gaps, bits, panel, place
-            )
-        _settle(tile, lists, queries.fine, waiting, count, short)
-        visit = _words_to_visit(group, size, span)
-        count = _gather(lists, queries, group, visit, first + span // PANEL, waiting)
-    return count
-
-
-@compiled_bare
-def _place_of(lists: Lists, which: int, low: int, high: int, row: int) -> int:
-    """The first place from `low` to `high` whose row is `row` or later. Mostly it is `low`."""
-    if low < high and lists.rows[slot_of(lists, which, low)] < row:
-        while low < high:
-            middle = (low + high) // 2
-            early = lists.rows[slot_of(lists, which, middle)] < row
-            low, high = (middle + 1, high) if early else (low, middle)
-    return low
-
-
-@compiled_bare
-def _sweep(
-    tile: GapTile,
-    lists: Lists,
-    queries: Probing,
-    probers: tuple[NDArray[np.int64], NDArray[np.int32]],
-    run: tuple[int, int],
-    group: _Group,
-    waiting: _Survivors,
-    short: Shortlists,
-) -> None:
-    bounds, entries = probers
-    values, extras = queries.sketches
-    count = 0 * short.length  # A literal 0 would have numba compile each callee twice.
-    for which in range(run[0], run[1]):
-        rows = lists.sizes[which]
-        low = high = size = 0 * which
-        for entry in range(bounds[which], bounds[which + 1]):
-            q = entries[entry]
-            low = _place_of(lists, which, low, rows, queries.begins[q])
-            high = _place_of(lists, which, high, rows, queries.cuts[q])
-            if low < high:
-                prefetch_row(values, entries[smaller(entry + _AHEAD, len(entries) - 1)])
-                prefetch_row(queries.fine.words, q)
-                group.scales[size], half = encode_residual(
-                    values, q, lists.centres, which, group.codes, size, QUERY_OFFSET
-                )
-                group.halves[size] = half + extras[q]
-                group.members[size, 0], group.members[size, 1] = q, low
-                group.members[size, 2] = high
-                size += 1
-            if size == QUERIES or (size and entry + 1 == bounds[which + 1]):
-                count = _search(tile, lists, queries, which, group, size, waiting, count, short)
-                size = 0
-    _settle(tile, lists, queries.fine, waiting, count, short)
+def _count(blocks: Blocks, searches: NDArray[Any]) -> None:
+    for delay in range(len(searches)):
+        if searches[delay].bar > _NEVER:
+            for block in range(len(blocks)):
+                searches[delay].pairs += BLOCK * (blocks[block, NUMBER, 0] < searches[delay].horizon)
 
 
 @compiled
-def _probers(
-    probes: NDArray[np.signedinteger], first: int, stop: int, lists: int
-) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-    """A counting sort of those columns: where each list's queries begin (lists + 1,), and they."""
-    bounds = np.zeros(lists + 2, np.int64)
-    for q in range(len(probes)):
-        for j in range(first, stop):
-            if probes[q, j] < 0:
+def _visit(
+    tile: GapTile, lists: Lists, which: int, task: Task, work: _Work, centre: int, count: int
+) -> None:
+    """Take the first `count` visitors of one of the few centres through its list, `which`."""
+    blocks = lists.blocks[lists.firsts[which] : lists.firsts[which + 1]]
+    fine, room, searches = lists.fine[lists.firsts[which] * BLOCK :], work.room, task.searches
+    visitors, taking, last = work.visitors[centre], 0, searches.shape[1] - 1
+    for at in range(np.uint64(count)):
+        q, highest = np.uint32(visitors[at]), _NEVER
+        for delay in range(np.uint64(last + 1)):
+            search = searches[q, delay]
+            search.bar = _bar(search) if work.gaps[centre, at] < _reach(search) else _NEVER
+            highest = larger(highest, search.bar)
+        visitors[np.uint64(taking)], work.bars[q] = q, highest
+        taking += highest > _NEVER
+    seen = waiting = 0 * count
+    for first in range(0, taking, QUERIES):
+        size = smaller(QUERIES, taking - first)
+        for member in range(QUERIES):
+            room.who[member] = visitors[smaller(first + member, taking - 1)]
+            prefetch_row(task.leads, visitors[smaller(first + member + QUERIES, taking - 1)])
+        horizon = searches[room.who[size - 1], last].horizon
+        while seen < len(blocks) and blocks[seen, NUMBER, 0] < horizon:
+            seen += 1
+        for start in range(0, seen, SPAN):
+            if start and not _renewed(searches, room.who, size, work.bars):
                 break
-            bounds[probes[q, j] + 2] += 1
-    bounds = np.cumsum(bounds)
-    entries = np.empty(bounds[-1], np.int32)
-    for q in range(len(probes)):
-        for j in range(first, stop):
-            if probes[q, j] < 0:
-                break
-            entries[bounds[probes[q, j] + 1]] = q
-            bounds[probes[q, j] + 1] += 1
-    return bounds[:-1], entries
+            span = smaller(SPAN, seen - start)
+            tile_by_member(
+                tile, task.leads, room.who, blocks, work.bars, room.gaps, room.bits, size, start, span
+            )
+            for at in range(hits_of(room, size, span)):
+                member, slot, gap = hit(room, at)
+                q, slot = np.uint32(room.who[member]), slot + np.uint64(start * BLOCK)
+                row = blocks[slot // np.uint64(BLOCK), NUMBER, slot % np.uint64(BLOCK)]
+                pair = work.waiting[np.uint64(waiting)]
+                pair[0], pair[1], pair[2], pair[3] = q, slot, bits_of(gap), row
+                waiting += row < searches[q, np.uint64(last)].horizon
+            if waiting >= _WAITING:
+                _settle(tile, fine, task, work, waiting)
+                waiting = 0
+    _settle(tile, fine, task, work, waiting)
+    for at in range(taking if task.counting else 0):
+        _count(blocks, searches[visitors[at]])
 
 
-def scan(
+@compiled_bare
+def _renewed(
+    searches: NDArray[Any], who: NDArray[np.int32], size: int, bars: NDArray[np.float32]
+) -> bool:
+    """Bring the members' bars up to date in a long list, and say whether any is still searching."""
+    searching = False
+    for member in range(size):
+        q = who[member]
+        bars[q] = _NEVER
+        for delay in range(searches.shape[1]):
+            bars[q] = larger(bars[q], searches[q, delay].bar)
+        searching |= bars[q] > _NEVER
+    return searching
+
+
+@compiled
+def _own_lists(
+    tile: GapTile, lists: Lists, task: Task, work: _Work, by_home: NDArray[np.int32]
+) -> None:
+    count = 0 * len(by_home)
+    for at in range(len(by_home)):
+        q = by_home[at]
+        work.visitors[0, count], work.gaps[0, count] = q, _NEVER
+        count += 1
+        then = by_home[smaller(at + 1, len(by_home) - 1)]
+        if then == q or task.homes[then] != task.homes[q] or task.cells[then] != task.cells[q]:
+            _visit(tile, lists, np.int64(task.homes[q]), task, work, 0 * count, count)
+            count = 0
+
+
+@compiled
+def _walk(
     tile: GapTile,
     lists: Lists,
-    queries: Probing,
-    probes: NDArray[np.signedinteger],
-    kept: NDArray[np.uint64],
-    phases: Sequence[int],
-    runs: Sequence[int],
-) -> Iterator[float]:
-    """Update the shortlists `kept` (n, length) from the lists in `probes` (n, m), up to a -1.
+    task: Task,
+    work: _Work,
+    queries: NDArray[np.int32],
+    order: NDArray[np.int32],
+) -> None:
+    """Take the queries of one cell to those of these lists that they reach."""
+    room, reaches, counts = work.room, work.reaches, work.counts
+    blocks, base = (len(queries) + BLOCK - 1) // BLOCK, queries[0]
+    pack(task.leads, queries, work.blocks)
+    for at in range(0, len(order), _CENTRES_AT_ONCE):
+        some = order[at : at + _CENTRES_AT_ONCE]
+        if at < 8 * _CENTRES_AT_ONCE or at % (8 * _CENTRES_AT_ONCE) == 0:
+            for i in range(len(queries)):
+                reaches[i] = _NEVER
+                for delay in range(task.searches.shape[1]):
+                    reaches[i] = larger(reaches[i], _reach(task.searches[base + i, delay]))
+        for centre in range(len(some)):
+            counts[centre] = 0
+        for start in range(0, blocks, SPAN):
+            span = smaller(SPAN, blocks - start)
+            for first in range(0, len(some), QUERIES):
+                size = smaller(QUERIES, len(some) - first)
+                for member in range(QUERIES):
+                    room.who[member] = some[smaller(first + member, len(some) - 1)]
+                tile_by_lane(
+                    tile, lists.centres, room.who, work.blocks, reaches, room.gaps, room.bits,
+                    size, start, span,
+                )  # fmt: skip
+                for i in range(hits_of(room, size, span)):
+                    member, place, gap = hit(room, i)
+                    centre, q = member + np.uint64(first), place + np.uint64(base + start * BLOCK)
+                    end = np.uint64(counts[centre])
+                    work.visitors[centre, end], work.gaps[centre, end] = q, gap
+                    counts[centre] += task.homes[q] != room.who[member]
+        for which in range(len(some)):
+            if counts[which]:
+                _visit(tile, lists, np.int64(some[which]), task, work, which, counts[which])
 
-    The lists are swept once for each of the `phases`, which are the columns at which `probes` is
-    split. `runs` are edges among the lists: at each the scan pauses, and yields the share done.
-    """
-    short, group = reopened(kept), _empty_group(lists.centres.shape[1])
-    waiting = _Survivors(*(np.empty(QUERIES * _SPAN, kind) for kind in ("u4", "u4", "f4")))
-    edges = 0, *(edge for edge in phases if edge < probes.shape[1]), probes.shape[1]
-    sweeps = [_probers(probes, *phase, len(lists.sizes)) for phase in pairwise(edges)]
-    visits = sum(len(entries) for _, entries in sweeps)
-    for bounds, entries in sweeps:
-        for first, stop in pairwise(runs):
-            _sweep(tile, lists, queries, (bounds, entries), (first, stop), group, waiting, short)
-            yield float(bounds[stop] - bounds[first]) / visits
-    close(short, kept)
+
+@compiled
+def _walk_cells(
+    tile: GapTile, lists: Lists, task: Task, work: _Work, near: bool, low: int, high: int
+) -> None:
+    every, start = np.arange(len(task.cells)).astype(np.int32), 0
+    for stop in range(1, len(every) + 1):
+        if stop == len(every) or task.cells[stop] != task.cells[start]:
+            order = lists.orders[task.cells[start]]
+            rest = order[lists.near :]
+            first = 0 if near else lists.near + np.searchsorted(rest, low)
+            order = order[first : lists.near + np.searchsorted(rest, high)]
+            _walk(tile, lists, task, work, every[start:stop], order)
+            start = stop
+
+
+def scan(tile: GapTile, lists: Lists, task: Task, rest: tuple[int, int], *, near: bool) -> None:
+    """With `near`, search the queries' own and near lists. Then the others with numbers in `rest`."""
+    count = len(task.cells)
+    blocks = aligned_zeros((-(-count // BLOCK), task.leads.shape[1], BLOCK), np.int32)
+    work = _Work(
+        Room.empty(),
+        np.zeros(count, np.float32),
+        np.empty((_WAITING + QUERIES * SPAN * BLOCK, 4), np.int32),
+        blocks,
+        np.zeros(len(blocks) * BLOCK, np.float32),
+        *(np.empty((_CENTRES_AT_ONCE, count + 1), kind) for kind in (np.int32, np.float32)),
+        np.zeros(_CENTRES_AT_ONCE, np.int64),
+    )
+    if near:
+        _own_lists(tile, lists, task, work, task.homes.argsort(kind="stable").astype(np.int32))
+    _walk_cells(tile, lists, task, work, near, *rest)

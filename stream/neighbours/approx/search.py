@@ -1,260 +1,286 @@
 """The approximate join of a run of queries, epoch by epoch.
 
-A query's neighbours are the nearest, by the canonical routine, of two sets of rows: all rows from
-its cut to its horizon, and its shortlist among the rows before the cut. Both depend only on the
-query and on rows before it, so batches, threads, memory and other delays change nothing.
+The first epoch is searched exactly. Each later one doubles the stream, and has lists that were
+fitted on rows before it. A query's neighbours are the nearest on its shortlist, by the canonical
+routine. They depend only on the query and on rows before it, so batches, threads, memory and other
+delays change nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.checks import Checks
-from stream.neighbours.approx.epochs import Epoch, EpochSchedule, Lengths
-from stream.neighbours.approx.gap_tile import GapTile, Portable
-from stream.neighbours.approx.growing import bytes_at_widths, bytes_per_row
-from stream.neighbours.approx.index import Index, ListIndex
-from stream.neighbours.approx.partition import Partition
-from stream.neighbours.approx.tuner import Tuner, widest_basis
+from stream.kernels.canonical import NO_NEIGHBOUR
+from stream.neighbours.approx.codes import WIDEST_LEAD, Coder, fine_words
+from stream.neighbours.approx.lists import Index, Places, bytes_per_row
+from stream.neighbours.approx.scan import NO_LIMIT, SEARCH, Task, scan
+from stream.neighbours.approx.steering import Efforts, Steering, checked_queries, checks_wanted
+from stream.neighbours.approx.tile import HALF, SCALE, TERMS, GapTile, Portable, Records
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.filters import choose_kernel
+from stream.neighbours.exact.frame import unrounded_gaps
 from stream.neighbours.exact.int8_filter import Int8Filter
-from stream.neighbours.exact.join import ExactJoin
+from stream.neighbours.exact.join import ExactJoin, spans
 from stream.neighbours.exact.rerank import rescored
-from stream.neighbours.exact.search import Known
-from stream.neighbours.interface import Advance, Queries, Searcher
+from stream.neighbours.interface import Advance, Queries, horizons_at, recalls
 from stream.neighbours.settings import Search
-from stream.rows import View, read_only, read_whole
-from stream.runtime.progress import log
+from stream.rows import read_only, read_whole, spread_rows, taken
 
-LENGTHS = Lengths()
-_LEAST_BATCH = 2**19
-# Times the allowed misses. Lists are tuned at their sparsest, and the recent rows miss nothing.
-_MARGIN = 1.0
-MakeIndex = Callable[[View, Partition, GapTile, Budget], Index]
+import os, time
+E = lambda n, v: type(v)(os.environ.get(n, v))
+DEBUG = E("DEBUG", 0)
+def lap(name, last=[0.0, 0.0], *more):
+    now = time.perf_counter(), time.process_time()
+    SPENT[name] = SPENT.get(name, 0) + np.array([now[0] - last[0], now[1] - last[1]]); last[:] = now
+SPENT = {}
 
 
 @dataclass(frozen=True)
-class _Fitted:
-    rows: int
-    partition: Partition
-    index: Index
+class Lengths:
+    """What suits long streams. Tests shrink them."""
+
+    exact: int = 32_768  # Rows in the first epoch.
+    lists: float = 1  # Times the usual length.
+    thrifty: bool = True  # Whether to search exactly where lists would cost as much.
 
 
-def _cuts(epoch: Epoch, horizons: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where the lists end for queries with these horizons, and their recent rows begin."""
-    cuts = np.minimum(horizons - LENGTHS.recent, epoch.trusted) // LENGTHS.step * LENGTHS.step
-    return np.where(cuts < LENGTHS.exact // 2, 0, cuts)
+LENGTHS = Lengths()
+_ROWS_FOR_CODER = 4096
+_LEAST_BATCH, _QUERIES_PER_TASK = 2**20, E("TASK", 8192)
+_WORTH = E("WORTH", 0.8)  # An exact search of a row, against screening it in a list.
+_PASSING = 25  # A row that passes the screen, against one that does not.
+Int64s = NDArray[np.int64]
+
+
+def working_bytes(rows: int, dim: int, budget: Budget) -> int:
+    """At most what the lists of so many rows write to the scratch folder."""
+    lists = rows * bytes_per_row(dim, TERMS + min(WIDEST_LEAD, dim + 16) // 4) * 9 // 8
+    return lists if lists > budget.index_bytes else 0
+
+
+def _paired_gaps(left: Records, right: Records) -> NDArray[np.float64]:
+    a, b = (side[..., TERMS:].view(np.int8).astype(np.int32) for side in (left, right))
+    x, y = (side[..., :TERMS].view(np.float32).astype(np.float64) for side in (left, right))
+    return np.asarray(x[..., HALF] + y[..., HALF] - x[..., SCALE] * y[..., SCALE] * (a * b).sum(-1))
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """Ascending queries."""
+
+    values: NDArray[np.float32]
+    leads: Records
+    places: Places
+    horizons: list[Int64s]
 
 
 class ApproxJoin:
-    """A `Searcher` that keeps the earlier rows in the lists of `make_index`."""
+    """A `Searcher` that keeps the earlier rows in lists, on the CPU."""
 
-    def __init__(
-        self,
-        exact: ExactJoin,
-        wanted: Search,
-        make_index: MakeIndex,
-        kernel_name: str,
-        *,
-        own_lists: bool,
-    ) -> None:
-        """`own_lists`: whether the index is ours, which gives the tuner more to choose from."""
-        self._exact, self._make_index, self._wanted = exact, make_index, wanted
+    def __init__(self, exact: ExactJoin, wanted: Search) -> None:
+        self._exact, self._wanted = exact, wanted
         self._memory, self._k, self._place = exact.memory, exact.k, exact.place
-        self.kernel_name, kernel = kernel_name, choose_kernel()[1]
+        self._length = self._k + max(E("SPARE", 4), self._k // 4)
+        self.kernel_name, kernel = choose_kernel()
         self._tile: GapTile = kernel.tile if isinstance(kernel, Int8Filter) else Portable()
-        self._schedule = EpochSchedule(self._memory, exact.cosine, wanted.seed, LENGTHS, self._tile)
-        self._tuner = Tuner(
-            self._memory,
-            exact.engine,
-            self._k,
-            exact.cosine,
-            _MARGIN * (1 - wanted.recall),
-            wanted.seed,
-            LENGTHS.recent,
-            self._tile,
-            self._place.pool,
-            own_lists=own_lists,
-        )
-        self._fitted: _Fitted | None = None
-        self._unfit, self._at_level_0 = {0}, True
+        self._indexes: dict[int, Index] = {}  # The last epoch's, by its start.
 
-    def _fit(self, rows: int) -> _Fitted | None:
-        if rows in self._unfit or rows < 16 * self._k:
-            return None
-        if self._fitted is None or self._fitted.rows != rows:
-            self._fitted = None  # Frees the old index first.
-            if (partition := self._tuner.fit(rows)) is None:
-                log.info(
-                    "From row %s lists cannot reach the recall: searching exactly.", f"{rows:,}"
-                )
-                self._unfit.add(rows)
-                return None
-            index = self._make_index(self._memory, partition, self._tile, self._place)
-            self._fitted = _Fitted(rows, partition, index)
-        return self._fitted
+    def _index(self, epoch: int) -> Index:
+        if epoch not in self._indexes:
+            self._indexes.clear()
+            fitted, seed = epoch - epoch // 16, self._wanted.seed
+            rows = spread_rows(np.random.default_rng([seed, epoch]), 0, fitted, _ROWS_FOR_CODER)
+            coder = Coder.fitted(taken(self._memory, rows), self._exact.cosine)
+            stop = min(2 * epoch, len(self._memory))
+            lap("coder")
+            self._indexes[epoch] = Index(
+                self._tile, self._memory, coder, fitted, stop, seed, self._place, 2 * LENGTHS.lists
+            )
+            lap("index")
+        return self._indexes[epoch]
 
-    def _bytes_per_query(self, partition: Partition, graphs: int, level: int = 0) -> int:
-        length = partition.length_at(level)
-        proposing = partition.probe_type.itemsize * partition.probes_at(level) + 8 * length
-        ranking = 12 * length + graphs * (4 * length + 24 * self._k)
-        return 4 * self._exact.dim + 64 + graphs * (4 * length + 24) + max(proposing, ranking)
-
-    def _room(self, partition: Partition, graphs: int, level: int = 0) -> int:
-        """The most queries that may be searched together."""
-        room = self._place.batch_bytes // self._bytes_per_query(partition, graphs, level)
-        return max(1, min(room, 2**31 // partition.length_at(level)))
+    def _bytes_per_query(self, graphs: int) -> int:
+        dim = self._exact.dim
+        return 4 * (dim + fine_words(dim)) + 2 * WIDEST_LEAD + graphs * (80 + 32 * self._length)
 
     def batch_rows(self, learned: int, graphs: int) -> int:
         """Each batch reads all learned rows once, so it should not be a small share of them."""
-        if self._fitted is None:
+        if learned < LENGTHS.exact:
             return self._exact.batch_rows(learned, graphs)
-        return min(self._room(self._fitted.partition, graphs), max(_LEAST_BATCH, learned // 8))
+        room = self._place.batch_bytes // self._bytes_per_query(graphs)
+        return max(1, min(room, 2**31 // (graphs * self._length), max(_LEAST_BATCH, learned // 4)))
 
     def bytes_held(self, learned: int, graphs: int) -> int:
+        lists = learned * bytes_per_row(self._exact.dim, TERMS + WIDEST_LEAD // 4)
+        queries = min(learned // 2, self.batch_rows(learned, graphs)) * self._bytes_per_query(graphs)
         held = self._exact.bytes_held(learned, graphs)
-        if self._fitted is None:
-            return held
-        partition, rows = (
-            self._fitted.partition,
-            min(learned // 2, self.batch_rows(learned, graphs)),
-        )
-        lists = min(self._place.index_bytes, 2 * learned * bytes_per_row(partition.estimator))
-        return held + lists + rows * self._bytes_per_query(partition, graphs)
+        return held + min(self._place.index_bytes, lists) + queries
 
-    def _far(
-        self,
-        index: Index,
-        values: NDArray[np.float32],
-        cuts: list[NDArray[np.int64]],
-        level: int,
-        first: int | None = None,
-        advance: Advance = lambda _: None,
-    ) -> list[Block]:
-        """For each set of cuts, the neighbours that the lists give among the rows before them."""
-        proposals = index.proposals(values, first, cuts, level, advance)
-        sets = range(len(cuts))
-        groups = [slice(None)] if index.nested else [slice(at, at + 1) for at in sets]
-        how = self._k, self._exact.cosine, self._place.pool
-        return [
-            block
-            for group in groups
-            for block in rescored(self._memory, values, proposals[group], cuts[group], *how)
+    def _asked(
+        self, index: Index, queries: Queries, which: Int64s, values: NDArray[np.float32]
+    ) -> _Asked:
+        horizons = [horizons_at(limits, which) for limits in queries.horizons]
+        if not queries.held_out:
+            rows = queries.first + which
+            rows = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
+            places = Places._make(own[rows] for own in index.places)
+            return _Asked(values, index.leads[rows], places, horizons)
+
+        def placed(span: tuple[int, int]) -> tuple[NDArray[np.int32], ...]:
+            leads = index.coder(values[slice(*span)])[0]
+            return leads, *index.centres.places(leads)
+
+        parts = self._place.pool.map(placed, spans(0, len(values), 4096))
+        leads, *rest = map(np.concatenate, zip(*parts, strict=True))
+        return _Asked(values, leads, Places(*rest), horizons)
+
+    def _in_lists(
+        self, index: Index, asked: _Asked, efforts: list[Efforts], advance: Advance | None = None
+    ) -> tuple[list[Block], NDArray[np.void]]:
+        """Each graph's neighbours where its reach is above 0, and the searches (n, graphs)."""
+        pool, graphs, cells = self._place.pool, len(efforts), asked.places.cells
+        wanted = np.flatnonzero(np.any([own.reaches > 0 for own in efforts], axis=0))
+        wanted = wanted[cells[wanted].astype(np.uint8).argsort(kind="stable")]
+        proposals = np.full((len(cells), graphs, self._length), -1, np.int32)
+        done = np.zeros((len(cells) if advance is None else 0, graphs), SEARCH)
+        size = max(16, min(_QUERIES_PER_TASK, len(wanted) // (4 * self._place.threads)))
+        edges = np.flatnonzero(np.diff(cells[wanted], prepend=-1)) if size > 1024 else [0]
+        parts = [
+            part
+            for own in np.split(wanted, edges[1:])
+            for part in np.array_split(own, -(-len(own) // size) or 1)
+            if len(part)
         ]
+        parts.sort(key=len, reverse=True)
 
-    def _checks(self, fitted: _Fitted, epoch: Epoch, queries: Queries, stop: int) -> Checks:
-        def search(
-            values: NDArray[np.float32], horizons: NDArray[np.int64], level: int
-        ) -> tuple[NDArray[np.int64], Block]:
-            cuts = _cuts(epoch, horizons)
-            return cuts, self._far(fitted.index, values, [cuts], level)[0]
+        def prepared(part: Int64s) -> Task:
+            searches = np.zeros((len(part), graphs), SEARCH)
+            for own, (reaches, shares), limits in zip(searches.T, efforts, asked.horizons, strict=True):
+                own["own"], own["horizon"] = asked.places.gaps[part], limits[part]
+                own["reach"], own["share"] = reaches[part], shares[part]
+                own["limit"] = np.where(own["reach"] > 0, NO_LIMIT, 0)
+            fine = index.coder.fine(read_only(asked.values.take(part, axis=0)))
+            heaps = np.full((searches.size, self._length), NO_NEIGHBOUR)
+            coded = asked.places.lists[part], asked.leads.take(part, axis=0), fine
+            return Task(cells[part], *coded, searches, heaps, advance is None)
 
-        levels = fitted.partition.levels
-        return Checks(self._exact, queries, stop, fitted.rows, self._wanted, search, levels)
-
-    def _search_at(
-        self,
-        level: int,
-        fitted: _Fitted,
-        values: NDArray[np.float32],
-        cuts: list[NDArray[np.int64]],
-        wanted: NDArray[np.bool_],
-        far: list[Block],
-    ) -> None:
-        """Put in `far` the neighbours at this level, of the queries `wanted` (graphs, n)."""
-        graphs, chosen = np.flatnonzero(wanted.any(axis=1)), np.flatnonzero(wanted.any(axis=0))
-        exactly, count = level == fitted.partition.levels, len(graphs)
-        size = (
-            self._exact.batch_rows(0, count)
-            if exactly
-            else self._room(fitted.partition, count, level)
-        )
-        for own in np.array_split(chosen, -(-len(chosen) // max(1, size // 4))):
-            some, ends = read_only(values[own]), [cuts[graph][own] for graph in graphs]
-            if exactly:
-                found = [self._exact.engine(some, limits, self._k) for limits in ends]
+        def searched(stage: int, at: int) -> int:
+            task = waiting.pop(at) if stage else prepared(parts[at])
+            scan(self._tile, index.lists, task, index.stages[stage], near=not stage)
+            if stage + 1 < len(index.stages):
+                waiting[at] = task
             else:
-                found = self._far(fitted.index, some, ends, level)
-            for graph, block in zip(graphs, found, strict=True):
-                at = np.flatnonzero(wanted[graph, own])
-                far[graph].rows[own[at]], far[graph].distances[own[at]] = block.at(at)
+                shape = len(task.cells), graphs, self._length
+                proposals[parts[at]] = task.shortlists.astype(np.int32).reshape(shape)
+                if task.counting:
+                    done[parts[at]] = task.searches
+            return len(task.cells)
+
+        waiting: dict[int, Task] = {}
+        for stage in range(len(index.stages)):
+            for count in pool.map(partial(searched, stage), range(len(parts))):
+                if advance:
+                    advance(count / len(cells) / len(index.stages))
+        lap("scan" if advance else "check scan")
+        how = self._k, self._exact.cosine, pool
+        out = rescored(self._memory, asked.values, proposals, *how), done
+        lap("rank" if advance else "check rank")
+        return out
+
+    def _efforts(
+        self, index: Index, queries: Queries, epoch: int, stop: int
+    ) -> tuple[Int64s, list[Efforts]]:
+        """The checked queries before `stop`, and each graph's efforts before each and after all."""
+        count, first = checks_wanted(self._k, self._wanted.recall), queries.first
+        unseen = epoch // 16  # By the fit.
+        begin = 0 if queries.held_out else max(0, epoch - unseen - first)
+        end = max(0 if queries.held_out else epoch - first, begin + min(unseen, count // 2))
+        which = checked_queries([self._wanted.seed, epoch, 1], count, range(begin, end), first, stop)
+        if stop <= end:
+            return which[:0], [Efforts(np.zeros(1), np.zeros(1)) for _ in queries.horizons]
+        lead = int(which.searchsorted(end))
+        asked = self._asked(index, queries, which, taken(queries.view, first + which))
+        truths = ExactJoin(self._exact.cpu, self._length).scattered(asked.values, asked.horizons)
+        lap("truth")
+        own = _paired_gaps(asked.leads, index.lists.centres[asked.places.lists])[:, None]
+
+        def steering(true: Block) -> Steering:
+            limits = unrounded_gaps(true.distances[:, -1:], index.coder.frame).clip(1e-30)
+            rows, leads = true.rows[:, : self._k], asked.leads[:, None]
+            centres = index.lists.centres[index.places.lists[rows]]
+            gaps = _paired_gaps(leads, centres) - own, _paired_gaps(leads, index.leads[rows])
+            needs = (np.where(rows < 0, 0, gap / limits) for gap in gaps)
+            return Steering(*needs, lead, self._wanted.recall)
+
+        steerings = list(self._place.pool.map(steering, truths))
+        lap("needs")
+        found, searches = self._in_lists(index, asked, [s.reckoned.at(slice(-1)) for s in steerings])
+        efforts = []
+        for one, block, true, search in zip(steerings, found, truths, searches.T, strict=True):
+            true = Block(true.rows[:, : self._k], true.distances[:, : self._k])
+            misses = np.nan_to_num(1 - recalls(block, true))
+            costs = search["pairs"] + _PASSING * search["passed"].astype(np.float64)
+            efforts.append(one.corrected(misses, costs * LENGTHS.thrifty, _WORTH * search["horizon"]))
+            efforts[-1].reaches[:lead] = 0
+            if DEBUG:
+                e = efforts[-1].at(slice(lead, None))
+                print(f"epoch {epoch} H {index.coder.directions.shape[1]} lists {len(index.lists.centres)} pairs {search['pairs'][lead:].mean():.0f} passed {search['passed'][lead:].mean():.0f} miss {misses[lead:].mean():.4f} reckoned {one.reckoned.reaches.mean():.3f} reach {e.reaches.mean():.3f} sd {e.reaches.std():.3f} share {e.shares.mean():.3f} exact {(e.reaches == 0).mean():.2f}", flush=True)
+        return which, efforts
 
     def _batch(
-        self,
-        fitted: _Fitted,
-        epoch: Epoch,
-        checks: Checks,
-        queries: Queries,
-        span: tuple[int, int],
-        advance: Advance,
+        self, index: Index, asked: _Asked, efforts: list[Efforts], advance: Advance
     ) -> list[Block]:
-        start, stop = (queries.first + edge for edge in span)
-        values = read_whole(queries.view, start, stop, self._place.pool)
-        horizons = [limits(*span) for limits in queries.horizons]
-        cuts = [_cuts(epoch, limits) for limits in horizons]
-        cost, first = self._wanted.cost(horizons[-1]), None if queries.held_out else start
-        # Level 0 is nearly always enough. Its search also puts the batch in the lists, where the
-        # checks will need it, so it goes first unless the last batch ended above it.
-        if hopeful := self._at_level_0:
-            far = self._far(fitted.index, values, cuts, 0, first, lambda part: advance(part * cost))
-            checks.searched(span[0], cuts, far)
-        else:
-            shape = len(values), self._k
-            far = [Block(np.empty(shape, np.int32), np.empty(shape, np.float32)) for _ in cuts]
-        levels = np.array(checks.levels(*span))
-        self._at_level_0 = not levels[:, -1].all()
-        if queries.held_out:  # Nothing comes before the first test rows to be checked.
-            levels[:, : max(0, LENGTHS.recent - start)] = fitted.partition.levels
-        for level in np.unique(levels).tolist():
-            if level or not hopeful:
-                self._search_at(level, fitted, values, cuts, levels == level, far)
-        advance(0 if hopeful else cost)
-        return [
-            self._exact.completed(values, limits, Known(cut, block), LENGTHS.step)
-            for limits, cut, block in zip(horizons, cuts, far, strict=True)
-        ]
+        cost = self._wanted.cost(asked.horizons[-1])
+        lap("read")
+        blocks, _ = self._in_lists(index, asked, efforts, lambda share: advance(share * cost))
+        exactly = np.array([own.reaches == 0 for own in efforts])
+        every = np.flatnonzero(exactly.any(axis=0))
+        for span in spans(0, len(every), self._exact.batch_rows(0, len(blocks))):
+            some = every[slice(*span)]
+            graphs = np.flatnonzero(exactly[:, some].any(axis=1))
+            values, horizons = read_only(asked.values[some]), [asked.horizons[g][some] for g in graphs]
+            for graph, true in zip(graphs, self._exact.scattered(values, horizons), strict=True):
+                at = np.flatnonzero(exactly[graph, some])
+                blocks[graph].rows[some[at]], blocks[graph].distances[some[at]] = true.at(at)
+        advance(cost * float(exactly.all(axis=0).mean()))
+        lap("exactly")
+        return blocks
+
+    def _epochs(self, queries: Queries, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Each epoch's first row, or 0 for the exact one, and the range of its queries."""
+        while start < stop:
+            row = int(queries.horizons[0](0, 1)[0]) - 1 if queries.held_out else queries.first + start
+            epoch = LENGTHS.exact << (max(row, 0) // LENGTHS.exact).bit_length()
+            end = stop if queries.held_out else min(stop, epoch - queries.first)
+            yield epoch // 2 if epoch > max(LENGTHS.exact, 32 * self._k) else 0, start, end
+            start = end
 
     def pieces(
         self, queries: Queries, start: int, stop: int, advance: Advance
     ) -> Iterator[list[Block]]:
-        if queries.held_out:
-            learned = int(queries.horizons[0](0, 1)[0])
-            spans = [(start, stop, self._schedule.epochs(learned, learned + 1)[0])]
-        else:
-            first = queries.first
-            epochs = self._schedule.epochs(first + start, first + stop)
-            spans = [(epoch.start - first, epoch.stop - first, epoch) for epoch in epochs]
-        for begin, end, epoch in spans:
-            if (fitted := self._fit(epoch.fitted)) is None:
-                done = begin
+        lap("outside")
+        for epoch, begin, end in self._epochs(queries, start, stop):
+            if not epoch:
                 for blocks in self._exact.pieces(queries, begin, end, lambda _: None):
-                    rows = len(blocks[0].rows)
-                    advance(self._wanted.cost(queries.horizons[-1](done, done + rows)))
-                    done += rows
+                    begin += (rows := len(blocks[0].rows))
+                    advance(self._wanted.cost(queries.horizons[-1](begin - rows, begin)))
+                    lap("first")
                     yield blocks
                 continue
-            batches = -(-(end - begin) // self.batch_rows(fitted.rows, len(queries.horizons)))
-            edges = [begin + (end - begin) * i // batches for i in range(batches + 1)]
-            checks = self._checks(fitted, epoch, queries, end)
-            for span in pairwise(edges):
-                yield self._batch(fitted, epoch, checks, queries, span, advance)
-            del fitted, checks
-
-
-class OwnLists:
-    """The approximate half of an `Engine` that uses our own lists, which are on the CPU."""
-
-    approx_suffix = ""
-
-    def approximate(self, exact: ExactJoin, search: Search) -> Searcher:
-        return ApproxJoin(exact, search, ListIndex, choose_kernel()[0], own_lists=True)
-
-    def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
-        """Lists go to disk when they outgrow half of the index's memory."""
-        lists = rows * bytes_at_widths(widest_basis(dim), dim) * 5 // 4
-        return lists if 2 * lists > budget.index_bytes else 0
+            index = self._index(epoch)
+            checked, efforts = self._efforts(index, queries, epoch, end)
+            batches = -(-(end - begin) // self.batch_rows(epoch, len(efforts)))
+            for low, high in pairwise(begin + (end - begin) * i // batches for i in range(batches + 1)):
+                which, at = np.arange(low, high), queries.first
+                values = read_whole(queries.view, at + low, at + high, self._place.pool)
+                passed = checked.searchsorted(which)
+                asked = self._asked(index, queries, which, values)
+                yield self._batch(index, asked, [own.at(passed) for own in efforts], advance)
+                lap("outside")
+                del asked, values
+            del index

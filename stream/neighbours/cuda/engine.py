@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError
-from stream.neighbours.approx.search import OwnLists
 from stream.neighbours.cache import Block
 from stream.neighbours.cuda import probe
 from stream.neighbours.cuda.probe import CardFault
@@ -97,7 +96,7 @@ class CudaExact:
         return self._cpu(values, horizons, k, advance)
 
 
-class CudaEngine(OwnLists):
+class CudaEngine:
     """The exact search runs on the cards. An approximate join's lists stay on the CPU."""
 
     name = "cuda"

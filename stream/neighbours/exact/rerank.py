@@ -5,14 +5,7 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.kernels.canonical import (
-    NO_NEIGHBOUR,
-    cosine_distance,
-    dot,
-    key_of,
-    ranked,
-    squared_distance,
-)
+from stream.kernels.canonical import cosine_distance, dot, keys_of, ranked, squared_distance
 from stream.kernels.llvm import prefetch_row
 from stream.neighbours.cache import Block
 from stream.neighbours.exact.operands import weights_of
@@ -20,7 +13,7 @@ from stream.rows import CHECKPOINT_ROWS, View
 from stream.runtime.compiler import compiled, compiled_bare
 
 _TILE = CHECKPOINT_ROWS
-_QUERIES_PER_TASK = 8192
+_QUERIES_PER_TASK, _MOST_TASKS = 8192, 32
 _AHEAD = 4
 _SHIFT, _LOW = np.uint64(32), np.uint64(0xFFFFFFFF)
 Weighted = tuple[NDArray[np.float32], NDArray[np.float64]]
@@ -28,22 +21,19 @@ Weighted = tuple[NDArray[np.float32], NDArray[np.float64]]
 
 @compiled
 def _by_tile(
-    rows: NDArray[np.int32], begins: NDArray[np.int64], tiles: int
+    rows: NDArray[np.int32], first: int, tiles: int
 ) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-    """Pairs as row << 32 | place in `rows` (n, length), sorted by tile, and where tiles begin."""
+    """Where tiles begin, and the pairs by tile, as row in the tile << 32 | `first` + place."""
     bounds = np.zeros(tiles + 2, np.int64)
-    for q in range(len(rows)):
-        for j in range(rows.shape[1]):
-            bounds[rows[q, j] // _TILE + 2] += rows[q, j] >= begins[q]
+    for row in rows:
+        bounds[row // _TILE + 2] += row >= 0
     bounds = np.cumsum(bounds)
     pairs = np.empty(bounds[-1], np.uint64)
-    for q in range(len(rows)):
-        for j in range(rows.shape[1]):
-            row = rows[q, j]
-            if row >= begins[q]:
-                place = np.uint64(q * rows.shape[1] + j)
-                pairs[bounds[row // _TILE + 1]] = np.uint64(row % _TILE) << _SHIFT | place
-                bounds[row // _TILE + 1] += 1
+    for place, row in enumerate(rows):
+        if row >= 0:
+            pair = np.uint64(row % _TILE) << _SHIFT | np.uint64(first + place)
+            pairs[bounds[row // _TILE + 1]] = pair
+            bounds[row // _TILE + 1] += 1
     return bounds[:-1], pairs
 
 
@@ -70,82 +60,58 @@ def _measure(
     out: NDArray[np.float32],
 ) -> None:
     (q_values, q_weights), (m_values, m_weights) = queries, tile
-    each = np.uint32(length)
+    each, last, distance = np.uint32(length), ~np.uint64(0), 0.0
     for i in range(len(pairs)):
         ahead = pairs[min(i + _AHEAD, len(pairs) - 1)]
         prefetch_row(q_values, np.uint32(ahead) // each)
         q, m = np.uint32(pairs[i]) // each, pairs[i] >> _SHIFT
         if ahead >> _SHIFT != m:
             prefetch_row(m_values, ahead >> _SHIFT)
-        if cosine:
-            distance = cosine_distance(dot(q_values, q, m_values, m), q_weights[q], m_weights[m])
-        else:
-            distance = np.sqrt(squared_distance(q_values, q, m_values, m))
+        if last != m << _SHIFT | q:  # Several of a query's sets may propose a row.
+            last = m << _SHIFT | q
+            if cosine:
+                product = dot(q_values, q, m_values, m)
+                distance = cosine_distance(product, q_weights[q], m_weights[m])
+            else:
+                distance = np.sqrt(squared_distance(q_values, q, m_values, m))
         out[pairs[i] & _LOW] = distance
-
-
-@compiled
-def _keys(
-    rows: NDArray[np.int32],
-    distances: NDArray[np.float32],
-    begins: NDArray[np.int64],
-    earlier: tuple[NDArray[np.int32], NDArray[np.float32]],
-) -> NDArray[np.uint64]:
-    """Rows before a query's begin take their distances from the earlier set. Both ascend."""
-    keys = np.empty(rows.shape, np.uint64)
-    for q in range(len(rows)):
-        at = 0
-        for j in range(rows.shape[1]):
-            if 0 <= rows[q, j] < begins[q]:
-                while earlier[0][q, at] < rows[q, j]:
-                    at += 1
-                distances[q, j] = earlier[1][q, at]
-            keys[q, j] = NO_NEIGHBOUR if rows[q, j] < 0 else key_of(distances[q, j], rows[q, j])
-    return keys
 
 
 def rescored(
     memory: View,
     queries: NDArray[np.float32],
-    proposals: list[NDArray[np.int32]],
-    cuts: list[NDArray[np.int64]],
+    proposals: NDArray[np.int32],
     k: int,
     cosine: bool,
     pool: Executor,
 ) -> list[Block]:
-    """The k nearest of each set of proposals (n, length >= k), where -1 is none.
+    """The k nearest of each set of proposals (n, sets, length >= k), where -1 is none."""
+    count, sets, length = proposals.shape
+    step = max(_QUERIES_PER_TASK, count // _MOST_TASKS)
+    parts = [slice(first, first + step) for first in range(0, count, step)]
+    stop = 1 + max(pool.map(lambda part: int(proposals[part].max()), parts))
+    tiles, weights = -(-stop // _TILE), np.empty(count)
+    distances = np.empty(proposals.shape, np.float32)
 
-    A set's rows are below its cuts (n,), and those below the cuts of the set before are in that
-    set too, so they are measured once. The sets may be sorted in place.
-    """
-    stop, length = max(int(cut.max()) for cut in cuts), proposals[0].shape[1]
-    begins = [np.zeros(len(queries), np.int64), *cuts[:-1]]
-    if len(proposals) > 1:
-        list(pool.map(lambda rows: rows.sort(axis=1), proposals))
-    weights = pool.submit(weights_of, queries, cosine)
-    work = list(pool.map(_by_tile, proposals, begins, [-(-stop // _TILE)] * len(cuts)))
-    weighted = queries, weights.result()
-    distances = [np.empty(rows.shape, np.float32) for rows in proposals]
+    def prepared(part: slice) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+        weights[part], distances[part] = weights_of(queries[part], cosine), np.inf
+        return _by_tile(proposals[part].reshape(-1), part.start * sets * length, tiles)
 
     def measure(index: int) -> None:
-        shares = [pairs[bounds[index] : bounds[index + 1]] for bounds, pairs in work]
-        if any(map(len, shares)):
+        pairs = np.concatenate([own[bounds[index] : bounds[index + 1]] for bounds, own in work])
+        if len(pairs):
             values = memory.read(index * _TILE, min((index + 1) * _TILE, stop))
-            tile = values, weights_of(values, cosine)
-            for pairs, out in zip(shares, distances, strict=True):
-                _measure(weighted, tile, cosine, _by_row(pairs), length, out.reshape(-1))
+            sides = (queries, weights), (values, weights_of(values, cosine))
+            _measure(*sides, cosine, _by_row(pairs), sets * length, distances.reshape(-1))
 
-    list(pool.map(measure, range(-(-stop // _TILE))))
-    work.clear()
-    shape = len(queries), k
-    blocks = [Block(np.empty(shape, np.int32), np.empty(shape, np.float32)) for _ in cuts]
-
-    def rank(first: int) -> None:
-        part = slice(first, first + _QUERIES_PER_TASK)
+    def rank(part: slice) -> None:
         for at, block in enumerate(blocks):
-            earlier = proposals[at - 1][part], distances[at - 1][part]
-            keys = _keys(proposals[at][part], distances[at][part], begins[at][part], earlier)
+            keys = keys_of(proposals[part, at], distances[part, at])
             block.rows[part], block.distances[part] = ranked(keys, k)
 
-    list(pool.map(rank, range(0, len(queries), _QUERIES_PER_TASK)))
+    work = list(pool.map(prepared, parts))
+    list(pool.map(measure, range(tiles)))
+    work.clear()
+    blocks = [Block(*(np.empty((count, k), kind) for kind in ("i4", "f4"))) for _ in range(sets)]
+    list(pool.map(rank, parts))
     return blocks

@@ -2,20 +2,17 @@
 
 import math
 
-from stream.neighbours.approx.search import ApproxJoin
-from stream.neighbours.budget import Budget
-from stream.neighbours.exact.join import CpuExact, ExactJoin
-from stream.neighbours.interface import Exact, Searcher
+from stream.neighbours.exact.join import CpuExact
+from stream.neighbours.interface import Exact
 from stream.neighbours.settings import Search
 from stream.neighbours.spot_check import SpotChecked
 from stream.runtime import extras
 
 
 class FaissEngine:
-    """faiss's flat index for the exact search, and its IVF index for the approximate one."""
+    """faiss's flat index for the exact search. An approximate join's lists are ours."""
 
     name = "faiss"
-    approx_suffix = "-faiss"
 
     def available(self) -> bool:
         return not extras.missing("faiss")
@@ -35,18 +32,6 @@ class FaissEngine:
 
     def exact(self, cpu: CpuExact, k: int, search: Search) -> Exact:
         self.require()
-        from stream.neighbours.faiss.flat import FlatExact
-        from stream.neighbours.faiss.volumes import on_gpu
+        from stream.neighbours.faiss.flat import FlatExact, on_gpu
 
-        return SpotChecked(FlatExact(cpu), cpu) if on_gpu(1) else FlatExact(cpu)
-
-    def approximate(self, exact: ExactJoin, search: Search) -> Searcher:
-        from stream.neighbours.faiss.ivf import IvfIndex
-
-        name = exact.kernel_name.replace("flat", "ivf")
-        # On a GPU faiss places rows by their sketches, so the placing columns cannot be evened.
-        return ApproxJoin(exact, search, IvfIndex, name, own_lists=False)
-
-    def working_bytes(self, rows: int, dim: int, budget: Budget) -> int:
-        """Its volumes are filled anew for each search, and never go to disk."""
-        return 0
+        return SpotChecked(FlatExact(cpu), cpu) if on_gpu() else FlatExact(cpu)

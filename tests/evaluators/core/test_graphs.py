@@ -16,7 +16,7 @@ from evaluators.audit.recall import paired_change
 from stream import InputError, from_arrays
 from stream.neighbours import cache, engines, join
 from stream.neighbours.budget import Budget
-from stream.neighbours.sample import recalls
+from stream.neighbours.interface import recalls
 from stream.runtime.scratch import Scratch
 from tests import reference
 from tests.stream.neighbours.joining import graphs, manifold
@@ -94,7 +94,7 @@ def test_the_interval_of_a_change_covers_it():
 
 
 def test_a_missed_recall_is_warned_of(store, replay_stream, monkeypatch):
-    monkeypatch.setattr("stream.neighbours.approx.search._MARGIN", 30)
+    monkeypatch.setattr("stream.neighbours.approx.steering._AIM", 10)
     monkeypatch.setattr(engines, "AFFORDABLE", 1000)
     result = replay_stream(store.path, "--out=run", "--no-report")
     assert "--search auto takes approx" in result.stderr
@@ -122,9 +122,10 @@ def test_a_cached_run_searches_nothing_and_other_settings_do(store, searched, mo
     assert again.search["audit"] == first.search["audit"]
     assert_same_predictions(again, first)
     others = {"recall": 0.8}, {"search_seed": 1}, {"graph_k": 8}, {"search": "exact"}
-    for options in (*others, {"engine": "faiss"}):
+    for options in others:
         assert not replay(store, "knn:k=3", **ROUGH | options).search["cached"]
-    assert replay(store, "acm", search="exact", engine="faiss").search["cached"]
+    for options in (ROUGH, {"search": "exact"}):
+        assert replay(store, "acm", engine="faiss", **options).search["cached"]
     searched.clear()
     replay(store, "acm", delays=[5, 0, 9], **ROUGH)
     assert searched == [(0, 700, 2), (700, 1400, 2), (1400, 1900, 2)]
@@ -206,11 +207,10 @@ def test_a_plan_runs_and_saves_nothing(tmp_path, replay_stream):
     x = manifold(RNG, 17_000, 24)
     stored(tmp_path / "s", train=(x, x[:, 0] > 0))
     lines = replay_stream("s", "--plan", "--out=run").stdout.splitlines()
-    for engine in ("cpu", "faiss"):
-        for mode in ("exact", "approx"):
-            (line,) = [line for line in lines if line.split()[:2] == [engine, mode]]
-            assert re.search(r"[0-9.]+ s +[0-9.]+ MB +2\.2 MB +0\.0 MB", line)
-            assert ("take this one" in line) == ((engine, mode) == ("cpu", "exact"))
+    for way in (["cpu", "exact"], ["cpu", "approx"], ["faiss", "exact"]):
+        (line,) = [line for line in lines if line.split()[:2] == way]
+        assert re.search(r"[0-9.]+ s +[0-9.]+ MB +2\.2 MB +0\.0 MB", line)
+        assert ("take this one" in line) == (way == ["cpu", "exact"])
     assert not list(tmp_path.rglob("*.graph"))
     assert not Path("run").exists()
 

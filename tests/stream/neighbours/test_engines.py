@@ -102,7 +102,7 @@ def test_the_plan_covers_what_auto_could_mean(monkeypatch):
         assert {(search.recall, search.seed) for search in found} == {(0.9, 7)}
         return ", ".join(f"{search.engine} {search.mode}" for search in found)
 
-    assert planned("auto", "auto") == "cpu exact, cpu approx, faiss exact, faiss approx, cuda exact"
+    assert planned("auto", "auto") == "cpu exact, cpu approx, faiss exact, cuda exact"
     assert planned("exact", "auto") == "cpu exact, faiss exact, cuda exact"
     assert planned("auto", "cpu") == "cpu exact, cpu approx"
     assert planned("approx", "cuda") == "cuda approx"

@@ -1,168 +1,164 @@
-"""Centres, lists and the scan, beside plain numpy. All rows are synthetic."""
+"""Codes, lists and the scan, beside plain numpy. All rows are synthetic."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from stream.neighbours.approx.centres import PHASES, Centres, reaches
-from stream.neighbours.approx.gap_tile import PANEL, QUERY_OFFSET, Portable
-from stream.neighbours.approx.growing import GrowingLists
-from stream.neighbours.approx.index import _in_turns
-from stream.neighbours.approx.lists import (
-    Coded,
-    appended,
-    empty_lists,
-    fine_codes,
-    most_panels,
-    packed,
-    residual_codes,
+from stream.kernels.canonical import NO_NEIGHBOUR
+from stream.neighbours.approx.codes import Coder, as_leads, values_of
+from stream.neighbours.approx.lists import NO_ROW, Index, pack
+from stream.neighbours.approx.scan import NO_LIMIT, SEARCH, Task, scan
+from stream.neighbours.approx.search import working_bytes
+from stream.neighbours.approx.tile import (
+    BLOCK,
+    HALF,
+    NUMBER,
+    SCALE,
+    TERMS,
+    Portable,
+    Room,
+    hit,
+    hits_of,
+    pair_product,
+    tile_by_member,
 )
-from stream.neighbours.approx.partition import Estimator, Partition
-from stream.neighbours.approx.scan import Probing, scan
-from stream.neighbours.approx.search import OwnLists
-from stream.neighbours.approx.shortlist import EMPTY, gaps_of, rows_of
-from stream.neighbours.approx.sketch import Sketches
-from stream.neighbours.approx.tuner import widest_basis
 from stream.neighbours.budget import Budget
 from stream.neighbours.exact import filters
 from stream.neighbours.exact.int8_filter import Int8Filter
-from stream.runtime.scratch import Scratch
+from stream.neighbours.interface import HeldRows
+from stream.rows import read_only
+from stream.runtime.compiler import compiled
+from tests.stream.neighbours.joining import manifold
 
 TILES = [k.tile for k in filters.available_kernels().values() if isinstance(k, Int8Filter)]
-every_tile = pytest.mark.parametrize("tile", [*TILES, Portable()], ids=lambda t: type(t).__name__)
+TILES.append(Portable())
+X = read_only(manifold(np.random.default_rng(0), 3000, 150, inner=12))
 
 
-def gaps(queries, rows):
-    return ((queries[:, None] - rows) ** 2).sum(axis=2) / 2
+def products(left, right):
+    a, b = (side[:, TERMS:].view(np.int8).astype(int) for side in (left, right))
+    return a @ b.T
 
 
-def sketches(x, width):
-    return Sketches(x[:, :width].copy(), np.zeros(len(x), "f"))
+def terms(records):
+    return records.view(np.float32)[:, SCALE], records.view(np.float32)[:, HALF]
 
 
-def coded(x, centres, lists, screened, first=0):
-    residuals = residual_codes(sketches(x, centres.shape[1]), centres, lists)
-    fine = fine_codes(sketches(x, x.shape[1]) if screened else None)
-    return Coded(residuals, fine, lists, np.arange(first, first + len(x), dtype=np.int32))
+def tile_gaps(members, rows):
+    """(members, rows), rounded as the tile rounds."""
+    (m_scales, m_halves), (r_scales, r_halves) = terms(members), terms(rows)
+    scaled = products(members, rows).astype("f") * r_scales
+    return (r_halves - scaled.astype("d") * m_scales[:, None]).astype("f") + m_halves[:, None]
 
 
-@every_tile
-@pytest.mark.parametrize("screened", [False, True])
-def test_a_scan_keeps_the_rows_of_least_estimate_in_its_lists(tile, screened):
-    rng = np.random.default_rng(0)
-    x, queries, centres = (rng.normal(size=(n, 80)).astype("f") for n in (4000, 50, 5))
-    homes, stretch = rng.integers(5, size=4000, dtype=np.int32), np.float32(2.2 if screened else 1)
-    centres = centres[:, :32].copy()
-    lists = empty_lists(centres, 32 * screened, most_panels(4000, 5))
-    for at in range(0, 4000, 800):  # So that no list's panels lie together.
-        part = slice(at, at + 800)
-        lists = appended(lists, [coded(x[part], centres, homes[part], screened, at)])
-    begins, cuts = np.sort(rng.integers(4000, size=100)).reshape(2, 50)
-    probes = np.array([rng.permutation(5)[:3] for _ in range(50)], np.int32)
-    fine = fine_codes(sketches(queries, 80) if screened else None, QUERY_OFFSET)
-
-    def shortlists(length, phases=(), runs=(0, 5), probes=probes):
-        kept = np.full((50, length), EMPTY)
-        probing = Probing(sketches(queries, 32), fine, stretch, begins, cuts)
-        assert sum(scan(tile, lists, probing, probes, kept, phases, runs)) == pytest.approx(1)
-        return np.sort(kept, axis=1)
-
-    plain = stretch * gaps(queries[:, :32], x[:, :32])
-    if screened:
-        plain = np.maximum(plain, gaps(queries, x))
-    whole = shortlists(4000)
-    for q, keys in enumerate(whole):
-        keys = keys[keys != EMPTY]
-        seen = [row for row in range(begins[q], cuts[q]) if homes[row] in probes[q]]
-        assert sorted(rows_of(keys)) == seen
-        np.testing.assert_allclose(gaps_of(keys), plain[q, rows_of(keys)], rtol=0.05)
-        assert plain[q, rows_of(keys[:10])].max() <= 1.05 * np.sort(plain[q, seen])[9]
-    for steps in ([], [(1, 8)], [(2,), (0, 1, 4, 5)], [(1,), (0, 5), np.roll(probes, 1, axis=1)]):
-        np.testing.assert_array_equal(shortlists(10, *steps), whole[:, :10])
+def fine_gaps(left, right):
+    (l_scales, l_halves), (r_scales, r_halves) = terms(left), terms(right)
+    scaled = l_scales[:, None] * r_scales * products(left, right).astype("f")
+    return (l_halves[:, None] + r_halves - scaled).clip(0)
 
 
-@pytest.mark.parametrize("screened", [False, True])
-@pytest.mark.parametrize("memory", [10**9, 2 * 10**7, 10**5], ids=["memory", "moved", "disk"])
-def test_lists_are_in_time_order_however_they_grow(memory, screened, tmp_path):
-    rng = np.random.default_rng(1)
-    x, centres = (rng.normal(size=(n, 16)).astype("f") for n in (60_000, 7))
-    homes = rng.integers(6, size=len(x), dtype=np.int32)  # The last list stays empty.
-    sketcher = SimpleNamespace(width=16)
-    estimator = Estimator(sketcher, 20, sketcher if screened else None)
-    partition = Partition(estimator, None, None, centres, 3, 1.0, 1)
-    with ThreadPoolExecutor(3) as pool:
-        growing = GrowingLists(partition, len(x), Budget(pool, 3, memory, Scratch(tmp_path)))
-        for at in range(0, len(x), 3000):
-            growing.add([coded(x[at : at + 3000], centres, homes[at : at + 3000], screened, at)])
-            if at in (0, 3000, 39_000):
-                assert growing.whole().sizes.sum() == at + 3000
-            if at == 0:
-                assert growing.on_disk == (memory == 10**5)
-        lists, runs = growing.whole(), growing.runs()
-    assert growing.on_disk == (memory < 10**9) == (len(runs) > 2)
-    assert (runs[0], runs[-1]) == (0, 7)
-    whole = coded(x, centres, homes, screened)
-    for which in range(7):
-        rows = np.flatnonzero(homes == which)
-        links, lanes = divmod(np.arange(lists.sizes[which]), PANEL)
-        panels = lists.chains[lists.firsts[which] + links]
-        places = PANEL * panels + lanes
-        np.testing.assert_array_equal(lists.rows[places], rows)
-        np.testing.assert_array_equal(lists.panels[panels, :, lanes], whole.residuals.words[rows])
-        np.testing.assert_array_equal(lists.terms[panels, :, lanes], whole.residuals.terms[rows])
-        if screened:
-            np.testing.assert_array_equal(lists.fine.words[places], whole.fine.words[rows])
-            np.testing.assert_array_equal(lists.fine.terms[places], whole.fine.terms[rows])
-
-
-def test_tasks_take_turns_so_many_at_a_time():
-    tasks = [iter(steps) for steps in ([1, 2, 3], [0, 20], [100, 200], [], [7])]
+def indexed(tile, x=X, length=0.5):
     with ThreadPoolExecutor(2) as pool:
-        assert list(_in_turns(tasks, 3, pool)) == [1, 0, 100, 2, 20, 200, 3, 7]
+        coder = Coder.fitted(x[:1000], cosine=False)
+        return Index(tile, HeldRows(x), coder, 2000, len(x), 0, Budget(pool, 2), length)
 
 
-@pytest.mark.parametrize("lists", [2, 2**15, 2**15 + 1, 10**6])
-def test_probes_can_name_the_last_list(lists):
-    partition = Partition(None, None, range(lists), None, 1, 1.0, 1)
-    assert np.array([lists - 1, -1]).astype(partition.probe_type).tolist() == [lists - 1, -1]
+@compiled
+def _one_tile(tile, members, blocks, limits, room, size, pairs):
+    count = len(blocks)
+    tile_by_member(tile, members, room.who, blocks, limits, room.gaps, room.bits, size, 0, count)
+    for at in range(hits_of(room, size, count)):
+        member, row, gap = hit(room, at)
+        pairs[member, row] = gap
+    return pair_product(tile, members, 0, members, 1)
 
 
-@pytest.mark.parametrize("dim", [48, 256, 768])
-def test_the_disk_reserved_holds_lists_with_the_widest_screen(dim):
-    x, centres = np.ones((1000, dim), "f"), np.zeros((1, widest_basis(dim)), "f")
-    lists = packed(coded(x, centres, np.zeros(1000, np.int32), True), centres)
-    written = sum(own.nbytes for own in (lists.panels, lists.terms, lists.rows, *lists.fine))
-    assert written <= OwnLists().working_bytes(1000, dim, Budget(None, 1, memory=1000))
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: type(tile).__name__)
+def test_a_tile_gives_the_pairs_below_their_limits_even_for_the_longest_codes(tile):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 64)) * (rng.random((200, 64)) < rng.random((200, 1)))
+    x[:6] = np.sign(x[6:9].repeat(2, axis=0)) * np.array([1, -1] * 3)[:, None]
+    x[9:15], x[15], x[16] = x[:6], 0, np.eye(64)[0]
+    leads = as_leads(x.astype("f"))
+    for size, rows in (1, 1), (2, 17), (3, 64), (4, 81), (5, 130), (6, 200):
+        blocks = np.zeros((-(-rows // BLOCK), leads.shape[1], BLOCK), np.int32)
+        pack(leads, np.arange(rows, dtype=np.int32), blocks)
+        room, plain = Room.empty(), tile_gaps(leads[:size], leads[:rows])
+        room.who[:] = np.arange(6).clip(max=size - 1)
+        limits, found = np.quantile(plain, 0.8, axis=1).astype("f"), np.full(plain.shape, np.inf)
+        assert _one_tile(tile, leads, blocks, limits, room, size, found) == products(leads, leads)[0, 1]
+        np.testing.assert_array_equal(found, np.where(plain < limits[:, None], plain, np.inf))
 
 
-@every_tile
-@pytest.mark.parametrize("spread", [0, 300], ids=["one cloud", "far clumps"])
-def test_the_nearest_centres(tile, spread):
-    rng = np.random.default_rng(2)
-    clumps = spread * rng.normal(size=(4, 32))
-    values, rows = (rng.normal(size=(n, 32)) + rng.choice(clumps, n) for n in (333, 41))
-    centres, rows = Centres(values.astype("f"), tile), rows.astype("f")
-    whole = centres.nearest(rows, 333)
-    assert (np.sort(rows_of(whole), axis=1) == np.arange(333)).all()
-    plain = np.take_along_axis(gaps(rows, values), rows_of(whole), 1)
-    np.testing.assert_allclose(gaps_of(whole), plain, rtol=0.06)
-    for count in (1, 2, 60):
-        np.testing.assert_array_equal(centres.nearest(rows, count), whole[:, :count])
+def test_codes_keep_gaps_and_do_not_depend_on_the_rows_beside_them():
+    coder = Coder.fitted(X[:1000], cosine=False)
+    leads, fine = coder(X)
+    true = ((X[:50, None] - X[50:]) ** 2).sum(axis=2) / 2 * coder.frame.zoom**2
+    np.testing.assert_allclose(fine_gaps(fine[:50], fine[50:]), true, rtol=0.02)
+    np.testing.assert_allclose(tile_gaps(leads[:50], leads[50:]), true, rtol=0.1)
+    for part in slice(7, 8), slice(100, 133):
+        for own, whole in zip(coder(X[part]), (leads, fine), strict=True):
+            np.testing.assert_array_equal(own, whole[part])
 
 
-@pytest.mark.parametrize(
-    ("reach", "most", "level"), [(-9, 8, 0), (1, 200, 0), (2, 60, 0), (1, 200, 1), (2, 60, 3)]
-)
-def test_a_row_probes_the_centres_in_its_reach(reach, most, level):
-    rng = np.random.default_rng(3)
-    values, rows = (rng.normal(size=(n, 32)).astype("f") for n in (333, 41))
-    centres = Centres(values, Portable())
-    whole = centres.nearest(rows, 333)
-    counts = (reaches(whole) <= reach).sum(axis=1).clip(max=most) << level
-    probed = centres.probed(rows, reach, most, level)
-    for own, order, count in zip(probed, rows_of(whole), counts, strict=True):
-        assert (own[count:] == -1).all()
-        for edge in (edge for edge in (1, *PHASES, count) if edge <= count):
-            assert set(own[:edge]) == set(order[:edge])
+def test_every_row_is_in_the_list_of_its_nearest_centre_in_time_order():
+    index = indexed(TILES[0])
+    lists, (leads, fine) = index.lists, index.coder(X)
+    plain = tile_gaps(lists.centres, leads)
+    np.testing.assert_array_equal(index.places.lists, plain.argmin(axis=0))
+    np.testing.assert_array_equal(index.places.gaps, plain.min(axis=0))
+    assert plain.min(axis=0).mean() < 0.5 * np.square(values_of(leads)).sum(axis=1).mean() / 2
+    for which, (first, last) in enumerate(zip(lists.firsts, lists.firsts[1:], strict=False)):
+        rows = np.flatnonzero(index.places.lists == which)
+        numbers = lists.blocks[first:last, NUMBER].ravel()
+        assert numbers.tolist() == [*rows, *[NO_ROW] * (-len(rows) % BLOCK)]
+        np.testing.assert_array_equal(lists.fine[first * BLOCK :][: len(rows)], fine[rows])
+    assert (np.sort(lists.orders, axis=1) == np.arange(len(lists.centres))).all()
+
+
+def plain_search(index, q, horizon, reach, share, length):
+    """The loop at the top of `scan.py`."""
+    (leads, fine), (cells, homes, own) = index.coder(X), index.places
+    to_centres = tile_gaps(index.lists.centres, leads[[q]])[:, 0]
+    screened, gaps = tile_gaps(leads[[q]], leads)[0], fine_gaps(fine[[q]], fine)[0]
+    best, limit = [], NO_LIMIT
+    for which in dict.fromkeys([homes[q], *index.lists.orders[cells[q]]]):
+        if which == homes[q] or to_centres[which] < own[q] + reach * limit:
+            for row in np.flatnonzero(homes[:horizon] == which):
+                if screened[row] < share * limit and gaps[row] < limit:
+                    best = sorted([*best, (gaps[row], row)])[:length]
+                    limit = best[-1][0] if len(best) == length else limit
+    return [row for _, row in best]
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: type(tile).__name__)
+@pytest.mark.parametrize("length", [0.1, 20], ids=["short lists", "long lists"])
+def test_a_scan_is_its_plain_loop_in_one_stage_or_in_several(tile, length, monkeypatch):
+    monkeypatch.setattr("stream.neighbours.approx.lists._ROWS_PER_CELL", 500)
+    index, rng = indexed(tile, length=length), np.random.default_rng(1)
+    queries = np.argsort(index.places.cells, kind="stable")
+    searches = np.zeros((len(X), 2), SEARCH)
+    searches["own"], searches["limit"] = index.places.gaps[queries, None], NO_LIMIT
+    searches["horizon"] = (queries[:, None] - [300, 0]).clip(0)
+    searches["reach"], searches["share"] = rng.uniform(0.1, 1.1, (2, *searches.shape))
+    count, found = len(index.lists.centres), []
+    for stages in [(0, count)], [(0, 0), (0, count // 2), (count // 2, count)]:
+        heaps, homes = np.full((2 * len(X), 5), NO_NEIGHBOUR), index.places.lists[queries]
+        coded = index.coder(read_only(X[queries]))
+        task = Task(index.places.cells[queries], homes, *coded, searches.copy(), heaps, False)
+        for stage, rest in enumerate(stages):
+            scan(tile, index.lists, task, rest, near=not stage)
+        found.append(np.sort(heaps, axis=1).astype(np.int32).reshape(len(X), 2, -1))
+    np.testing.assert_array_equal(*found)
+    for at in range(0, len(X), 97):
+        for rows, search in zip(found[0][at], searches[at], strict=True):
+            how = search["horizon"], search["reach"], search["share"], 5
+            assert rows[rows >= 0].tolist() == plain_search(index, queries[at], *how)
+
+
+@pytest.mark.parametrize("dim", [3, 48, 768])
+def test_the_disk_reserved_holds_the_lists(dim):
+    index = indexed(TILES[0], read_only(np.random.default_rng(0).normal(size=(8000, dim)).astype("f")), 2)
+    arrays = index.leads, *index.places, index.lists.blocks, index.lists.fine
+    assert sum(own.nbytes for own in arrays) <= working_bytes(8000, dim, Budget(None, 1, 1000))
