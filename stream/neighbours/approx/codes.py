@@ -1,7 +1,8 @@
-"""Rows as the records that `tile` multiplies. Each row has two.
+"""Rows as the records that `tile` multiplies. Each row has three.
 
 Its *fine* code is the whole row, centred and rounded. Its *lead* is that code's leading principal
-components. Leads place rows in lists and screen them, and fine codes rank what the screen lets by.
+components, and its *screen* is the first of those. Leads place rows in lists, screens pick out the
+few rows of a list that may be near, and fine codes rank those.
 
 A code must not depend on which rows share its matrix product. So the directions are integers too,
 short enough that every partial sum fits float32's 24 bits, and any BLAS gives the exact product.
@@ -30,8 +31,8 @@ from stream.neighbours.exact.operands import weights_of
 from stream.runtime.compiler import compiled_in_place
 
 import os
-WIDEST_LEAD = int(os.environ.get("H", 128))
-_LEAD_STEP, _LEAD_VARIANCE = 16, float(os.environ.get("V", 2))
+WIDEST_LEAD, _STEP = 256, 16
+_LEAD_VARIANCE = float(os.environ.get("V", 0.88))
 _FURTHEST = 1e30  # The half of a row that is too long for float32.
 
 
@@ -47,20 +48,17 @@ def _round(
         if longest:
             step = larger(step, np.sqrt(dot(rows, r, rows, r)) / longest)
         scale, inverse = np.float32(step), np.float32(1 / step)
-        total = squared = np.int32(0)
         for i in range(len(row)):
             row[i] = level = np.rint(row[i] * inverse)
-            code[4 * TERMS + i] = whole = np.int32(level)
-            total, squared = np.int32(total + whole), np.int32(squared + np.int32(whole * whole))
-        half = scale * scale * np.float32(squared) * np.float32(0.5)
-        records[r, SCALE], records[r, HALF] = bits_of(scale), bits_of(half)
-        records[r, START] = -LARGEST * total
+            code[4 * TERMS + i] = np.int32(level)
+        records[r, SCALE] = bits_of(scale)
 
 
 def _rounded(rows: NDArray[np.float32], words: int, longest: float) -> Records:
     """The records of rows (n, d), which are overwritten with their codes."""
     records = np.zeros((len(rows), words), np.int32)
     _round(rows, longest, records, records.view(np.int8))
+    _set_terms(records, records.view(np.int8))
     return records
 
 
@@ -68,6 +66,18 @@ def as_leads(rows: NDArray[np.float32]) -> Records:
     """Rounding lengthens a code by at most sqrt(width) / 2."""
     width = rows.shape[1]
     return _rounded(rows.copy(), TERMS + width // 4, LONGEST - 0.1 - width**0.5 / 2)
+
+
+@compiled_in_place
+def _set_terms(records: Records, octets: NDArray[np.int8]) -> None:
+    for r in range(len(records)):
+        code, scale = octets[r, 4 * TERMS :], float_of(records[r, SCALE])
+        total = squared = np.int32(0)
+        for i in range(len(code)):
+            level = np.int32(code[i])
+            total, squared = np.int32(total + level), np.int32(squared + np.int32(level * level))
+        records[r, HALF] = bits_of(scale * scale * np.float32(squared) * np.float32(0.5))
+        records[r, START] = -LARGEST * total
 
 
 def values_of(leads: Records) -> NDArray[np.float32]:
@@ -98,24 +108,35 @@ def _fine(values: NDArray[np.float32], frame: Frame) -> tuple[Records, NDArray[n
 class Coder:
     frame: Frame
     directions: NDArray[np.float32]  # (d, the leads' width)
+    screen_words: int
 
     @classmethod
-    def fitted(cls, sample: NDArray[np.float32], cosine: bool) -> "Coder":
-        """Leads are as wide as it takes to hold most of the variance."""
+    def fitted(cls, sample: NDArray[np.float32], cosine: bool, rows: int) -> "Coder":
+        """For lists of about so many rows. The more there are, the fewer pass a narrow screen."""
         frame = frame_around(sample, weights_of(sample, cosine), cosine)
         codes, dim = _fine(sample, frame)[1].astype(np.float64), sample.shape[1]
         variances, directions = (a[..., ::-1] for a in np.linalg.eigh(codes.T @ codes))
-        needed = 1 + int(variances.cumsum().searchsorted(_LEAD_VARIANCE * variances.sum()))
-        width = min(round_up(max(needed, min(dim, 2 * _LEAD_STEP)), _LEAD_STEP), WIDEST_LEAD)
+
+        def holding(share: float) -> int:
+            needed = 1 + int(variances.cumsum().searchsorted(share * variances.sum()))
+            return min(round_up(max(needed, min(dim, 2 * _STEP)), _STEP), WIDEST_LEAD)
+
+        screen = int(os.environ.get("H", 0)) or holding(float(np.interp(np.log2(rows), (19, 21, 23), (0.89, 0.83, 0.78))))
+        width = max(screen, holding(_LEAD_VARIANCE))
         directions = np.pad(directions[:, :width], ((0, 0), (0, max(0, width - dim))))
         signs = np.sign(directions[abs(directions).argmax(axis=0), np.arange(width)])
         # Coarser than they could be, so that another LAPACK's last bits seldom move one.
         length = min(_direction_length(dim), 4096)
-        return cls(frame, np.rint(directions * signs * length).astype(np.float32))
+        return cls(frame, np.rint(directions * signs * length).astype(np.float32), TERMS + screen // 4)
 
     @property
     def lead_words(self) -> int:
         return TERMS + self.directions.shape[1] // 4
+
+    def screens(self, leads: Records) -> Records:
+        screens = leads[:, : self.screen_words].copy()
+        _set_terms(screens, screens.view(np.int8))
+        return screens
 
     def fine(self, values: NDArray[np.float32]) -> Records:
         return _fine(values, self.frame)[0]

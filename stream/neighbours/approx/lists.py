@@ -42,11 +42,11 @@ E = lambda n, v: type(v)(os.environ.get(n, v))
 NO_ROW = np.int32(2**31 - 1)
 _INFINITE = np.float32(np.inf).view(np.int32)
 _MOST_STAGES = 64
-_ROWS_PER_CELL, _MOST_CELLS, _CELL_ROUNDS = E("CELL", 4096), 256, 4
+_ROWS_PER_CELL, _MOST_CELLS, _CELL_ROUNDS = E("CELL", 8192), E("CELLS", 128), 4
 _TRAINING_PER_LIST, _ROUNDS = E("PER", 48), E("ROUNDS", 3)
-_PLACED_AMONG, _LEAST_PLACED_AMONG = E("PLACED", 1 / 4), 384  # Of a cell's lists.
+_PLACED_AMONG, _LEAST_PLACED_AMONG = E("PLACED", 1 / 5), 384  # Of a cell's lists.
 _NEAR = E("NEAR", 1 / 16)
-_SIZE = E("SIZE", 2.0)
+_SIZE = E("SIZE", 1.0)
 
 
 class Places(NamedTuple):
@@ -62,7 +62,7 @@ class Lists(NamedTuple):
     orders: NDArray[np.int32]  # (cells, lists)
     near: int  # So many lists come first in each order. The rest ascend.
     firsts: NDArray[np.int64]  # (lists + 1,): where each list begins among the blocks
-    blocks: Blocks  # Of leads. Spare rows are numbered `NO_ROW`, and are infinitely far.
+    blocks: Blocks  # Of screens. Spare rows are numbered `NO_ROW`, and are infinitely far.
     fine: Records  # Of the same rows.
 
 
@@ -255,7 +255,7 @@ class Index:
             whole[part] = own
 
     def _filled(self) -> tuple[NDArray[np.int64], Blocks, Records]:
-        homes, words, empty = self.places.lists, self.coder.lead_words, self._scratch.empty
+        homes, words, empty = self.places.lists, self.coder.screen_words, self._scratch.empty
         sizes = np.bincount(homes, minlength=len(self.centres.lists))
         firsts = np.append(0, (-(-sizes // BLOCK)).cumsum())
         count, slots = int(firsts[-1]), empty((len(homes),), np.int64)
@@ -264,10 +264,10 @@ class Index:
         fine = empty((count * BLOCK, fine_words(len(self.coder.directions))), np.int32)
 
         def fill(part: slice) -> None:
-            numbered = self.leads[part].copy()
-            numbered[:, NUMBER] = np.arange(part.start, part.stop)
-            blocks.reshape(-1, words)[slots[part]] = numbered
             fine[slots[part]] = self.coder.fine(self._memory.read(part.start, part.stop))
+            screens = self.coder.screens(self.leads[part])
+            screens[:, NUMBER] = np.arange(part.start, part.stop)
+            blocks.reshape(-1, words)[slots[part]] = screens
 
         def to_blocks(part: slice) -> None:
             _to_blocks(blocks, firsts[part.start :], sizes[part])

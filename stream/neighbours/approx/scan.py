@@ -1,16 +1,17 @@
 """Queries through the lists, to a shortlist each.
 
-A query's *limit* is the largest gap on its shortlist, once that is full. The result is this loop's:
+A query's *limit* is the largest gap on its shortlist, once that is full. *Own* is the gap of its
+lead to its own list's centre. The result is this loop's:
 
     for each list, its own first and then the others in its cell's order:
-        if gap(lead, centre) < gap(lead, own centre) + reach * limit:
-            for each row of the list before its horizon:
-                if gap(lead, row's lead) < share * limit:
+        for each row of the list before its horizon:
+            if the list is its own, or gap(lead, centre) < own / 2 + max(own, limit) / 3 + margin:
+                if gap(screen, row's screen) < share * limit:
                     offer the row to the shortlist, at the gap of their fine codes
 
 The tiles test many queries at once against limits that may be out of date. Limits only fall, and
-each test is repeated when its turn comes, so it does not matter which queries go together. A query
-has one such search for each delay, and they share the tiles.
+both tests are repeated when a row's turn comes, so it does not matter which queries go together. A
+query has one such search for each delay, and they share the tiles.
 """
 
 from typing import Any, NamedTuple
@@ -18,9 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.kernels.canonical import key_of, replace_worst
+from stream.kernels.canonical import key_of
 from stream.kernels.llvm import prefetch_row
-from stream.kernels.scalars import bits_of, float_of, larger, smaller
+from stream.kernels.scalars import float_of, larger, smaller
 from stream.neighbours.approx.lists import Lists, pack
 from stream.neighbours.approx.tile import (
     BLOCK,
@@ -42,16 +43,19 @@ from stream.neighbours.exact.codes import aligned_zeros
 from stream.neighbours.exact.register_tile import QUERIES
 from stream.runtime.compiler import compiled, compiled_bare, inlined
 
-# One search of one query. `bar` is share * limit while it takes part in a list. `pairs` and `passed`
-# count the rows that it screened, and those that the screen let by.
+# One search of one query. `pairs` and `passed` count the rows that it screened, and that passed.
 SEARCH = np.dtype(
-    [(name, "f4") for name in ("own", "reach", "share", "limit", "bar")]
+    [(name, "f4") for name in ("own", "margin", "share", "limit")]
     + [(name, "i4") for name in ("horizon", "pairs", "passed")]
 )
 NO_LIMIT = np.float32(1e34)
 _NEVER = np.float32(-np.inf)
 _CENTRES_AT_ONCE = 4 * QUERIES
-_WAITING, _AHEAD = 256, 6
+_WAITING = 64
+# A row that waits for its turn: its place in the lists, and the gaps of its screen and its centre.
+_PAIR = np.dtype(
+    [("slot", "u8"), ("query", "u4"), ("row", "i4"), ("screen", "f4"), ("centre", "f4")]
+)
 
 
 class Task(NamedTuple):
@@ -60,18 +64,21 @@ class Task(NamedTuple):
     cells: NDArray[np.int32]
     homes: NDArray[np.int32]  # Their own lists.
     leads: Records
+    screens: Records
     fine: Records
     searches: NDArray[Any]  # (n, delays) of SEARCH. One with a limit of 0 is left out.
-    shortlists: NDArray[np.uint64]  # (n * delays, length): heaps
+    shortlists: NDArray[np.uint64]  # (n * delays, length): keys, the worst first
     counting: bool  # Whether to count `pairs`.
 
 
 class _Work(NamedTuple):
     room: Room
-    bars: NDArray[np.float32]  # (n,): the highest of each query's
-    waiting: NDArray[np.int32]  # (pairs, 4): query, slot in the list, the leads' gap, and row
-    blocks: Blocks  # A cell's queries.
-    reaches: NDArray[np.float32]  # The furthest of each one's.
+    reaches: NDArray[np.float32]  # (n,): the largest gap to a centre that any search would take
+    bars: NDArray[np.float32]  # (n,): the same for a row's screen
+    waiting: NDArray[Any]
+    waits: NDArray[np.int64]  # (1,): how many
+    fine: NDArray[np.float32]  # The gaps of their fine codes.
+    blocks: Blocks  # A cell's leads.
     visitors: NDArray[np.int32]  # (centres, n): the queries that are near each of a few centres
     gaps: NDArray[np.float32]  # To those centres.
     counts: NDArray[np.int64]
@@ -79,44 +86,61 @@ class _Work(NamedTuple):
 
 @inlined
 def _reach(search: Any) -> np.float32:
-    return np.float32(search.own + search.reach * search.limit) if search.limit > 0 else _NEVER
+    base = search.own * np.float32(1 / 2) + larger(search.own, search.limit) * np.float32(1 / 3)
+    return np.float32(base + search.margin) if search.limit > 0 else _NEVER
 
 
 @inlined
-def _bar(search: Any) -> np.float32:
-    return np.float32(search.share * search.limit) if search.limit > 0 else _NEVER
+def _renew(searches: NDArray[Any], q: Any, reaches: NDArray[Any], bars: NDArray[Any]) -> None:
+    reach = bar = _NEVER
+    for delay in range(np.uint64(searches.shape[1])):
+        search = searches[q, delay]
+        reach = larger(reach, _reach(search))
+        bar = larger(bar, search.share * search.limit if search.limit > 0 else _NEVER)
+    reaches[q], bars[q] = reach, bar
+
+
+@inlined
+def _insert(keys: NDArray[np.uint64], key: np.uint64) -> None:
+    """In the place of the worst. It has no branches, which a heap would mispredict."""
+    last, one = np.uint64(len(keys) - 1), np.uint64(1)
+    for at in range(last):
+        keys[at] = larger(keys[at + one], smaller(keys[at], key))
+    keys[last] = smaller(keys[last], key)
 
 
 @compiled_bare
-def _settle(tile: GapTile, fine: Records, task: Task, work: _Work, count: int) -> None:
-    """Offer the waiting rows. `fine` begins with their list."""
-    waiting, delays = work.waiting, np.uint64(task.searches.shape[1])
-    for at in range(np.uint64(count)):
-        ahead = smaller(at + np.uint64(_AHEAD), np.uint64(count - 1))
-        prefetch_row(task.fine, waiting[ahead, 0])
-        prefetch_row(fine, waiting[ahead, 1])
-        q, slot, row = np.uint64(waiting[at, 0]), np.uint64(waiting[at, 1]), waiting[at, 3]
+def _settle(tile: GapTile, fine: Records, task: Task, work: _Work) -> None:
+    """Give the waiting rows their turns."""
+    waiting, count = work.waiting, np.uint64(work.waits[0])
+    delays = np.uint64(task.searches.shape[1])
+    for at in range(count):  # The gaps come first, so that no branch holds up their loads.
+        q, slot = waiting[at].query, waiting[at].slot
         scale = float_of(task.fine[q, SCALE]) * float_of(fine[slot, SCALE])
         halves = float_of(task.fine[q, HALF]) + float_of(fine[slot, HALF])
         product = np.float32(pair_product(tile, task.fine, q, fine, slot))
-        gap = larger(np.float32(0), halves - scale * product)
+        work.fine[at] = larger(np.float32(0), halves - scale * product)
+    for at in range(count):
+        pair, gap = waiting[at], work.fine[at]
         for delay in range(delays):
-            search, heap = task.searches[q, delay], q * delays + delay
-            passes = (float_of(waiting[at, 2]) < search.bar) & (row < search.horizon)
+            search = task.searches[pair.query, delay]
+            passes = (pair.centre < _reach(search)) & (pair.screen < search.share * search.limit)
+            passes &= pair.row < search.horizon
             search.passed += passes
             if passes & (gap < search.limit):
-                replace_worst(task.shortlists, np.int64(heap), key_of(gap, np.int64(row)))
-                worst = float_of(np.int32(task.shortlists[heap, 0] >> np.uint64(32)))
-                search.limit = smaller(worst, NO_LIMIT)
-                search.bar = _bar(search)
+                keys = task.shortlists[pair.query * delays + delay]
+                _insert(keys, key_of(gap, np.int64(pair.row)))
+                search.limit = smaller(float_of(np.int32(keys[0] >> np.uint64(32))), NO_LIMIT)
+                _renew(task.searches, pair.query, work.reaches, work.bars)
+    work.waits[0] = 0
 
 
 @compiled_bare
-def _count(blocks: Blocks, searches: NDArray[Any]) -> None:
+def _count(blocks: Blocks, searches: NDArray[Any], centre: np.float32) -> None:
     for delay in range(len(searches)):
-        if searches[delay].bar > _NEVER:
-            for block in range(len(blocks)):
-                searches[delay].pairs += BLOCK * (blocks[block, NUMBER, 0] < searches[delay].horizon)
+        search = searches[delay]
+        for block in range(len(blocks) if centre < _reach(search) else 0):
+            search.pairs += BLOCK * (blocks[block, NUMBER, 0] < search.horizon)
 
 
 @compiled
@@ -124,61 +148,44 @@ def _visit(
     tile: GapTile, lists: Lists, which: int, task: Task, work: _Work, centre: int, count: int
 ) -> None:
     """Take the first `count` visitors of one of the few centres through its list, `which`."""
-    blocks = lists.blocks[lists.firsts[which] : lists.firsts[which + 1]]
-    fine, room, searches = lists.fine[lists.firsts[which] * BLOCK :], work.room, task.searches
-    visitors, taking, last = work.visitors[centre], 0, searches.shape[1] - 1
-    for at in range(np.uint64(count)):
-        q, highest = np.uint32(visitors[at]), _NEVER
-        for delay in range(np.uint64(last + 1)):
-            search = searches[q, delay]
-            search.bar = _bar(search) if work.gaps[centre, at] < _reach(search) else _NEVER
-            highest = larger(highest, search.bar)
-        visitors[np.uint64(taking)], work.bars[q] = q, highest
-        taking += highest > _NEVER
-    seen = waiting = 0 * count
-    for first in range(0, taking, QUERIES):
-        size = smaller(QUERIES, taking - first)
-        for member in range(QUERIES):
-            room.who[member] = visitors[smaller(first + member, taking - 1)]
-            prefetch_row(task.leads, visitors[smaller(first + member + QUERIES, taking - 1)])
-        horizon = searches[room.who[size - 1], last].horizon
-        while seen < len(blocks) and blocks[seen, NUMBER, 0] < horizon:
-            seen += 1
-        for start in range(0, seen, SPAN):
-            if start and not _renewed(searches, room.who, size, work.bars):
+    base, room, last = lists.firsts[which], work.room, np.uint64(task.searches.shape[1] - 1)
+    blocks, seen = lists.blocks[base : lists.firsts[which + 1]], np.uint64(0)
+    visitors, centres = work.visitors[centre], work.gaps[centre]
+    for first in range(np.uint64(0), np.uint64(count), np.uint64(QUERIES)):
+        final, size = np.uint64(count - 1), smaller(QUERIES, count - np.int64(first))
+        for member in range(np.uint64(QUERIES)):
+            room.who[member] = visitors[smaller(first + member, final)]
+            prefetch_row(task.screens, visitors[smaller(first + member + np.uint64(QUERIES), final)])
+        horizon = task.searches[np.uint32(room.who[QUERIES - 1]), last].horizon
+        while seen < np.uint64(len(blocks)) and blocks[seen, NUMBER, 0] < horizon:
+            seen += np.uint64(1)
+        for start in range(0, np.int64(seen), SPAN):
+            if work.waits[0] >= _WAITING or task.counting:
+                _settle(tile, lists.fine, task, work)
+            searching = start == 0  # Among many copies, searches soon end.
+            for member in range(size if start or task.counting else 0):
+                searching |= work.bars[room.who[member]] > _NEVER
+                if task.counting:
+                    some, at = blocks[start : start + SPAN], first + np.uint64(member)
+                    _count(some, task.searches[room.who[member]], centres[at])
+            if not searching:
                 break
-            span = smaller(SPAN, seen - start)
+            span, waits = smaller(SPAN, np.int64(seen) - start), np.uint64(work.waits[0])
             tile_by_member(
-                tile, task.leads, room.who, blocks, work.bars, room.gaps, room.bits, size, start, span
-            )
+                tile, task.screens, room.who, blocks, work.bars, room.gaps, room.bits,
+                size, start, span,
+            )  # fmt: skip
             for at in range(hits_of(room, size, span)):
                 member, slot, gap = hit(room, at)
-                q, slot = np.uint32(room.who[member]), slot + np.uint64(start * BLOCK)
-                row = blocks[slot // np.uint64(BLOCK), NUMBER, slot % np.uint64(BLOCK)]
-                pair = work.waiting[np.uint64(waiting)]
-                pair[0], pair[1], pair[2], pair[3] = q, slot, bits_of(gap), row
-                waiting += row < searches[q, np.uint64(last)].horizon
-            if waiting >= _WAITING:
-                _settle(tile, fine, task, work, waiting)
-                waiting = 0
-    _settle(tile, fine, task, work, waiting)
-    for at in range(taking if task.counting else 0):
-        _count(blocks, searches[visitors[at]])
-
-
-@compiled_bare
-def _renewed(
-    searches: NDArray[Any], who: NDArray[np.int32], size: int, bars: NDArray[np.float32]
-) -> bool:
-    """Bring the members' bars up to date in a long list, and say whether any is still searching."""
-    searching = False
-    for member in range(size):
-        q = who[member]
-        bars[q] = _NEVER
-        for delay in range(searches.shape[1]):
-            bars[q] = larger(bars[q], searches[q, delay].bar)
-        searching |= bars[q] > _NEVER
-    return searching
+                slot += np.uint64((base + start) * BLOCK)
+                pair = work.waiting[waits]
+                pair.slot, pair.query, pair.screen = slot, room.who[member], gap
+                pair.row = lists.blocks[slot // np.uint64(BLOCK), NUMBER, slot % np.uint64(BLOCK)]
+                pair.centre = centres[first + member]
+                if pair.row < task.searches[pair.query, last].horizon:
+                    prefetch_row(lists.fine, slot)
+                    waits += np.uint64(1)
+            work.waits[0] = waits
 
 
 @compiled
@@ -206,16 +213,11 @@ def _walk(
     order: NDArray[np.int32],
 ) -> None:
     """Take the queries of one cell to those of these lists that they reach."""
-    room, reaches, counts = work.room, work.reaches, work.counts
-    blocks, base = (len(queries) + BLOCK - 1) // BLOCK, queries[0]
+    room, counts, base = work.room, work.counts, queries[0]
+    blocks, reaches = (len(queries) + BLOCK - 1) // BLOCK, work.reaches[base:]
     pack(task.leads, queries, work.blocks)
     for at in range(0, len(order), _CENTRES_AT_ONCE):
         some = order[at : at + _CENTRES_AT_ONCE]
-        if at < 8 * _CENTRES_AT_ONCE or at % (8 * _CENTRES_AT_ONCE) == 0:
-            for i in range(len(queries)):
-                reaches[i] = _NEVER
-                for delay in range(task.searches.shape[1]):
-                    reaches[i] = larger(reaches[i], _reach(task.searches[base + i, delay]))
         for centre in range(len(some)):
             counts[centre] = 0
         for start in range(0, blocks, SPAN):
@@ -240,33 +242,32 @@ def _walk(
 
 
 @compiled
-def _walk_cells(
-    tile: GapTile, lists: Lists, task: Task, work: _Work, near: bool, low: int, high: int
-) -> None:
-    every, start = np.arange(len(task.cells)).astype(np.int32), 0
-    for stop in range(1, len(every) + 1):
-        if stop == len(every) or task.cells[stop] != task.cells[start]:
-            order = lists.orders[task.cells[start]]
-            rest = order[lists.near :]
-            first = 0 if near else lists.near + np.searchsorted(rest, low)
-            order = order[first : lists.near + np.searchsorted(rest, high)]
-            _walk(tile, lists, task, work, every[start:stop], order)
-            start = stop
+def _catch_up(tile: GapTile, fine: Records, task: Task, work: _Work) -> None:
+    _settle(tile, fine, task, work)
+    for q in range(len(task.searches)):
+        _renew(task.searches, q, work.reaches, work.bars)
 
 
 def scan(tile: GapTile, lists: Lists, task: Task, rest: tuple[int, int], *, near: bool) -> None:
-    """With `near`, search the queries' own and near lists. Then the others with numbers in `rest`."""
-    count = len(task.cells)
-    blocks = aligned_zeros((-(-count // BLOCK), task.leads.shape[1], BLOCK), np.int32)
+    """With `near`, search the queries' own and near lists. Then the others numbered in `rest`."""
+    count, most = len(task.cells), _WAITING + QUERIES * SPAN * BLOCK
     work = _Work(
         Room.empty(),
-        np.zeros(count, np.float32),
-        np.empty((_WAITING + QUERIES * SPAN * BLOCK, 4), np.int32),
-        blocks,
-        np.zeros(len(blocks) * BLOCK, np.float32),
+        *np.zeros((2, count + BLOCK), np.float32),
+        np.zeros(most, _PAIR),
+        np.zeros(1, np.int64),
+        np.zeros(most, np.float32),
+        aligned_zeros((-(-count // BLOCK), task.leads.shape[1], BLOCK), np.int32),
         *(np.empty((_CENTRES_AT_ONCE, count + 1), kind) for kind in (np.int32, np.float32)),
         np.zeros(_CENTRES_AT_ONCE, np.int64),
     )
+    _catch_up(tile, lists.fine, task, work)
     if near:
         _own_lists(tile, lists, task, work, task.homes.argsort(kind="stable").astype(np.int32))
-    _walk_cells(tile, lists, task, work, near, *rest)
+        _catch_up(tile, lists.fine, task, work)
+    edges = np.flatnonzero(np.diff(task.cells)) + 1
+    for queries in np.split(np.arange(count, dtype=np.int32), edges):
+        order = lists.orders[task.cells[queries[0]]]
+        first, last = lists.near + order[lists.near :].searchsorted(np.array(rest, np.int32))
+        _walk(tile, lists, task, work, queries, order[0 if near else first : last])
+    _catch_up(tile, lists.fine, task, work)

@@ -51,8 +51,8 @@ class Lengths:
 
 LENGTHS = Lengths()
 _ROWS_FOR_CODER = 4096
-_LEAST_BATCH, _QUERIES_PER_TASK = 2**20, E("TASK", 8192)
-_WORTH = E("WORTH", 0.8)  # An exact search of a row, against screening it in a list.
+_LEAST_BATCH, _QUERIES_PER_TASK = 2**20, E("TASK", 16384)
+_WORTH = E("WORTH", 0.6)  # An exact search of a row, against screening it in a list.
 _PASSING = 25  # A row that passes the screen, against one that does not.
 Int64s = NDArray[np.int64]
 
@@ -95,7 +95,7 @@ class ApproxJoin:
             self._indexes.clear()
             fitted, seed = epoch - epoch // 16, self._wanted.seed
             rows = spread_rows(np.random.default_rng([seed, epoch]), 0, fitted, _ROWS_FOR_CODER)
-            coder = Coder.fitted(taken(self._memory, rows), self._exact.cosine)
+            coder = Coder.fitted(taken(self._memory, rows), self._exact.cosine, epoch)
             stop = min(2 * epoch, len(self._memory))
             lap("coder")
             self._indexes[epoch] = Index(
@@ -142,9 +142,9 @@ class ApproxJoin:
     def _in_lists(
         self, index: Index, asked: _Asked, efforts: list[Efforts], advance: Advance | None = None
     ) -> tuple[list[Block], NDArray[np.void]]:
-        """Each graph's neighbours where its reach is above 0, and the searches (n, graphs)."""
+        """Each graph's neighbours where its margin is finite, and the searches (n, graphs)."""
         pool, graphs, cells = self._place.pool, len(efforts), asked.places.cells
-        wanted = np.flatnonzero(np.any([own.reaches > 0 for own in efforts], axis=0))
+        wanted = np.flatnonzero(np.any([own.margins < np.inf for own in efforts], axis=0))
         wanted = wanted[cells[wanted].astype(np.uint8).argsort(kind="stable")]
         proposals = np.full((len(cells), graphs, self._length), -1, np.int32)
         done = np.zeros((len(cells) if advance is None else 0, graphs), SEARCH)
@@ -159,15 +159,16 @@ class ApproxJoin:
         parts.sort(key=len, reverse=True)
 
         def prepared(part: Int64s) -> Task:
-            searches = np.zeros((len(part), graphs), SEARCH)
-            for own, (reaches, shares), limits in zip(searches.T, efforts, asked.horizons, strict=True):
-                own["own"], own["horizon"] = asked.places.gaps[part], limits[part]
-                own["reach"], own["share"] = reaches[part], shares[part]
-                own["limit"] = np.where(own["reach"] > 0, NO_LIMIT, 0)
             fine = index.coder.fine(read_only(asked.values.take(part, axis=0)))
-            heaps = np.full((searches.size, self._length), NO_NEIGHBOUR)
-            coded = asked.places.lists[part], asked.leads.take(part, axis=0), fine
-            return Task(cells[part], *coded, searches, heaps, advance is None)
+            leads = asked.leads.take(part, axis=0)
+            screens = index.coder.screens(leads)
+            searches = np.zeros((len(part), graphs), SEARCH)
+            for own, (margins, shares), limits in zip(searches.T, efforts, asked.horizons, strict=True):
+                own["own"], own["horizon"] = asked.places.gaps[part], limits[part]
+                own["margin"], own["share"] = margins[part], shares[part]
+                own["limit"] = np.where(own["margin"] < np.inf, NO_LIMIT, 0)
+            keys, homes = np.full((searches.size, self._length), NO_NEIGHBOUR), asked.places.lists
+            return Task(cells[part], homes[part], leads, screens, fine, searches, keys, not advance)
 
         def searched(stage: int, at: int) -> int:
             task = waiting.pop(at) if stage else prepared(parts[at])
@@ -202,20 +203,28 @@ class ApproxJoin:
         end = max(0 if queries.held_out else epoch - first, begin + min(unseen, count // 2))
         which = checked_queries([self._wanted.seed, epoch, 1], count, range(begin, end), first, stop)
         if stop <= end:
-            return which[:0], [Efforts(np.zeros(1), np.zeros(1)) for _ in queries.horizons]
+            return which[:0], [Efforts(np.full(1, np.inf), np.zeros(1)) for _ in queries.horizons]
         lead = int(which.searchsorted(end))
         asked = self._asked(index, queries, which, taken(queries.view, first + which))
         truths = ExactJoin(self._exact.cpu, self._length).scattered(asked.values, asked.horizons)
         lap("truth")
         own = _paired_gaps(asked.leads, index.lists.centres[asked.places.lists])[:, None]
+        screens = index.coder.screens(asked.leads)
 
         def steering(true: Block) -> Steering:
-            limits = unrounded_gaps(true.distances[:, -1:], index.coder.frame).clip(1e-30)
+            limits = unrounded_gaps(true.distances[:, -1:], index.coder.frame).clip(max=NO_LIMIT)
             rows, leads = true.rows[:, : self._k], asked.leads[:, None]
-            centres = index.lists.centres[index.places.lists[rows]]
-            gaps = _paired_gaps(leads, centres) - own, _paired_gaps(leads, index.leads[rows])
-            needs = (np.where(rows < 0, 0, gap / limits) for gap in gaps)
-            return Steering(*needs, lead, self._wanted.recall)
+            homes = index.places.lists[rows]
+            margins = _paired_gaps(leads, index.lists.centres[homes])
+            margins -= own / 2 + np.maximum(own, limits) / 3
+            margins[homes == asked.places.lists[:, None]] = -np.inf
+            theirs = index.coder.screens(index.leads[rows.ravel()]).reshape(*rows.shape, -1)
+            shares = _paired_gaps(screens[:, None], theirs) / limits.clip(1e-30)
+            # Copies of a query fill its shortlist at once.
+            unneeded = (rows < 0) | (limits <= index.coder.frame.grain)
+            margins[unneeded] = shares[unneeded] = -np.inf
+            scales = own + np.where(limits < NO_LIMIT, limits, 0)
+            return Steering(Efforts(margins, shares), scales[:, 0], lead, self._wanted.recall)
 
         steerings = list(self._place.pool.map(steering, truths))
         lap("needs")
@@ -225,11 +234,11 @@ class ApproxJoin:
             true = Block(true.rows[:, : self._k], true.distances[:, : self._k])
             misses = np.nan_to_num(1 - recalls(block, true))
             costs = search["pairs"] + _PASSING * search["passed"].astype(np.float64)
-            efforts.append(one.corrected(misses, costs * LENGTHS.thrifty, _WORTH * search["horizon"]))
-            efforts[-1].reaches[:lead] = 0
+            losses = (costs - _WORTH * search["horizon"]) * LENGTHS.thrifty
+            efforts.append(one.corrected(misses, losses))
             if DEBUG:
                 e = efforts[-1].at(slice(lead, None))
-                print(f"epoch {epoch} H {index.coder.directions.shape[1]} lists {len(index.lists.centres)} pairs {search['pairs'][lead:].mean():.0f} passed {search['passed'][lead:].mean():.0f} miss {misses[lead:].mean():.4f} reckoned {one.reckoned.reaches.mean():.3f} reach {e.reaches.mean():.3f} sd {e.reaches.std():.3f} share {e.shares.mean():.3f} exact {(e.reaches == 0).mean():.2f}", flush=True)
+                print(f"epoch {epoch} W {index.coder.directions.shape[1]} H {index.coder.screen_words*4-12} lists {len(index.lists.centres)} pairs {search['pairs'][lead:].mean():.0f} passed {search['passed'][lead:].mean():.0f} miss {misses[lead:].mean():.4f} reckoned {one.reckoned.margins.mean():.3f} margin {np.median(e.margins):.3f} sd {one.reckoned.margins.std():.3f} share {e.shares.mean():.3f} exact {(e.margins == np.inf).mean():.2f}", flush=True)
         return which, efforts
 
     def _batch(
@@ -238,7 +247,7 @@ class ApproxJoin:
         cost = self._wanted.cost(asked.horizons[-1])
         lap("read")
         blocks, _ = self._in_lists(index, asked, efforts, lambda share: advance(share * cost))
-        exactly = np.array([own.reaches == 0 for own in efforts])
+        exactly = np.array([own.margins == np.inf for own in efforts])
         every = np.flatnonzero(exactly.any(axis=0))
         for span in spans(0, len(every), self._exact.batch_rows(0, len(blocks))):
             some = every[slice(*span)]

@@ -1,23 +1,23 @@
 """How hard each query searches, from checks on queries before it.
 
-A few queries are also searched exactly. Each true neighbour then shows the least reach that finds
+A few queries are also searched exactly. Each true neighbour then shows the least margin that finds
 its list, and the least share that lets it through the screen. Both efforts rise after a check that
 misses more than is aimed at, and fall after one that misses less. So over many checks the misses
 come to the aim, however the stream moves.
 
 That reckoning knows each query's final limit, whereas a search starts with a looser one, and it
 leaves out the rounding of the fine codes. So the checks are searched in the lists as well, and the
-reach is steered again, corrected by what they really missed. Where that needs far more reach, or
-the lists cost as much as an exact search, queries are searched exactly.
+margin is steered again, corrected by what they really missed. Queries are searched exactly while
+the epoch's checks have missed more than is allowed, or lists cost as much as an exact search.
 
 Efforts follow from the features of earlier rows alone, and not from what the join found for them.
 So a part that starts in mid-stream comes to the same ones.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from stream.rows import spread_rows
@@ -25,24 +25,24 @@ from stream.runtime.compiler import compiled
 
 import os
 E = lambda n, v: type(v)(os.environ.get(n, v))
-_AIM = 0.85  # Of the misses allowed. The rest is a margin for chance.
+_AIM = 0.85  # Of the misses allowed. The rest is left for chance.
 _SCREENED = E("SCREENED", 0.25)  # The screen's part of the aim.
 _MISSES_SEEN, _FEWEST, _MOST = 300, 512, 4096  # By an epoch's checks, and their number.
-_CLOSEST = 32  # Checks are at least so far apart, on average.
-_GAIN, _LEAST, _GREATEST = E("GAIN", 0.2), 0.05, 100.0
-_HOPELESS = 1.5  # Times the reckoned reach.
-_RECENT = 64  # The checks by which cost is judged.
+_CLOSEST = 16  # Checks are at least so far apart, on average.
+_GAIN = E("GAIN", 0.05)
+_LARGEST_SHARE, _LARGEST_CORRECTION = 100.0, 0.25
+_SCALED_BY, _COSTED_BY = 16, 64  # So many of the last checks.
 Floats = NDArray[np.float64]
 
 
 class Efforts(NamedTuple):
-    """Of some queries. A reach of 0 stands for an exact search."""
+    """Of some queries. An infinite margin stands for an exact search."""
 
-    reaches: Floats
+    margins: Floats
     shares: Floats
 
     def at(self, which: slice | NDArray[np.int64]) -> "Efforts":
-        return Efforts(self.reaches[which], self.shares[which])
+        return Efforts(self.margins[which], self.shares[which])
 
 
 def checks_wanted(k: int, recall: float) -> int:
@@ -64,40 +64,59 @@ def checked_queries(
 
 
 @compiled
-def _steered(needs: Floats, aims: Floats, effort: float, ceilings: Floats) -> Floats:
-    """The effort before each check, and after the last. `needs` is (checks, k)."""
+def _steered(needs: Floats, aims: Floats, effort: float, scales: Floats, most: Floats) -> Floats:
+    """The effort before each check, and after the last."""
     efforts = np.empty(len(needs) + 1)
     efforts[0] = effort
     for check in range(len(needs)):
         missed = 0
         for need in needs[check]:
-            missed += need >= effort
-        step = _GAIN * (missed / needs.shape[1] - aims[check]) * (effort + 4 * _LEAST)
-        efforts[check + 1] = effort = max(min(effort + step, ceilings[check]), _LEAST)
+            missed += need > effort
+        effort += _GAIN * (missed / needs.shape[1] - aims[check]) * (scales[check] + abs(effort))
+        efforts[check + 1] = effort = min(effort, most[check])
     return efforts
 
 
+def _missed(needs: Floats, efforts: Floats) -> Floats:
+    return np.asarray((needs > efforts[:-1, None]).mean(axis=1))
+
+
 class Steering:
-    """One delay's. Each array of needs is (checks, k), with 0 where there is no neighbour."""
+    """One delay's. The first `lead` checks come before every query that is steered."""
 
-    def __init__(self, reaches: Floats, shares: Floats, lead: int, recall: float) -> None:
-        """The first `lead` checks come before every query that is steered."""
-        self._needs, aim = Efforts(reaches, shares), _AIM * (1 - recall)
-        self._aim = aim * (1 - _SCREENED)
+    def __init__(self, needs: Efforts, scales: Floats, lead: int, recall: float) -> None:
+        """Needs are (checks, k), with -inf for none. `scales` is the size of each check's gaps."""
+        self._needs, self._lead, self._allowed = needs.margins, lead, 1 - recall
+        recent = sliding_window_view(np.pad(scales, (_SCALED_BY - 1, 0), "edge"), _SCALED_BY)
+        self._scales = np.sort(recent, axis=1)[:, 3 * _SCALED_BY // 4]  # No outlier moves it.
+        ones = np.ones(len(scales))
 
-        def steered(needs: Floats, aim: float) -> Floats:
-            first = np.quantile(needs[:lead], 1 - aim, method="higher").clip(_LEAST, _GREATEST)
-            return _steered(needs, np.full(len(needs), aim), first, np.full(len(needs), _GREATEST))
+        def steered(needs: Floats, part: float, scales: Floats, most: float) -> Floats:
+            aim = _AIM * self._allowed * part
+            first = np.quantile(needs[:lead], max(1 - aim, 0), method="higher")
+            first = min(first if np.isfinite(first) else scales[0], most)
+            return _steered(needs, aim * ones, first, scales, most * ones)
 
-        self.reckoned = Efforts(steered(reaches, self._aim), steered(shares, aim * _SCREENED))
+        self.reckoned = Efforts(
+            steered(needs.margins, 1 - _SCREENED, self._scales, 1e30),
+            steered(needs.shares, _SCREENED, ones, _LARGEST_SHARE).clip(0),
+        )
 
-    def corrected(self, misses: Floats, costs: Floats, exact_costs: Floats) -> Efforts:
-        """The efforts before each check and after the last, from searches at the reckoned ones."""
-        reaches, shares = self.reckoned
-        expected = (self._needs.reaches >= reaches[:-1, None]).mean(axis=1)
-        aims = self._aim / (1 - _SCREENED) - (misses - expected)
-        ceilings = 2 * _HOPELESS * reaches[1:]
-        final = _steered(self._needs.reaches, aims, reaches[0], ceilings)
-        lost = np.append(0, (costs - exact_costs).cumsum())
-        lost -= lost[(np.arange(len(lost)) - _RECENT).clip(0)]
-        return Efforts(np.where((lost > 0) | (final > _HOPELESS * reaches), 0, final), shares)
+    def corrected(self, misses: Floats, losses: Floats) -> Efforts:
+        """The efforts before each check and after the last, from searches at the reckoned ones.
+
+        `losses` is what each of those cost beyond an exact search.
+        """
+        reckoned, shares = self.reckoned
+        aim, others = _AIM * self._allowed, misses - _missed(self._needs, reckoned)
+        most = reckoned[1:] + _LARGEST_CORRECTION * self._scales
+        margins = _steered(self._needs, aim - others, reckoned[0], self._scales, most)
+        misses = others + _missed(self._needs, margins)
+        lost = np.append(0, losses.cumsum())
+        exact = lost > lost[(np.arange(len(lost)) - _COSTED_BY).clip(0)]
+        exact[: self._lead] = True
+        debt = (aim - self._allowed) * self._lead  # Some credit, or chance would set it off.
+        for check, missed in enumerate(misses[self._lead :].tolist(), self._lead):
+            debt += (0 if exact[check] else missed) - self._allowed
+            exact[check + 1] |= debt > 0
+        return Efforts(np.where(exact, np.inf, margins), shares)

@@ -149,12 +149,12 @@ class _TileEmitter(Emitter):
             b.position_at_end(case := b.append_basic_block())
             choice.add_case(I64(size // 2), case)
             who = [b.sext(self.load(self.at("who", m), I32), I64) for m in range(size)]
-            whole = b.and_(self.count, I64(-wide))
-            with cgutils.for_range_slice(b, I64(0), whole, I64(wide)) as (block, _):
-                self.step(who, block, wide)
-            if wide > 1:
-                with cgutils.for_range_slice(b, whole, self.count, I64(1)) as (block, _):
-                    self.step(who, block, 1)
+            first = I64(0)
+            for blocks in sorted({wide, min(wide, 2) if size == QUERIES else 1, 1}, reverse=True):
+                stop = b.and_(self.count, I64(-blocks))
+                with cgutils.for_range_slice(b, first, stop, I64(blocks)) as (block, _):
+                    self.step(who, block, blocks)
+                first = stop
             b.branch(done)
         b.position_at_end(done)
 

@@ -103,7 +103,7 @@ def test_codes_keep_gaps_and_do_not_depend_on_the_rows_beside_them():
 
 
 def test_every_row_is_in_the_list_of_its_nearest_centre_in_time_order():
-    index = indexed(TILES[0])
+    index = indexed(TILES[0], length=2)  # So few lists that a row tries them all.
     lists, (leads, fine) = index.lists, index.coder(X)
     plain = tile_gaps(lists.centres, leads)
     np.testing.assert_array_equal(index.places.lists, plain.argmin(axis=0))
