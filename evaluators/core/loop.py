@@ -30,18 +30,21 @@ from evaluators.core.guard import Guard, HeadFailure, Wary
 from evaluators.core.neighbourhood import Gatherer
 from evaluators.core.queries import TEST, Piece
 from evaluators.core.reader import Reader
+from evaluators.core.reads import unchanged
 from evaluators.core.trial import Answers, Trial
 from evaluators.heads.apart import state_bytes
 from evaluators.heads.interface import Resumable
 from evaluators.options import USUAL_SAMPLE
 from stream.neighbours.budget import thread_pool
 from stream.runtime.compiler import work_clock
+from stream.runtime.formats import Arrays
 from stream.runtime.progress import log, progress
 
 STEP_ROWS = 2048  # Learners keep within about so many rows of each other.
 LABELS_AT_ONCE = 2**18
 LONG_SECONDS, SECONDS_TO_JUDGE = 600, 1
 _FEW_ROWS, _SETTLING_TURNS = 32, 3
+NoteInputs = Callable[[Answers], None]  # Adds the packages and files that the head has used so far.
 
 
 class Sitting:
@@ -148,8 +151,11 @@ class _Learner(Sitting):
 
     asker: Learning
 
-    def __init__(self, asker: Learning, earlier: Reached | None, plan: Plan | None) -> None:
+    def __init__(
+        self, asker: Learning, earlier: Reached | None, plan: Plan | None, note_inputs: NoteInputs
+    ) -> None:
         super().__init__(asker, earlier)
+        self._note_inputs = note_inputs
         self._checkpoint: Path | None = None
         self._lack = ""  # Why it has no checkpoint, until that is said.
         if self.trial.stream.machine.checkpoints and not self.out.error:
@@ -160,21 +166,31 @@ class _Learner(Sitting):
         self._marks: list[tuple[int, float]] | None = []  # Of the first turns: rows and seconds.
 
     def _resume(self, graph: str) -> None:
-        name, path = self.trial.head.name, kept.checkpoint_of(self.trial, graph)
+        stream, path = self.trial.stream, kept.checkpoint_of(self.trial, graph)
         if not isinstance(self.asker.head, Resumable):
             self._lack = "has no state_dict and load_state_dict"
         elif not path:
             self._lack = "holds what cannot be told from another's"
+        elif self.trial.head.own and stream.options.debug:
+            self._lack = "runs under --debug, where the files that it reads are not watched"
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._checkpoint = path
             if saved := kept.load(path):
-                vars(self.out).update(
-                    vars(Answers.unpacked(saved, self.trial.stream.machine.scratch))
-                )
-                with self.running():
-                    self.asker.restore(saved)
-                    log.info("'%s' resumes at row %d.", name, self.asker.learned)
+                self._restore(saved)
+
+    def _restore(self, saved: Arrays) -> None:
+        name, answers = (
+            self.trial.head.name,
+            Answers.unpacked(saved, self.trial.stream.machine.scratch),
+        )
+        if not unchanged(answers.reads):
+            log.info("A file that '%s' read has changed, so it starts again.", name)
+            return
+        vars(self.out).update(vars(answers))
+        with self.running():
+            self.asker.restore(saved)
+            log.info("'%s' resumes at row %d.", name, self.asker.learned)
 
     def close(self) -> None:
         """Its turns and its head's `past` refer back to it, and would hold on to all its memory."""
@@ -186,6 +202,7 @@ class _Learner(Sitting):
             self._lack = ""
         try:
             if self._checkpoint and not self.out.error:
+                self._note_inputs(self.out)
                 kept.save(self._checkpoint, self.out.packed() | self.asker.state())
         except Exception as error:  # Not worth the run that it was meant to protect.
             cause = getattr(error, "strerror", None) or error
@@ -281,6 +298,7 @@ def run(
     watch: Watch = progress,
     guard: Callable[[], Guard] | None = None,
     reached: list[Reached] | None = None,
+    note_inputs: NoteInputs = lambda _: None,
 ) -> dict[Trial, Answers]:
     """Answer trials of one stream in this process. `plan` has any neighbours that they need.
 
@@ -293,6 +311,7 @@ def run(
 
     def finish(sittings: Iterable[Sitting]) -> None:
         for sitting in sittings:
+            note_inputs(sitting.out)
             sitting.out.state_bytes = state_bytes(sitting.asker.head)
             if reached is not None:
                 reached[:] = [sitting.asker.reached]
@@ -315,7 +334,9 @@ def run(
             how["retested"] = len(learning) > 1 or bool(stream.points)
             reader = stack.enter_context(closing(Reader(stream.features, threads, **how)))
             stack.enter_context(ThreadpoolController().limit(limits=threads))
-            learners = [_Learner(Learning(*parts, reader), earlier, plan) for parts in learning]
+            learners = [
+                _Learner(Learning(*parts, reader), earlier, plan, note_inputs) for parts in learning
+            ]
             for learner in learners:
                 stack.callback(learner.close)
             _in_step(learners, reader, pool, threads, watch)

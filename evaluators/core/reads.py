@@ -1,4 +1,4 @@
-"""The files that a user's head reads. Its kept result serves only while they are unchanged."""
+"""The files that a user's head reads. Its result or checkpoint serves while they are unchanged."""
 
 import hashlib
 import os

@@ -48,14 +48,25 @@ class Unit:
     def graph(self) -> str:
         return self.searching.graph if self.searching else ""
 
-    def answer(self, threads: int, watch: Watch = progress) -> Answers:
+    def answer(
+        self, threads: int, watch: Watch = progress, marks: reads.Marks | None = None
+    ) -> Answers:
+        """`marks` grows as the head opens files, where those are watched."""
         trial, before = self.trial, set(sys.modules)
+
+        def note_inputs(answers: Answers) -> None:
+            """What a resumed trial noted before it was stopped still counts."""
+            if not trial.head.own:
+                return
+            imports = versions_of({*sys.modules.keys() - before, *trial.head.packages})
+            answers.imports |= imports
+            if marks is not None:
+                packages = (getattr(sys.modules[name], "__file__", None) for name in imports)
+                answers.reads = marks | reads.marks_of(filter(None, packages)) | answers.reads
+
         with thread_pool(threads) as pool, seeded(trial.seed):
             plan = self.searching and Plan([trial], self.searching, pool, threads)
-            answers = loop.run([trial], threads, plan, watch)[trial]
-        if trial.head.own:
-            answers.imports = versions_of({*sys.modules.keys() - before, *trial.head.packages})
-        return answers
+            return loop.run([trial], threads, plan, watch, note_inputs=note_inputs)[trial]
 
     def alone(self, threads: int, tell: Tell) -> Answers:
         """In a process of its own. Its news is the share of its first pass that is done."""
@@ -74,13 +85,11 @@ class Unit:
         def watch(_label: str, work: float) -> Iterator[Task]:
             yield Task(work, show)
 
-        if not self.trial.stream.options.reuse:
-            return self.answer(threads, watch)
-        marks = reads.watched(self.trial.head.files)
-        answers = self.answer(threads, watch)
-        packages = (getattr(sys.modules[name], "__file__", None) for name in answers.imports)
-        answers.reads = marks | reads.marks_of(filter(None, packages))
-        return answers
+        stream = self.trial.stream
+        is_kept = stream.options.reuse or stream.machine.checkpoints
+        return self.answer(
+            threads, watch, reads.watched(self.trial.head.files) if is_kept else None
+        )
 
 
 def _of_process(trial: Trial, found: Answers | Died) -> Answers:

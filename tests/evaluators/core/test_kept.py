@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,11 +64,9 @@ def test_new_code_a_damaged_file_and_a_users_head_all_run_afresh(tmp_path, monke
     assert reused() == [False, False]
 
 
-@pytest.fixture
-def interrupted(monkeypatch, tmp_path, caplog):
-    """Stops each head after row 400, then runs to the end. Returns the results, and who resumed."""
+def stop_each(heads, monkeypatch, **settings):
+    """After row 400."""
     monkeypatch.setattr(loop, "STEP_ROWS", 100)
-    caplog.set_level(logging.INFO)
     advance = loop._Learner.advance
 
     def stopping(self, stop):
@@ -75,13 +74,21 @@ def interrupted(monkeypatch, tmp_path, caplog):
             raise KeyboardInterrupt
         advance(self, stop)
 
+    with monkeypatch.context() as patch:
+        patch.setattr(loop._Learner, "advance", stopping)
+        for head in heads:
+            with pytest.raises(KeyboardInterrupt):
+                replay(STORE, head, **settings)
+
+
+@pytest.fixture
+def interrupted(monkeypatch, tmp_path, caplog):
+    """Stops each head, then runs to the end. Returns how many resumed."""
+    caplog.set_level(logging.INFO)
+
     def run(heads, second=None, **settings):
         settings |= {"checkpoint": tmp_path, "checkpoint_every": 0}
-        with monkeypatch.context() as patch:
-            patch.setattr(loop._Learner, "advance", stopping)
-            for head in heads:
-                with pytest.raises(KeyboardInterrupt):
-                    replay(STORE, head, **settings)
+        stop_each(heads, monkeypatch, **settings)
         results = replay(STORE, second or heads, **settings).results
         rows = re.findall(r"resumes at row (\d+)", caplog.text)
         assert all(int(row) >= 400 for row in rows)
@@ -155,3 +162,38 @@ def test_a_head_that_cannot_be_identified_never_resumes(interrupted, caplog):
 
     assert interrupted([Locking]) == 0
     assert "cannot be told from another's" in caplog.text
+
+
+class Weighted(e.SavedSums):
+    """It reads a file only as it learns its first row, so a resumed one never opens that."""
+
+    def learn(self, x, y):
+        if not len(self.sums):
+            x = x * np.loadtxt(Path("weights").with_suffix(".txt"))
+        super().learn(x, y)
+
+
+@pytest.mark.parametrize(("reuse", "edited"), [(True, False), (True, True), (False, True)])
+def test_a_head_resumes_only_while_its_files_are_unchanged(
+    tmp_path, monkeypatch, caplog, reuse, edited
+):
+    def run(**more):
+        return replay(STORE, Weighted, **settings | more).results[0]
+
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO)
+    settings = {"checkpoint": "saved", "checkpoint_every": 0, "cache": "kept", "reuse": reuse}
+    (weights := Path("weights.txt")).write_text("1")
+    stop_each([Weighted], monkeypatch, **settings)
+    weights.write_text("-900" if edited else "1")
+    assert outcome(run()) == outcome(run(checkpoint=None, cache=False))
+    assert ("resumes at row" in caplog.text) != edited
+    assert run().reused == reuse
+    weights.write_text("900")
+    assert not run().reused
+
+
+def test_a_head_under_debug_leaves_no_checkpoint(tmp_path, monkeypatch, caplog):
+    stop_each([e.SavedSums], monkeypatch, checkpoint=tmp_path, checkpoint_every=0, debug=True)
+    assert not list(tmp_path.iterdir())
+    assert "runs under --debug" in caplog.text
