@@ -1,12 +1,13 @@
-"""Tiny synthetic files of each stored format. Run this module to save this version's in releases/.
+"""Tiny synthetic files of each format. `python -m tests.compatibility.making NAME` saves them.
 
-Each folder there is what a release wrote, and is never changed.
+Each folder in releases/ is what a release wrote, and is never changed. In 6ece7f3, `long` was
+searched with the short epochs of that release's own tests, so that its lists were used.
 """
 
 import contextlib
 import shutil
+import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,11 @@ from tests.conftest import Command
 RELEASES = Path(__file__).with_name("releases")
 ROWS = {"pretrain": 30, "train": 120, "test": 20}
 REPLAY = "--head=knn:k=3", "--head=acm", "--head=blind", "--delay=0", "--delay=5", "--ir=10"
+TASKS = (
+    *("--head=knn", "--head=ncm", "--head=ridge:penalty=1|100", "--order=classes:tasks=2"),
+    *("--orders=2", "--test-every=task", "--capacity=20", "--top=2", "--no-cache"),
+)
+LONG = "--head=knn:k=16", "--search=approx", "--recall=0.9", "--no-audit"
 TRAINING = (
     *("people", "experiment", "--eval=unseen=unseen", "--method=lwf", "--steps=2", "--seeds=1"),
     *("--epochs=2", "--dim=4", "--batch=8", "--device=cpu"),
@@ -60,16 +66,25 @@ def _identities(rng):
         import_split(store, "in.npz", split=split)
 
 
+def _long(rng):
+    features = np.tanh(rng.normal(size=(1500, 12)) @ rng.normal(size=(12, 24))).astype(np.float16)
+    np.savez("in.npz", features=features, labels=rng.integers(20, size=1500))
+    import_split("long", "in.npz")
+
+
 def make(folder):
     with tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
         rng = np.random.default_rng(0)
         _stream(rng)
         _identities(rng)
+        _long(rng)
         Command(replay_main)("store", *REPLAY, "--out=run", "--no-report")
         Command(replay_main)("store", *REPLAY, "--search=approx", "--out=approx", "--no-report")
+        Command(replay_main)("store", *TASKS, "--out=tasks", "--no-report")
+        Command(replay_main)("long", *LONG, "--out=long-run", "--no-report")
         Command(extract_main)("store", "projected", "--dim=4", "--epochs=2", "--device=cpu")
         Command(train_main)(*TRAINING)
-        for pattern in ("in.npz", "store/graphs/digests.json", "store/graphs/*.result"):
+        for pattern in ("in.npz", "*/graphs/digests.json", "*/graphs/*.result"):
             for path in Path().glob(pattern):  # No other disk or version would use them.
                 path.unlink()
         Path("info.json").write_text(Command(store_main)("info", "store", "--json").stdout)
@@ -79,4 +94,4 @@ def make(folder):
 
 
 if __name__ == "__main__":
-    make(RELEASES / version("replay-stream"))
+    make(RELEASES / sys.argv[1])

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from evaluators import replay
+from evaluators import load_run, replay
 from evaluators.identity.cli import main as score_main
 from evaluators.report.cli import main as report_main
 from extract.cli import main as extract_main
 from extract.continual.cli import main as train_main
 from stream import from_arrays, import_split, open_store
+from stream.neighbours.cache import BLOCK_NAME, GraphCache
 from tests.compatibility.making import RELEASES, REPLAY, ROWS, TRAINING
 from tests.conftest import Command
 from tests.extract.pictures import assert_same, contents
@@ -22,9 +23,10 @@ NOT_KEPT = {"intervals", "differences"}  # Some of the released intervals were w
 NOT_KEPT |= {"seconds", "version", "versions", "cached", "kernel", "engine", "threads"}
 
 
-@pytest.fixture(autouse=True, params=["0.1.0"])
-def _in_a_copy_of_the_release(request, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True, params=["0.1.0", "6ece7f3"])
+def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASES / request.param, tmp_path, dirs_exist_ok=True))
+    return request.param
 
 
 def read(path):
@@ -65,18 +67,49 @@ def test_a_store_takes_more_rows(feature_store):
     feature_store("verify", "store")
 
 
-@pytest.mark.parametrize(("run", "options"), [("run", []), ("approx", ["--search=approx"])])
-def test_a_cached_graph_is_used_and_the_run_comes_out_the_same(replay_stream, run, options):
-    replay_stream("store", *REPLAY, *options, "--out=again", "--no-report")
-    now, then = read("again/summary.json"), read(f"{run}/summary.json")
+def test_a_cached_exact_graph_is_used_and_the_run_comes_out_the_same(replay_stream):
+    replay_stream("store", *REPLAY, "--out=again", "--no-report")
+    now, then = read("again/summary.json"), read("run/summary.json")
     assert now["search"]["cached"]
     assert_holds(now, then)
     for ours, theirs in zip(now["results"], then["results"], strict=True):
         for split in ("online", "test"):
-            saved = np.load(f"again/{ours[split]}"), np.load(f"{run}/{theirs[split]}")
+            saved = np.load(f"again/{ours[split]}"), np.load(f"run/{theirs[split]}")
             np.testing.assert_array_equal(*saved)
     for name in ("a_t.csv", "ir_h.csv"):
-        assert Path("again", name).read_text() == Path(run, name).read_text()
+        assert Path("again", name).read_text() == Path("run", name).read_text()
+
+
+def test_every_cached_graph_opens_and_holds_earlier_rows():
+    files = sorted(Path().glob("*/graphs/train-*.graph"))
+    assert {"exact" in file.name for file in files} == {True, False}
+    for file in files:
+        rows, name = len(open_store(file.parts[0])["train"]), BLOCK_NAME.fullmatch(file.name)
+        found = GraphCache([file.parent]).load(name["key"], rows, 16).rows
+        learned = np.maximum(np.arange(rows) - (5 if "delay5" in file.name else 0), 0)
+        assert (found < learned[:, None]).all()
+        assert (found >= 0).sum(axis=1).tolist() == np.minimum(learned, 16).tolist()
+
+
+def test_every_run_opens_with_all_that_it_saved():
+    summaries = sorted(Path().glob("*/summary.json"))
+    assert summaries
+    for path in summaries:
+        run, then = load_run(path.parent), read(path)
+        assert (run.classes, run.protocol) == (then["classes"], then["protocol"])
+        for result, saved in zip(run.results, then["results"], strict=True):
+            for name, value in saved.items():
+                if str(value).endswith(".npy"):
+                    value = np.load(path.parent / value)
+                np.testing.assert_equal(getattr(result, name), value, f"{path}: {name}")
+
+
+@pytest.mark.parametrize("release", ["6ece7f3"], indirect=True)
+def test_a_run_in_tasks_is_reported_with_its_retention():
+    Command(report_main)("tasks", "--out=page")
+    table = Path("page/tables/retention.csv").read_text()
+    first, second = (own["retention"]["A_avg"] for own in read("tasks/summary.json")["results"][:2])
+    assert str((first + second) / 2) in table
 
 
 def test_a_run_is_reported_beside_a_new_one(replay_stream):
@@ -89,6 +122,7 @@ def test_a_run_is_reported_beside_a_new_one(replay_stream):
         assert f"{saved['a_T']:.4f}" in page
 
 
+@pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
 def test_the_fingerprint_of_a_stream_of_several_blocks_is_the_released_one():
     def digest(content):
         plain = content if isinstance(content, bytes) else json.dumps(content).encode()
