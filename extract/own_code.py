@@ -4,12 +4,13 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from stream.errors import InputError
-from stream.runtime.user_code import code_digest, defined_in, file_and_name, run_file
+from stream.runtime.user_code import defined_in, file_and_name, run_file
 
 
 @contextmanager
@@ -27,19 +28,23 @@ def blamed(file: Path | None) -> Iterator[None]:
         raise InputError(f"{file} failed:\n{''.join(lines).rstrip()}") from None
 
 
-def returned_by(address: str, seed: int) -> tuple[object, str]:
-    """What NAME returns, and a digest of its file and the user's modules it imports."""
+def own_definition(address: str) -> tuple[Path, Any, str]:
+    """The file, what NAME is in it, and the digest of that code."""
     file, name = file_and_name(address)
+    with blamed(file):
+        module, digest = run_file(file)
+    if isinstance(found := defined_in(module, name), nn.Module) or not callable(found):
+        raise InputError(f"'{name}' in {file} is not a class or function. Name one.")
+    return file, found, digest
+
+
+def returned_by(address: str, seed: int) -> tuple[object, str]:
+    """What NAME returns, and that digest."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        with blamed(file):
-            module = run_file(file)
-        make = defined_in(module, name)
-        if isinstance(make, nn.Module) or not callable(make):
-            raise InputError(f"'{name}' in {file} is not a class or function. Name one.")
+        file, make, digest = own_definition(address)
         try:
             with blamed(file):
-                made = make()
+                return make(), digest
         except TypeError as error:
             raise InputError(f"{address} must need no arguments ({error}).") from None
-    return made, code_digest(module)

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from stream.runtime.hashing import PACKAGES
+from stream.runtime.user_code import in_site_packages
 
 _CALLERS_OF_HEADS = ("evaluators.heads.", "evaluators.core.guard")
 Marks = dict[str, str | None]  # By path. None is for a file that cannot be read.
@@ -19,7 +20,7 @@ def _mark(file: str) -> str | None:
     try:
         if not (path := Path(file)).is_file():
             return None
-        if {"site-packages", "dist-packages"} & {*path.parts}:
+        if in_site_packages(path):
             return f"{path.stat().st_size} {path.stat().st_mtime_ns}"
         with path.open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").hexdigest()
@@ -39,7 +40,7 @@ def _by_a_head(frame: FrameType | None) -> bool:
     """Whether a head is running, or its file, and not our own code on its behalf."""
     while frame:
         if (module := str(frame.f_globals.get("__name__"))).partition(".")[0] in PACKAGES:
-            runs_file = module == "stream.runtime.user_code" and frame.f_code.co_name == "run"
+            runs_file = module == "stream.runtime.user_code" and frame.f_code.co_name == "_execute"
             return runs_file or module.startswith(_CALLERS_OF_HEADS)
         frame = frame.f_back
     return False

@@ -25,7 +25,7 @@ from evaluators.heads.interface import (
 )
 from evaluators.heads.source import Source, source_of
 from stream.errors import InputError, one_of, whole_number
-from stream.runtime.user_code import code_digest, defined_in, run_file
+from stream.runtime.user_code import defined_in, run_file
 
 SHARED_OPTIONS = ("batch", "cost")  # Every head takes these, and its schedule acts on them.
 _RULE_OPTIONS = ("k", "period", "window")  # And every rule takes these.
@@ -125,11 +125,11 @@ class InFile(NamedTuple):
     def load(self) -> tuple[object, str]:
         """What it names, and that digest now."""
         try:
-            module = run_file(self.path, self.text)
+            module, code = run_file(self.path, self.text)
         except (Exception, SystemExit) as error:
             cause = own_traceback(error)
             raise InputError(f"{self.path} failed while it was loaded:\n{cause}") from None
-        if self.code not in (None, code := code_digest(module)):
+        if self.code not in (None, code):
             raise InputError(f"A module that {self.path} imports has changed. Run it again.")
         return defined_in(module, self.name), code
 

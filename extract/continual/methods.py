@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from extract.continual.losses import Finetune, Fkd, Lfl, Lwf
-from extract.continual.model import own_definition
-from extract.own_code import blamed
+from extract.own_code import blamed, own_definition
+from extract.sources.source import digest_of_file
 from stream.errors import InputError, one_of
 from stream.runtime.specs import split_spec, value_of, written_options
 
@@ -42,9 +42,9 @@ class Method:
 
 def _method(spec: str) -> Method:
     base, text = split_spec(spec)
-    file = digest = None
+    file = None
     if ".py" in base:
-        file, kind, digest = own_definition(base)
+        file, kind, _ = own_definition(base)
         base = base.rpartition(":")[2]
         if base in LOSSES:
             raise InputError(f"'{base}' is the name of a built-in method. Rename it in {file}.")
@@ -64,7 +64,7 @@ def _method(spec: str) -> Method:
     if not callable(loss):
         raise InputError(f"'{spec}' is not a loss. Give it a method __call__(self, batch).")
     name = re.sub(r"[^\w=,.:+-]", "_", f"{base}:{text}" if options else base)
-    record = {"sha256": digest, "options": text} if file else asdict(loss)
+    record = {"sha256": digest_of_file(file), "options": text} if file else asdict(loss)
     return Method(name, partial(kind, **options), record, file)
 
 

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from extract.continual.options import Recipe
-from extract.own_code import blamed
+from extract.own_code import blamed, own_definition
 from extract.settings import Settings
 from extract.sources.source import digest_of_file
 from stream.errors import InputError, suggest
 from stream.runtime.atomic import replacing
 from stream.runtime.formats import DAMAGE, NewerFormat, check_format
-from stream.runtime.user_code import defined_in, file_and_name, run_file
 
 FORMAT = 1
 _KEY = "replay-stream step"
@@ -37,16 +36,6 @@ class TrainableBackbone:
     std: tuple[float, ...] = _HALF
     digest: str | None = None  # Of the starting weights, or of the user's file.
     file: Path | None = None
-
-
-def own_definition(address: str) -> tuple[Path, Any, str]:
-    """For a user's FILE.py:NAME: the file, what NAME is in it, and the file's digest."""
-    file, name = file_and_name(address)
-    with blamed(file):
-        module = run_file(file)
-    if not callable(found := defined_in(module, name)):
-        raise InputError(f"'{name}' in {file} is not a class or function. Name one.")
-    return file, found, digest_of_file(file)
 
 
 def _output_width(make: Callable[[], Any], recipe: Recipe) -> int:
@@ -66,7 +55,8 @@ def backbone_for(recipe: Recipe, start: Path) -> TrainableBackbone:
     if ".py:" in recipe.backbone:
         if recipe.weights != "none":
             raise InputError("Your own backbone loads its own weights. Leave out --weights.")
-        file, make, digest = own_definition(recipe.backbone)
+        file, make, _ = own_definition(recipe.backbone)
+        digest = digest_of_file(file)
         with blamed(file):
             return TrainableBackbone(make, _output_width(make, recipe), digest=digest, file=file)
     import timm  # It takes seconds, which the other kinds of backbone can do without.

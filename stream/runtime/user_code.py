@@ -1,32 +1,30 @@
 """Users' own Python files, named as FILE.py:NAME, and the modules that those import.
 
-Python imports a name once a process, but a notebook or a Dask worker outlives an edit, and two
-folders may each have a `helper.py`. So a user's file gets the modules of its own folder, as they
-are now. Installed packages come first, and are never imported twice. A name here is always a
-top-level one: a package is kept or forgotten whole.
+Python imports a name once a process, but a notebook outlives an edit, and two folders may each have
+a `helper.py`. So running a file first forgets the modules that it imports from its own folder, and
+importlib then finds them there, as they are now. Installed packages come first, and are never
+imported twice. A name here is always a top-level one: a package is kept or forgotten whole.
 """
 
 import ast
-import builtins
 import hashlib
 import importlib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import spec_from_file_location
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-from weakref import WeakKeyDictionary
 
 from stream.errors import InputError, suggest
 from stream.runtime.hashing import PACKAGES, digest_of
 
 _NEVER_THE_USERS = {*sys.stdlib_module_names, *PACKAGES, "__main__", ""}
-_digests: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()  # Of each one's code, as it ran.
+Sources = dict[str, dict[Path, bytes]]  # By module, the contents of its files.
+_last_seen: Sources = {}
 
 
 def _top(name: str) -> str:
@@ -41,9 +39,8 @@ def is_users(name: str) -> bool:
     return spec is None or not _is_installed(spec)
 
 
-def _take_out(name: str) -> dict[str, ModuleType]:
-    """Remove a module and its submodules from `sys.modules`."""
-    return {key: sys.modules.pop(key) for key in list(sys.modules) if _top(key) == name}
+def in_site_packages(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _places(spec: ModuleSpec | None) -> list[Path]:
@@ -58,7 +55,7 @@ def _places(spec: ModuleSpec | None) -> list[Path]:
 def _is_installed(spec: ModuleSpec) -> bool:
     """Compiled code counts as installed wherever it lies, since it cannot be imported twice."""
     places = _places(spec)
-    if not places or any({"site-packages", "dist-packages"} & {*place.parts} for place in places):
+    if not places or any(map(in_site_packages, places)):
         return True
     if spec.origin is None:  # A plain folder of modules.
         return False
@@ -78,127 +75,58 @@ def _imported_names(source: bytes) -> frozenset[str]:
     return frozenset(map(_top, names))
 
 
-class _Loader(SourceFileLoader):
-    """Runs the source, since a .pyc misses an edit that keeps the size, within one second."""
-
-    def __init__(self, name: str, path: str, importer: "_Importer") -> None:
-        super().__init__(name, path)
-        self.importer = importer
-
-    def exec_module(self, module: ModuleType) -> None:
-        self.importer.run(module, Path(self.path).read_bytes())
+def _usual_spec(name: str) -> ModuleSpec | None:
+    finders = (one for one in sys.meta_path if one is not _Beside and hasattr(one, "find_spec"))
+    imported = getattr(
+        sys.modules.get(name), "__spec__", None
+    )  # Its folder may have left the path.
+    return next(filter(None, (finder.find_spec(name, None) for finder in finders)), imported)
 
 
-class _Importer:
-    """Imports for the files of one folder. While it is in force, it leads `sys.meta_path`."""
+class _Beside:
+    """Leads `sys.meta_path`, so that the latest file's folder is the first of the user's."""
 
-    def __init__(self, folder: Path) -> None:
-        importlib.invalidate_caches()
-        self._folder = folder
-        self._specs: dict[str, ModuleSpec | None] = {}
-        self.set_aside: dict[str, dict[str, ModuleType]] = {}  # While others have their names.
+    folder = Path()
 
-    def _spec(self, name: str) -> ModuleSpec | None:
-        """Where the user's module of that name is. None if it is installed, or is nowhere."""
-        if name in _NEVER_THE_USERS or name in self._specs:
-            return self._specs.get(name)
-        usual = getattr(sys.modules.get(name), "__spec__", None)
-        for finder in sys.meta_path:
-            if usual is None and hasattr(finder, "find_spec") and not isinstance(finder, _Importer):
-                usual = finder.find_spec(name, None)
-        own = PathFinder.find_spec(name, [str(self._folder)])
-        if own and own.origin is None:  # A plain folder gives way to any real module.
-            own.submodule_search_locations = [str(self._folder / name)]
-            own = None if usual and usual.origin else own
-        if found := own or usual:
-            installed = _is_installed(found) or (usual and _is_installed(usual))
-            self._specs[name] = None if installed else found
-        return self._specs.get(name)
-
-    def users(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self._spec(name)]
-
-    def in_folder(self) -> list[str]:
-        files = [file.stem for file in self._folder.glob("*.py")]
-        folders = [folder.name for folder in self._folder.glob("*/")]
-        return self.users(filter(str.isidentifier, {*files, *folders}))
-
-    def _has_own(self, name: str) -> bool:
-        """Whether `sys.modules` has, under this name, the module that this folder means by it."""
-        present = _places(getattr(sys.modules.get(name), "__spec__", None))
-        meant = _places(self._spec(name))
-        return present == meant or [*map(Path.resolve, present)] == [*map(Path.resolve, meant)]
-
-    def sources(self, names: Iterable[str]) -> dict[str, list[bytes]]:
-        """The source of the user's modules among `names`, and of all that those import."""
-        found: dict[str, list[bytes]] = {}
-        waiting = self.users(names)
-        while waiting:
-            if (name := waiting.pop()) not in found:
-                places = _places(self._spec(name))
-                files = [file for place in places for file in (place, *sorted(place.rglob("*.py")))]
-                found[name] = [file.read_bytes() for file in files if file.is_file()]
-                waiting += self.users(set[str]().union(*map(_imported_names, found[name])))
-        return found
-
-    def digest(self, names: Iterable[str]) -> str:
-        sources = sorted(self.sources(names).items())
-        return digest_of([(n, [hashlib.sha256(s).hexdigest() for s in own]) for n, own in sources])
-
-    def forget_edited(self, names: Iterable[str]) -> None:
-        """The others stay, with whatever the user's own program has set in them."""
-        for name in filter(self._has_own, names):
-            digest = self.digest([name])
-            if _digests.setdefault(sys.modules[name], digest) != digest:
-                _take_out(name)
-
+    @classmethod
     def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = self._spec(_top(name))
-        if spec and path is not None:
-            spec = PathFinder.find_spec(name, path)
-        if spec and spec.origin and spec.origin.endswith(".py"):
-            loader = _Loader(name, spec.origin, self)
-            return spec_from_file_location(name, spec.origin, loader=loader)
-        return spec
+        if path is not None or name in _NEVER_THE_USERS or str(cls.folder) not in sys.path:
+            return None
+        if not (own := PathFinder.find_spec(name, [str(cls.folder)])):
+            return None
+        if own.origin is None:
+            own.submodule_search_locations = [str(cls.folder / name)]
+        usual = _usual_spec(name)  # It wins if it is installed, or if this is a plain folder.
+        wins = usual and (_is_installed(usual) or (usual.origin and not own.origin))
+        return None if wins else own
 
-    @contextmanager
-    def in_force(self, names: Sequence[str]) -> Iterator[None]:
-        """Within the block, these names mean this folder's modules."""
-        programs: dict[str, dict[str, ModuleType]] = {}  # What the user's own program imported.
-        for name in names:
-            if name in sys.modules and not self._has_own(name):
-                loader = getattr(sys.modules[name], "__loader__", None)
-                owner = loader.importer.set_aside if isinstance(loader, _Loader) else programs
-                owner[name] = _take_out(name)
-            if name not in sys.modules:
-                sys.modules.update(self.set_aside.pop(name, {}))
-        sys.meta_path.insert(0, self)
-        try:
-            yield
-        finally:
-            sys.meta_path.remove(self)
-            for name in names:
-                if name in sys.modules and sys.modules[name] not in _digests:
-                    _digests[sys.modules[name]] = self.digest([name])
-            for name, modules in programs.items():
-                self.set_aside[name] = _take_out(name)
-                sys.modules.update(modules)
 
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> ModuleType:
-        names = self.users([_top(globals.get("__package__") or "" if level else name)])
-        if not names:
-            return builtins.__import__(name, globals, locals, fromlist, level)
-        with self.in_force(names):
-            return builtins.__import__(name, globals, locals, fromlist, level)
+def _sources(source: bytes) -> Sources:
+    """Those of the user's modules that `source` imports, and of all that these import."""
+    found: Sources = {}
+    waiting, seen = set(_imported_names(source)), set(_NEVER_THE_USERS)
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        if (spec := _Beside.find_spec(name) or _usual_spec(name)) and not _is_installed(spec):
+            files = [f for place in _places(spec) for f in (place, *sorted(place.rglob("*.py")))]
+            found[name] = {file: file.read_bytes() for file in files if file.is_file()}
+            waiting.update(*map(_imported_names, found[name].values()))
+    return found
 
-    def run(self, module: ModuleType, source: bytes) -> None:
-        """Its import statements come back here, even those in functions that are called later."""
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-        exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
+
+def _forget_stale(sources: Sources) -> None:
+    """Those in the file's folder always go. Others may be large, and go once any is edited."""
+    stale = {name for name in sources if _Beside.find_spec(name)}
+    if any(_last_seen.get(name, files) != files for name, files in sources.items()):
+        stale |= {*sources, *_last_seen}
+    _last_seen.update(sources)
+    for key in [key for key in list(sys.modules) if _top(key) in stale]:
+        del sys.modules[key]
+    for file in (file for name in stale for file in _last_seen[name]):
+        with suppress(OSError):  # A .pyc misses an edit that keeps the size, within one second.
+            Path(cache_from_source(file)).unlink()
 
 
 def file_and_name(address: str) -> tuple[Path, str]:
@@ -208,29 +136,32 @@ def file_and_name(address: str) -> tuple[Path, str]:
     return path, name
 
 
-def run_file(path: Path, source: bytes | None = None) -> ModuleType:
-    """Run the file as a module. As for a script, its own folder is searched for imports.
+def run_file(path: Path, source: bytes | None = None) -> tuple[ModuleType, str]:
+    """The file, run as a module; and a digest of it and of the user's modules that it imports.
 
     `source` is what the file held earlier, for a caller that must not see an edit.
     """
     source = path.read_bytes() if source is None else source
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)  # Registered, since dataclasses look there.
-    module.__file__ = str(path)
-    if str(path.parent) not in sys.path:  # For the processes that it may start.
+    module.__file__, _Beside.folder = str(path), path.parent
+    if _Beside not in sys.meta_path:
+        sys.meta_path.insert(0, _Beside)
+    if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    importer, imported = _Importer(path.parent), _imported_names(source)
-    beside = importer.in_folder()
-    importer.forget_edited({*beside, *importer.sources(imported)})
-    with importer.in_force(beside):
-        importer.run(module, source)
-    _digests[module] = digest_of(hashlib.sha256(source).hexdigest(), importer.digest(imported))
-    return module
+    importlib.invalidate_caches()
+    _forget_stale(sources := _sources(source))
+    _execute(source, module)
+    hashes = [
+        (name, [hashlib.sha256(text).hexdigest() for text in sources[name].values()])
+        for name in sorted(sources)
+    ]
+    return module, digest_of(hashlib.sha256(source).hexdigest(), digest_of(hashes))
 
 
-def code_digest(module: ModuleType) -> str:
-    """A hash of the file that `run_file` ran, and of the user's modules that it imports."""
-    return _digests[module]
+def _execute(source: bytes, module: ModuleType) -> None:
+    """What is opened under a frame of this name was opened by the user's code."""
+    exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
 
 
 def defined_in(module: ModuleType, name: str) -> object:
