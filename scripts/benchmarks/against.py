@@ -41,12 +41,9 @@ def _compare(measure: Callable[[Path, Path], Figures], checkout: Path, repeats: 
             with tempfile.TemporaryDirectory() as folder:
                 figures.append(measure(place, Path(folder)))
     for name in rounds[_OURS][0]:
-        ours, theirs = ([own[name] for own in rounds[p] if name in own] for p in (_OURS, checkout))
-        beside = ""
-        if theirs:
-            ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
-            beside = f" against {median(theirs):.3g}, ratio {ratio:.3g}"
-        click.echo(f"{name}: {median(ours):.3g}{beside}")
+        ours, theirs = ([own[name] for own in figures] for figures in rounds.values())
+        ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
+        click.echo(f"{name}: {median(ours):.3g} against {median(theirs):.3g}, ratio {ratio:.3g}")
 
 
 def _synthetic(rows: int) -> Path:
@@ -79,47 +76,6 @@ def first_run(checkout: Path, repeats: int) -> None:
             name: replay("--no-cache", *options, f"--out={folder / name}")
             for name, options in steps.items()
         }
-
-    _compare(measure, checkout, repeats)
-
-
-@main.command()
-@_THEIRS
-@_REPEATS
-def report(checkout: Path, repeats: int) -> None:
-    """Seconds of replay-report, on 20 and more kNN heads. The other checkout takes only 20."""
-    store = _synthetic(4000)
-
-    def measure(place: Path, folder: Path) -> Figures:
-        figures = {}
-        for count in (20, 100, 200, 400) if place == _OURS else (20,):
-            heads = [f"--head=knn:k={k + 1}" for k in range(count)]
-            run = folder / str(count)
-            _command(place, "evaluators.cli", store, *heads, "--no-report", f"--out={run}")
-            figures[f"{count} heads"] = _command(place, "evaluators.report.cli", run, "--out", run)
-        return figures
-
-    _compare(measure, checkout, repeats)
-
-
-@main.command()
-@_THEIRS
-@click.argument("specs", metavar="HEAD...", nargs=-1, required=True)
-@click.option("--rows", type=click.IntRange(1000), default=100_000)
-@_REPEATS
-def heads(checkout: Path, specs: list[str], rows: int, repeats: int) -> None:
-    """Microseconds a row of some heads, by each run's own count, with any search."""
-    store = _synthetic(rows)
-
-    def measure(place: Path, folder: Path) -> Figures:
-        figures, options = {}, ["--no-cache", "--no-report", "--no-audit", f"--out={folder}"]
-        for spec in specs:
-            _command(place, "evaluators.cli", store, "--head", spec, "--rows=1000", *options)
-            _command(place, "evaluators.cli", store, "--head", spec, *options)
-            summary = json.loads((folder / "summary.json").read_text())
-            searching = (summary["search"] or {}).get("seconds", 0)
-            figures[spec] = 1e6 * (summary["results"][0]["seconds"] + searching) / rows
-        return figures
 
     _compare(measure, checkout, repeats)
 
