@@ -7,7 +7,7 @@ from extract.settings import Settings, WorkerOptions, check_share
 from stream.errors import InputError, checked_part, one_of, whole_number
 from stream.runtime import extras
 from stream.runtime.cluster import require_cluster
-from stream.runtime.machine import usable_threads
+from stream.runtime.machine import checked_threads
 
 MAX_FAILURES = 0.05
 STEPS = ("all", "fetch", "prepare", "finish")
@@ -45,7 +45,7 @@ def extract_features(
         raise InputError("--replace cannot go with --part or --finish. Pass it with --prepare.")
     resources = WorkerOptions(
         device,
-        usable_threads() if threads is None else whole_number("threads", threads, 1),
+        checked_threads(threads),
         None if batch is None else whole_number("batch", batch, 1),
     )
     extras.require("extract", "Extracting features")

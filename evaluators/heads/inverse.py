@@ -8,7 +8,11 @@ _SMALL = 32  # From here on, matrix products are quicker than LAPACK's general i
 
 
 def _invert_triangle(lower: Doubles) -> None:
-    """In place, by halves."""
+    """In place, by halves.
+
+    scipy's `dtrtri` runs in a second BLAS, whose threads contend with numpy's. On two threads it
+    made a replay of `slda` three times as slow, and one of `fecam` eight times.
+    """
     if len(lower) <= _SMALL:
         lower[:] = np.tril(np.linalg.inv(lower))
         return

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError, one_of, whole_number
 from stream.importers.identities import JUNK, is_junk
-from stream.runtime.machine import usable_threads
+from stream.runtime.machine import checked_threads
 from stream.store.checks import check_row_counts, check_widths
 from stream.store.columns import coded, joined
 from stream.store.features import Features
@@ -71,8 +71,7 @@ class RetrievalRules:
 
 
 def comparison(metric: str, threads: int | None) -> Comparison:
-    count = usable_threads() if threads is None else whole_number("threads", threads, 1)
-    return Comparison(one_of("metric", metric, METRICS), count)
+    return Comparison(one_of("metric", metric, METRICS), checked_threads(threads))
 
 
 def shared_codes(first: Column, second: Column, *, junk: bool = False) -> list[NDArray[np.int64]]:

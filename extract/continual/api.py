@@ -9,7 +9,7 @@ from typing import Any
 from extract.continual.options import TRAIN, UNSEEN, USUAL_SEEDS, TrainingOptions
 from stream.errors import InputError, checked_part, one_of, real_number, whole_number
 from stream.runtime.extras import require
-from stream.runtime.machine import usable_threads
+from stream.runtime.machine import checked_threads
 
 Place = str | os.PathLike[str]
 
@@ -86,7 +86,7 @@ def train_continual(
         hyperparameters=hyperparameters,
         part=checked_part(part or (1, 1)),
         device=device,
-        threads=usable_threads() if threads is None else whole_number("threads", threads, 1),
+        threads=checked_threads(threads),
     )
     require("extract", "Training")
     from extract.continual.experiment import run_experiment

@@ -1,6 +1,5 @@
 """What this process may use of the machine, and which version of the project it runs."""
 
-import math
 import os
 import resource
 import tomllib
@@ -9,20 +8,20 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-
-def _quota(folder: Path) -> float:
-    """CPUs allowed by one cgroup folder, of version 2 or 1."""
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-        except (OSError, ValueError):  # Absent, or "max".
-            continue
-        if quota > 0:
-            return quota / period
-    return math.inf
+from stream.errors import whole_number
 
 
-def _cgroups(root: Path, controller: str) -> list[Path]:
+def usable_threads() -> int:
+    from joblib import cpu_count  # `--help` need not wait for it.
+
+    return int(cpu_count())
+
+
+def checked_threads(asked: int | None) -> int:
+    return usable_threads() if asked is None else whole_number("threads", asked, 1)
+
+
+def _memory_cgroups(root: Path) -> list[Path]:
     """The folders of this process's cgroup and of those above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
@@ -31,22 +30,16 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
     folders = []
     for membership in memberships:
         _, controllers, name = membership.split(":", 2)
-        if not controllers or controller in controllers.split(","):
+        if not controllers or "memory" in controllers.split(","):
             group = Path(name.lstrip("/"))
             folders += [root / "sys/fs/cgroup" / controllers / f for f in (group, *group.parents)]
     return folders
 
 
-def usable_threads(root: Path = Path("/")) -> int:
-    """The CPUs of the affinity mask, capped by the cgroups' quotas."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min([cpus, *map(_quota, _cgroups(root, "cpu"))]))
-
-
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, capped by the cgroups' limits."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for folder in _cgroups(root, "memory"):
+    for folder in _memory_cgroups(root):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # Absent, or "max".
                 limits.append(int((folder / name).read_text()))

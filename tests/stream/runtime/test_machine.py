@@ -1,20 +1,19 @@
 import pytest
 
-from stream.runtime.machine import usable_threads
+from stream.runtime.machine import usable_memory
 
 
 @pytest.mark.parametrize(
-    ("membership", "files", "threads"),
+    ("membership", "files"),
     [
-        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ("0::/job/step", {"job/memory.max": "2000000", "job/step/memory.max": "max"}),
+        ("3:memory:/\n4:cpu:/job", {"memory/memory.limit_in_bytes": "2000000"}),
     ],
 )
-def test_threads_follow_affinity_and_cgroup(tmp_path, monkeypatch, membership, files, threads):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+def test_memory_follows_the_tightest_cgroup(tmp_path, membership, files):
+    assert usable_memory(tmp_path) > 2_000_000
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert usable_threads(tmp_path) == threads
+    assert usable_memory(tmp_path) == 2_000_000
