@@ -31,9 +31,8 @@ def extract_features(
     """Turn the images of `source` into `store`, as `extract-features` does, or resume doing so.
 
     `step` is "all", "fetch", "prepare" or "finish". `part=(i, n)` does the i-th of n shares of the
-    work and leaves the store to be finished; part 0 is part n. With several GPUs this spawns
-    processes, so call it under `if __name__ == "__main__"`. With the address of a Dask `scheduler`,
-    its workers write the shards.
+    work and leaves the store to be finished; part 0 is part n. With the address of a Dask
+    `scheduler`, its workers write the shards.
     """
     one_of("step", step, STEPS)
     check_share("max_failures", max_failures)

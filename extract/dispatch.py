@@ -1,16 +1,14 @@
 """Sharing units of work out: to this process, to a process for each GPU, or to a cluster."""
 
-import multiprocessing
 import os
-import signal
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
-from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from threading import Lock
 
 import torch
 
@@ -22,12 +20,16 @@ from extract.stored import stored_units
 from extract.tally import Report, Tally, report_of
 from extract.worker import ImageWorker, Work, do_units
 from stream.errors import InputError
+from stream.runtime.atomic import discard_partials
 from stream.runtime.cluster import Cluster, unit_threads
+from stream.runtime.processes import Died, each_alone
 from stream.runtime.progress import log, progress
-from stream.runtime.terminal import reporting
 from stream.runtime.user_code import file_and_name
 from stream.store.manifest import MANIFEST
 from stream.store.parts import Unit, units_of
+from stream.store.shards import SHARDS
+
+Note = Callable[[Report], None]
 
 
 @dataclass(frozen=True)
@@ -55,76 +57,49 @@ class Workers:
             log.info("%s: %s of %s shards are already done.", label, done, len(work.units))
         if not units:
             return
-        reports = self._reports(replace(work, units=units))
-        with progress(label, sum(map(folder.size_of, units))) as task, closing(reports):
-            for report in reports:
-                tally.add(report)
-                tally.check(folder.root)
-                left_out = f", {tally.causes.total():,} left out" if tally.causes else ""
-                task.status = f"time: {tally.stages()}{left_out}"
-                task.advance(report.listed)
+        work, noting = replace(work, units=units), Lock()
+        with progress(label, sum(map(folder.size_of, units))) as task:
 
-    def _reports(self, work: Work) -> Generator[Report]:
-        if self.cluster:
-            return _on_cluster(work, self.resources, self.cluster)
-        devices = self.devices[: len(work.units)]
-        if len(devices) > 1:
-            return _in_processes(work, self.resources, devices)
-        return do_units(work, replace(self.resources, device=devices[0]))
+            def note(report: Report) -> None:
+                with noting:
+                    tally.add(report)
+                    tally.check(folder.root)
+                    left_out = f", {tally.causes.total():,} left out" if tally.causes else ""
+                    task.status = f"time: {tally.stages()}{left_out}"
+                    task.advance(report.listed)
 
-
-def _child(work: Work, resources: WorkerOptions, parent: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops its children.
-    with suppress(BrokenPipeError), reporting():  # A child also stops when its parent is killed.
-        try:
-            for report in do_units(work, resources):
-                parent.send(report)
-            parent.send(None)
-        except (InputError, OSError, MemoryError) as error:
-            parent.send(error)
+            if self.cluster:
+                _on_cluster(work, self.resources, self.cluster, note)
+            elif len(devices := self.devices[: len(units)]) > 1:
+                _in_processes(work, self.resources, devices, note)
+            else:
+                _here(work, replace(self.resources, device=devices[0]), note)
 
 
-def _in_processes(
-    work: Work, resources: WorkerOptions, devices: Sequence[str]
-) -> Generator[Report]:
-    context = multiprocessing.get_context("spawn")
-    threads, children = max(1, resources.threads // len(devices)), {}
+def _here(work: Work, resources: WorkerOptions, note: Note) -> None:
+    with closing(do_units(work, resources)) as reports:
+        for report in reports:
+            note(report)
+
+
+def _in_processes(work: Work, resources: WorkerOptions, devices: Sequence[str], note: Note) -> None:
+    count = len(devices)
+    each = replace(resources, threads=max(1, resources.threads // count))
+    shares = [
+        partial(_here, replace(work, units=work.units[at::count]), replace(each, device=device))
+        for at, device in enumerate(devices)
+    ]
     try:
-        for number, device in enumerate(devices):
-            share = replace(work, units=work.units[number :: len(devices)])
-            ours, theirs = context.Pipe(duplex=False)
-            arguments = share, replace(resources, device=device, threads=threads), theirs
-            child = context.Process(target=_child, args=arguments, name=device)
-            # A child inherits the mask, so Ctrl-C cannot reach it while it is still importing.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            try:
-                child.start()
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            children[ours] = child
-            theirs.close()
-        working = list(children)
-        while working:
-            ready = wait(working)
-            for pipe in [pipe for pipe in working if pipe in ready]:
-                try:
-                    message = pipe.recv()
-                except EOFError:
+        with closing(each_alone(shares, count, lambda _, news: note(news), fresh=True)) as ends:
+            for at, end in ends:
+                if isinstance(end, Died):
                     raise InputError(
-                        f"The worker on {children[pipe].name} died, perhaps for lack of memory. "
-                        "Finished shards are kept: run the command again."
-                    ) from None
-                if message is None:
-                    working.remove(pipe)
-                elif isinstance(message, Exception):
-                    raise message
-                else:
-                    yield message
-    finally:
-        for pipe, child in children.items():
-            child.terminate()
-            child.join()
-            pipe.close()
+                        f"The worker on {devices[at]} died. {end} Finished shards are kept: run "
+                        "the command again."
+                    )
+    finally:  # The workers are killed where they stand.
+        for unit in work.units:
+            discard_partials(work.parts.folder / SHARDS / str(unit))
 
 
 @dataclass
@@ -182,7 +157,7 @@ def _is_readable(path: Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113  It never raises.
 
 
-def _on_cluster(work: Work, resources: WorkerOptions, cluster: Cluster) -> Generator[Report]:
+def _on_cluster(work: Work, resources: WorkerOptions, cluster: Cluster, note: Note) -> None:
     folder = replace(
         work.folder, store=work.folder.store.absolute(), root=work.folder.root.absolute()
     )
@@ -200,4 +175,4 @@ def _on_cluster(work: Work, resources: WorkerOptions, cluster: Cluster) -> Gener
                 log.info("A worker is running %s.", how)
             early[unit] = report
             while due and due[0] in early:
-                yield early.pop(due.popleft())
+                note(early.pop(due.popleft()))
