@@ -7,7 +7,7 @@ from evaluators.replay import replay
 from evaluators.report.api import make_report
 from evaluators.results import Result
 from evaluators.run import Run
-from evaluators.run_reader import load_run
+from evaluators.run_folder import load_run
 from evaluators.study import run_study
 
 __all__ = [

@@ -150,9 +150,20 @@ class Entry:
         return None if None in each else round(fmean(own or 0 for own in each))
 
     @property
-    def all_bytes(self) -> int | None:
-        rows, state = self.bytes("rows"), self.bytes("state")
-        return None if rows is None or state is None else rows + state
+    def rows_held(self) -> int:
+        """At the end. A run that saved no bytes gets the expected count under --labelled."""
+        rules, data = self.run.protocol, self.run.data
+        if (held := self.bytes("rows")) is not None:
+            return round(held / int(data["row_bytes"]))
+        learned = round(rules["rows"] * rules.get("labelled", 1))
+        if rules["warm_start"]:
+            learned += data["rows"]["pretrain"]
+        return int(min(self.first.capacity or learned, learned))
+
+    @property
+    def all_bytes(self) -> int:
+        """Of its rows, and of its state where that is known."""
+        return int(self.rows_held * self.run.data["row_bytes"] + (self.bytes("state") or 0))
 
     @property
     def seconds(self) -> float | None:

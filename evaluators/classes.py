@@ -8,6 +8,7 @@ from evaluators.core.stream import Labels
 from evaluators.options import Options
 from stream import InputError, Store
 from stream.runtime.scratch import Scratch
+from stream.store.features import row_spans
 from stream.store.model import coded_column, where
 from stream.store.unlabelled import (
     MINUS_ONE,
@@ -51,8 +52,8 @@ def _minus_one_is_no_label(store: Store, labels: Labels, said: str | None) -> bo
 def _learns_a_tested_class(labels: Labels) -> bool:
     tested = np.zeros(len(labels.classes), bool)
     tested[labels.test] = True
-    starts = range(0, len(labels.learned), _ROWS_AT_ONCE)
-    return any(tested[labels.learned[at : at + _ROWS_AT_ONCE]].any() for at in starts)
+    spans = row_spans(len(labels.learned), _ROWS_AT_ONCE)
+    return any(tested[labels.learned[span]].any() for span in spans)
 
 
 def scorable(store: Store, options: Options, scratch: Scratch) -> Scorable:

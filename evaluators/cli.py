@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from evaluators.options import SWITCH, Options, about, as_tuple, flag_of
 from evaluators.replay import run_replay
+from evaluators.run import Run
 from evaluators.study import MACHINE, run_written
 from stream.runtime.machine import project_version
 from stream.runtime.progress import log
@@ -47,7 +48,7 @@ def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _study(file: Path, keywords: dict[str, Any]) -> None:
+def _study(file: Path, keywords: dict[str, Any]) -> list[Run]:
     """Only the flags that were typed override the file, and only those that change no result."""
     context, machine = click.get_current_context(), {}
     for option in context.command.params:
@@ -60,10 +61,18 @@ def _study(file: Path, keywords: dict[str, Any]) -> None:
                     f"{flags} cannot go with a study. Its file says what to run."
                 )
             machine[name] = keywords[name]
-    with reporting():
-        runs = run_written(file, machine, show=click.echo)
-    if any(result.error for run in runs.values() for result in run.results):
-        raise SystemExit(1)
+    return list(run_written(file, machine, show=click.echo).values())
+
+
+def _replay(store: Path, options: Options) -> Run:
+    run = run_replay(store, options, show=click.echo)
+    if options.out is None:
+        log.info("Pass --out RUN to save the report, curves and predictions.")
+    elif options.report:
+        log.info("Saved in %s. Open %s.", options.out, Path(options.out, "report.html"))
+    else:
+        log.info("Saved in %s.", options.out)
+    return run
 
 
 @click.command(cls=Command, context_settings={"help_option_names": ["-h", "--help"]})
@@ -109,22 +118,15 @@ def main(
         raise click.UsageError("--part cannot go with --plan, --no-cache or --scheduler.")
     if (part or plan) and keywords["sample"]:
         raise click.UsageError("--part and --plan concern the whole graph. Leave out --sample.")
-    if store.suffix.lower() == ".toml" and not store.is_dir():
-        _study(store, keywords | {"cache": cache or not no_cache})
-        return
+    keywords["cache"], runs = cache or not no_cache, []
     with reporting():
-        options = Options(cache=cache or not no_cache, **keywords)
-        if part or plan:
+        if store.suffix.lower() == ".toml" and not store.is_dir():
+            runs = _study(store, keywords)
+        elif part or plan:
             from evaluators.search_only import search_only
 
-            search_only(store, options, part)
-            return
-        run = run_replay(store, options, show=click.echo)
-        if options.out is None:
-            log.info("Pass --out RUN to save the report, curves and predictions.")
-        elif options.report:
-            log.info("Saved in %s. Open %s.", options.out, Path(options.out, "report.html"))
+            search_only(store, Options(**keywords), part)
         else:
-            log.info("Saved in %s.", options.out)
-    if any(result.error for result in run.results):
+            runs = [_replay(store, Options(**keywords))]
+    if any(result.error for run in runs for result in run.results):
         raise SystemExit(1)

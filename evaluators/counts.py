@@ -39,6 +39,12 @@ class Counts:
         return {name: array for name, array in named.items() if array is not None}
 
     @classmethod
+    def unscored(cls, rows: int, classes: int) -> "Counts":
+        """Those of a head that predicts none of the stream's rows."""
+        online, by_class = (np.zeros((2, width), np.int64) for width in (1, classes))
+        return cls(np.array([rows]), online, by_class, None, None, {})
+
+    @classmethod
     def of_arrays(cls, named: Mapping[str, NDArray[Any]]) -> "Counts":
         spans = {name[3:]: blocks for name, blocks in named.items() if name.startswith("IR_")}
         test = named.get("test"), named.get("test_classes")

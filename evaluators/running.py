@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
+import numpy as np
+
+from evaluators import estimates
 from evaluators.audit.recall import of_all, search_summary
 from evaluators.audit.run_audit import RunAudit, duplicate_warnings
 from evaluators.checked import Checked
@@ -15,18 +18,106 @@ from evaluators.core import kept, spread
 from evaluators.core.graphs import Searching
 from evaluators.core.queries import sample_of
 from evaluators.core.stream import Stream
-from evaluators.core.trial import Answers, Entrant, Trial
+from evaluators.core.trial import SCORES, Answers, Entrant, Trial, stand_ins
+from evaluators.estimates import Facts, doubt, rows_minus
 from evaluators.protocol import saved_rules
 from evaluators.provenance import Fingerprints, data_summary, versions
-from evaluators.results import Local, Result
+from evaluators.results import MEASURES, Local, Result
 from evaluators.retention import RetentionSpan
 from evaluators.run import Run
-from evaluators.scoreboard import differences, head_warnings, seed_warnings, spreads
 from evaluators.scores import result_of
 from evaluators.trained import Trained
 from evaluators.tuning import tuned, tuning_warnings
 from stream.runtime.cluster import Cluster, connected
 from stream.runtime.progress import log
+
+Line = list[Result]  # One head at one delay and capacity, by order and then by seed.
+
+
+def _spreads(lines: list[Line]) -> list[dict[str, Any]]:
+    """`over_seeds`: the mean and sample deviation of each line that has several results."""
+
+    def over(field: str, line: Line, keys: Any) -> dict[str, Any]:
+        each = [getattr(result, field) for result in line]
+        return {
+            key: estimates.spread([own[key] for own in each if own[key] is not None])
+            for key in keys
+        }
+
+    found, stop = [], 0
+    for line in lines:
+        start, stop, one = stop, stop + len(line), line[0]
+        if len(line) == 1 or any(result.error for result in line):
+            continue
+        found.append(
+            own := {"head": one.head, "delay": one.delay, "results": [*range(start, stop)]}
+        )
+        own |= {
+            "a_T": estimates.spread([r.a_T for r in line if r.scored]),
+            "IR": over("IR", line, one.IR),
+        }
+        if one.capacity:
+            own["capacity"] = one.capacity
+        if one.retention:
+            own["retention"] = over("retention", line, MEASURES)
+        if all(result.top for result in line):
+            own["top"] = over("top", line, [key for key in one.top or () if key != "k"])
+    return found
+
+
+def _differences(results: list[Result], rules: Facts, data: Facts) -> list[dict[str, Any]]:
+    """Each result minus the best by a_T at its delay and order, with paired intervals."""
+    blocks = {at: result._counts.scores for at, result in enumerate(results) if result._counts}
+    worst_first = sorted(
+        (at for at in blocks if results[at].scored), key=lambda at: (results[at].a_T, -at)
+    )
+    best = {(results[at].delay, results[at].order_seed): at for at in worst_first}
+
+    def minus(ours: int, theirs: int, score: str) -> dict[str, Any] | None:
+        if score not in blocks[ours]:
+            return None
+        doubted = any(doubt(results[at], score, rules, data) for at in (ours, theirs))
+        found = rows_minus(blocks[ours][score], blocks[theirs][score], doubted)
+        return {"change": found.value, "interval": found.interval}
+
+    found = []
+    for at in blocks:
+        if (leader := best.get((results[at].delay, results[at].order_seed), at)) != at:
+            shared = [key for key in results[at].IR if key in results[leader].IR]
+            spans = {key: minus(at, leader, f"IR_{key}") for key in shared}
+            found.append(
+                {"result": at, "minus": leader, "a_T": minus(at, leader, "a_T"), "IR": spans}
+            )
+    return found
+
+
+def _head_warnings(trial: Trial, answers: Answers) -> Iterator[str]:
+    head, top = trial.head, trial.stream.options.top
+    if top and answers.unranked and not answers.error:
+        yield f"'{head.name}' gives no scores, so it has no top-{top} and keeps its top-1."
+    if trial.stream.options.test_scores and not (SCORES in answers.arrays or answers.error):
+        yield f"'{head.name}' gives no scores, so it has no calibration error."
+    if answers.unlearned:
+        times = f"{answers.unlearned:,} times"
+        yield f"'{head.name}' predicted unlearned classes {times}. Those count as wrong."
+    for option, why in answers.idle_options.items():
+        if option in head.given:
+            yield f"The {option} of '{head.name}' never took effect on a_t: {why}."
+
+
+def _seed_warnings(line: Line) -> Iterator[str]:
+    for _, group in groupby(line, lambda result: result.order_seed):
+        first, *others = group
+        if others and all(
+            not other.error
+            and np.array_equal(other.online, first.online)
+            and np.array_equal(other.test, first.test)  # type: ignore[arg-type]
+            for other in others
+        ):
+            yield (
+                f"All {len(others) + 1} seeds of '{first.head}' gave identical predictions, so "
+                "their spread says nothing. Check that its random numbers come from its `seed`."
+            )
 
 
 def _trained(anew: Callable[[], Stream], one: Entrant, step: int, searching: Searching) -> Trained:
@@ -65,7 +156,8 @@ def _run(checked: Checked, cluster: Cluster | None, finished: list[str]) -> Run:
         """One order's results. Its copy of the rows goes with its trials, when this returns."""
         trials = [entrant.trials(stream, options.seeds) for entrant in entrants]
         every = [trial for own in trials for trial in own]
-        made = answer(every, noted=True) | checked.imported
+        made = answer(list(dict.fromkeys(answering := stand_ins(every))), noted=True)
+        made = dict(zip(every, map(made.__getitem__, answering), strict=True)) | checked.imported
         trials += [[trial] * (stream is first) for trial in checked.imported]
         for line, own, entrant in zip_longest(lines, trials, entrants):
             for step, trial in enumerate(own):
@@ -74,7 +166,7 @@ def _run(checked: Checked, cluster: Cluster | None, finished: list[str]) -> Run:
                     train = partial(_trained, checked.anew(stream.order), entrant, step, searching)
                     result = replace(result, tuned=entrant.tuning, _train=Local(train))
                 line.append(result)
-                said.extend(head_warnings(trial, made[trial]))
+                said.extend(_head_warnings(trial, made[trial]))
                 if result.error and not made[trial].error:
                     log.error("%s", result.error)
                 if audit:
@@ -85,7 +177,7 @@ def _run(checked: Checked, cluster: Cluster | None, finished: list[str]) -> Run:
     for order, spans in zip(checked.orders, checked.spans, strict=True):
         add(checked.stream(order), spans)
     results = [result for line in lines for result in line]
-    said += [text for line in lines for text in seed_warnings(line)]
+    said += [text for line in lines for text in _seed_warnings(line)]
     own = sum(len(line) for e, line in zip(entrants, lines, strict=False) if e.head.own)
     if options.debug and own > 1:
         said.append(
@@ -99,8 +191,8 @@ def _run(checked: Checked, cluster: Cluster | None, finished: list[str]) -> Run:
     mixed = len({result.batch for result in results if result.kind != "offline"}) > 1
     return Run(
         results=results,
-        over_seeds=spreads(lines),
-        differences=differences(results, rules, data),
+        over_seeds=_spreads(lines),
+        differences=_differences(results, rules, data),
         audit=findings,
         baselines=[result for result in baselines if not result.error],
         warnings=warnings,

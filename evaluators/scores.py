@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evaluators.calibration import calibration_error
 from evaluators.core.queries import ONLINE, TEST, numbers, point_name, sample_of, scored_queries
 from evaluators.core.stream import Stream
 from evaluators.core.trial import SCORES, Answers, Trial, top_name
@@ -17,12 +17,14 @@ from evaluators.intervals import BLOCKS, SAMPLED_BLOCKS, accuracy, in_blocks
 from evaluators.results import Result
 from evaluators.retention import RetentionSpan
 from stream.store.codes import NONE
+from stream.store.features import row_spans
 from stream.store.model import stored_rows
 
 CURVE_POINTS = 10_000
 _ROWS_AT_ONCE = 2**18
 _FEW_CLOSED_ROWS = 20  # So few rows before the first label are no more than noise themselves.
 _MOST_TASKS_CONFUSED = 100
+_BINS, _SCORED_AT_ONCE = 15, 4096  # For the calibration error.
 Mask = NDArray[np.bool_]
 
 
@@ -72,10 +74,9 @@ def _spans(trial: Trial, answers: Answers) -> Iterator[tuple[slice, Any, Mask | 
     stream, timing = trial.stream, (trial.schedule.batch, trial.schedule.delay)
     scored = replace(stream.scored, unscored=max(stream.scored.unscored, answers.unscored))
     rows = scored_queries(stream).rows
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        span = slice(start, min(start + _ROWS_AT_ONCE, len(rows)))
+    for span in row_spans(len(rows), _ROWS_AT_ONCE):
         if isinstance(rows, range):
-            yield span, span, scored.of_range(start, span.stop, *timing)
+            yield span, span, scored.of_range(span.start, span.stop, *timing)
         else:
             yield span, rows[span], scored.of_rows(rows[span], *timing)
 
@@ -84,8 +85,6 @@ def online_accuracy(
     trial: Trial, answers: Answers, name: str = ONLINE, without: NDArray[np.int64] | None = None
 ) -> float | None:
     """a_T, or that of --top by its name, `without` some rows. None if no row is scored."""
-    if trial.head.offline:
-        return None
     said, truth, correct, scored = _online(trial, answers, name), trial.stream.labels.stream, 0, 0
     for span, rows, counted in _spans(trial, answers):
         hits = said[span] == truth[rows] if name == ONLINE else said[span]
@@ -103,8 +102,6 @@ def _online_counts(trial: Trial, answers: Answers) -> Counts:
     t = curve_points(stream.scored.unscored + 1, stream.rows)
     correct, scored, opened = (_RunningCount(queries.before(t)) for _ in range(3))
     classes = np.zeros((2, len(labels.classes)), np.int64)
-    if trial.head.offline:
-        return Counts(t[-1:], np.zeros((2, 1), np.int64), classes, None, None, {})
     said = _online(trial, answers)
     some_closed = not stream.warm and schedule.batch + schedule.delay > _FEW_CLOSED_ROWS
     for span, rows, counted in _spans(trial, answers):
@@ -142,19 +139,81 @@ def _with_test(
     return replace(counts, test=last_h, test_classes=classes, spans=blocks)
 
 
-def _confusion(stream: Stream, said: NDArray[np.int32]) -> NDArray[np.int64] | None:
+def _task_of_each_class(stream: Stream) -> NDArray[np.int64] | None:
     """None unless a task is its classes. One with no test row has the task of its last row."""
     (ends, tasks), truth = stream.tasks or ((), None), stream.labels.of("test")
-    if tasks is None or not 1 < (count := len(ends)) <= _MOST_TASKS_CONFUSED:
+    if tasks is None or not 1 < len(ends) <= _MOST_TASKS_CONFUSED:
         return None
     task_of = np.full(len(stream.labels.classes) + 1, NONE)  # The last is for no prediction.
     for task, labels in enumerate(np.split(stream.labels.stream, ends[:-1])):
         task_of[labels] = task
     task_of[truth] = tasks
-    if (task_of[truth] != tasks).any():
+    return task_of if (task_of[truth] == tasks).all() else None
+
+
+def _confusion(stream: Stream, said: NDArray[np.int32]) -> NDArray[np.int64] | None:
+    task_of = stream.shared("task of each class", partial(_task_of_each_class, stream))
+    if task_of is None or not stream.tasks:
         return None
+    tasks, count = task_of[stream.labels.of("test")], len(stream.tasks[0])
     cells = (tasks * (count + 1) + task_of[said] % (count + 1))[tasks != NONE]
     return np.bincount(cells, minlength=count * (count + 1)).reshape(count, -1)
+
+
+def _is_chances(scores: NDArray[np.float32]) -> bool:
+    chances = np.where(scores > -np.inf, scores, 0)
+    return bool((chances >= 0).all() and np.allclose(chances.sum(axis=1), 1, atol=1e-3))
+
+
+def _confidence(
+    scores: NDArray[np.float32], said: NDArray[np.int32], *, chances: bool
+) -> NDArray[np.float64]:
+    """The probability of each row's prediction, and 0 where it has none."""
+    table = np.nan_to_num(scores.astype(np.float64), nan=-np.inf, neginf=-1e300, posinf=1e300)
+    if not chances:
+        table = np.exp(table.clip(-1e300) - table.max(axis=1, keepdims=True, initial=-1e300))
+        table /= table.sum(axis=1, keepdims=True)
+    return np.asarray(table[np.arange(len(said)), said].clip(0, 1) * (said >= 0))
+
+
+def calibration_error(
+    scores: NDArray[np.float32], said: NDArray[np.int32], truth: NDArray[np.int32]
+) -> float:
+    """The expected distance of a head's confidence from its accuracy.
+
+    Scores (n, C) go through a softmax unless they are probabilities already.
+    """
+    spans = row_spans(len(said), _SCORED_AT_ONCE)
+    chances = all(_is_chances(scores[span]) for span in spans)
+    sure = np.concatenate([_confidence(scores[s], said[s], chances=chances) for s in spans])
+    bins = np.ceil(sure * _BINS).clip(1).astype(np.int64)
+    return float(np.abs(np.bincount(bins, sure - (said == truth))).sum() / len(said))
+
+
+def _online_scores(trial: Trial, answers: Answers, counts: Counts) -> dict[str, Any]:
+    correct, scored = counts.online[:, -1].tolist()
+    if not scored:
+        remedy = "each is of a group in the batch before it. Take a smaller batch, or --score all."
+        if trial.stream.options.sample:
+            remedy = "none of the sampled rows counts. Take a larger --sample."
+        name = f"'{trial.head.name}' (delay {trial.schedule.delay})"
+        return {"error": f"{name} has no scored row: {remedy}"}
+    online = _online(trial, answers)
+    return {"correct": correct, "scored": scored, "a_T": correct / scored, "online": online}
+
+
+def _test_scores(trial: Trial, answers: Answers) -> dict[str, Any]:
+    stream, test = trial.stream, answers.arrays[TEST]
+    found: dict[str, Any] = {"test": test}
+    if stream.points and (trial.head.offline or trial.head.form == "imported"):
+        found["retention"] = stream.points.at_the_end(test)
+    elif stream.points:
+        names = map(point_name, range(len(stream.points.every) - 1))
+        found["retention"] = stream.points.scores(list(map(answers.arrays.get, names)), test)
+    if (scores := answers.arrays.get(SCORES)) is not None:
+        found["test_scores"] = scores
+        found["calibration_error"] = calibration_error(scores, test, stream.labels.of("test"))
+    return found
 
 
 def _top(trial: Trial, answers: Answers) -> dict[str, Any] | None:
@@ -162,45 +221,28 @@ def _top(trial: Trial, answers: Answers) -> dict[str, Any] | None:
     if answers.unranked or not trial.stream.options.top:
         return None
     top: dict[str, Any] = {"k": trial.stream.options.top}
-    if not trial.head.offline:
+    if ONLINE in answers.arrays:
         top["a_T"] = online_accuracy(trial, answers, top_name(ONLINE))
     tested = answers.arrays.get(top_name(TEST))
     return top if tested is None else top | {"IR_all": float(tested.mean())}
 
 
 def _scores(trial: Trial, answers: Answers, spans: list[RetentionSpan]) -> dict[str, Any]:
-    """The fields of a result that follow from its answers."""
-    stream, counts, test = trial.stream, _online_counts(trial, answers), answers.arrays.get(TEST)
-    if not (counts.online[1, -1] or trial.head.offline):
-        remedy = "each is of a group in the batch before it. Take a smaller batch, or --score all."
-        if stream.options.sample:
-            remedy = "none of the sampled rows counts. Take a larger --sample."
-        name = f"'{trial.head.name}' (delay {trial.schedule.delay})"
-        return {"error": f"{name} has no scored row: {remedy}"}
-    retention, scores = None, answers.arrays.get(SCORES)
-    if test is not None:
+    """The fields of a result that follow from its answers. Either split may have none."""
+    stream, found = trial.stream, {}
+    counts = Counts.unscored(stream.rows, len(stream.labels.classes))
+    if ONLINE in answers.arrays:
+        counts = _online_counts(trial, answers)
+        if "error" in (found := _online_scores(trial, answers, counts)):
+            return found
+    if (test := answers.arrays.get(TEST)) is not None:
         counts = _with_test(counts, test == stream.labels.test, stream.labels.of("test"), spans)
         counts = replace(counts, confusion=_confusion(stream, test))
-        if stream.points and (trial.head.offline or trial.head.form == "imported"):
-            retention = stream.points.at_the_end(test)
-        elif stream.points:
-            names = map(point_name, range(len(stream.points.every) - 1))
-            retention = stream.points.scores(list(map(answers.arrays.get, names)), test)
-    correct, scored = counts.online[:, -1].tolist()
-    found = (
-        {} if trial.head.offline else {"a_T": correct / scored, "online": _online(trial, answers)}
-    )
-    if scores is not None and test is not None:
-        found["calibration_error"] = calibration_error(scores, test, stream.labels.of("test"))
+        found |= _test_scores(trial, answers)
     return found | {
-        "correct": correct,
-        "scored": scored,
         "IR": {key: accuracy(blocks) for key, blocks in counts.spans.items()},
         "balanced": {"online": balanced(counts.classes), "test": balanced(counts.test_classes)},
-        "retention": retention,
         "top": _top(trial, answers),
-        "test": test,
-        "test_scores": scores,
         "_counts": counts,
     }
 

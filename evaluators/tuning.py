@@ -19,7 +19,7 @@ from evaluators.captions import options_text
 from evaluators.classes import scorable
 from evaluators.core.queries import TEST, drawn_places
 from evaluators.core.stream import Labels, Stream
-from evaluators.core.trial import Answers, Entrant, Trial
+from evaluators.core.trial import Answers, Entrant, Trial, stand_ins
 from evaluators.options import Options
 from evaluators.scores import online_accuracy
 from stream import InputError, Store, open_store
@@ -133,7 +133,8 @@ def _showing(trial: Trial, answers: Answers) -> _Showing:
 
 def _tried(tries: list[Entrant], stream: Stream, answer: Answer, at_once: int) -> list[_Showing]:
     """Built-in learners share a process, so only `at_once` of them take memory together."""
-    trials, made = [_trial(one, stream) for one in tries], dict[Trial, Answers]()
+    every, made = stand_ins([_trial(one, stream) for one in tries]), dict[Trial, Answers]()
+    trials = list(dict.fromkeys(every))
     shared = [trial for trial in trials if trial.head.form == "learner" and not trial.head.own]
     rounds = [[trial for trial in trials if trial not in shared]]
     rounds += [shared[first : first + at_once] for first in range(0, len(shared), at_once)]
@@ -141,7 +142,7 @@ def _tried(tries: list[Entrant], stream: Stream, answer: Answer, at_once: int) -
         for together in rounds:
             made |= answer(together)
             task.advance(0, len(together))
-    return [_showing(trial, made[trial]) for trial in trials]
+    return [_showing(trial, made[trial]) for trial in every]
 
 
 def _best(tries: Mapping[Entrant, tuple[_Showing, ...]], ground: Ground) -> Entrant:

@@ -24,9 +24,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from extract.images import Unreadable, decoded
-from extract.network.agreement import Mismatch, check_features, check_pixels
 from extract.network.backbone import load_backbone
-from extract.network.devices import card_name, memory_reported
+from extract.network.devices import (
+    Mismatch,
+    card_name,
+    check_features,
+    check_pixels,
+    memory_reported,
+)
 from extract.network.encoder import SAMPLE_IMAGES, Encoder, usual_batch
 from extract.network.jpeg import JpegDecoder
 from extract.network.projector import Output

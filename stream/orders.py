@@ -239,6 +239,26 @@ def _si_blurry(
     return task_of_class, task_of_row
 
 
+def _class_tasks(
+    spec: OrderSpec, seed: int, labels: NDArray[np.int32], classes: int, rng: np.random.Generator
+) -> tuple[Numbers, Numbers]:
+    """The task of each class and of each row."""
+    present, legacy = np.flatnonzero(np.bincount(labels)), np.random.RandomState(seed)
+    sizes = _task_sizes(spec.options, len(present))
+    if spec.options.get("uneven"):
+        for _ in range(_MOST_DRAWS):  # With few classes, a draw may leave a task empty.
+            task_of_class, task_of_row = _si_blurry(labels, classes, spec.options, legacy, rng)
+            if np.bincount(task_of_row, minlength=len(sizes)).all():
+                break
+        return task_of_class, task_of_row
+    permuted, task_of_class = legacy.permutation(present), np.full(classes, NONE)
+    task_of_class[permuted] = np.arange(len(sizes)).repeat(sizes)
+    task_of_row = task_of_class[labels]
+    if spec.kind == "blurry":
+        _blur(task_of_row, labels, permuted, spec.options, rng)
+    return task_of_class, task_of_row
+
+
 def _group_tasks(store: Store, seed: int) -> tuple[Numbers, Numbers | None]:
     """The task of each row of `train`, and of each test row if those have groups."""
     names = [name for name in ("train", "test") if name in store]
@@ -273,20 +293,9 @@ def arrange(
         task_of_row, test_tasks = _group_tasks(store, seed)
         sizes = np.bincount(task_of_row)
     else:
-        permuted = np.random.RandomState(seed).permutation(np.flatnonzero(np.bincount(labels)))
-        tasks, task_of_class = spec.options["tasks"], np.full(classes, NONE)
-        task_of_class[permuted] = np.arange(tasks).repeat(_task_sizes(spec.options, len(permuted)))
-        task_of_row = task_of_class[labels]
-        if spec.options.get("uneven"):
-            legacy = np.random.RandomState(seed)
-            for _ in range(_MOST_DRAWS):  # With few classes, a draw may leave a task empty.
-                task_of_class, task_of_row = _si_blurry(labels, classes, spec.options, legacy, rng)
-                if np.bincount(task_of_row, minlength=tasks).all():
-                    break
-        elif spec.kind == "blurry":
-            _blur(task_of_row, labels, permuted, spec.options, rng)
+        task_of_class, task_of_row = _class_tasks(spec, seed, labels, classes, rng)
         test_tasks = None if test_labels is None else task_of_class[test_labels]
-        sizes = np.bincount(task_of_row, minlength=tasks)
+        sizes = np.bincount(task_of_row, minlength=spec.options["tasks"])
     if not sizes.all():
         raise InputError(
             f"At seed {seed}, task {sizes.argmin() + 1} of --order {spec.name} has drawn no row. "

@@ -21,15 +21,12 @@ from evaluators.core.trial import Answers, Trial
 from evaluators.heads.interface import NONE, Codes, Neighbours, Rows, takes_neighbours
 from stream.rows import read_only
 from stream.store.codes import by_first_appearance
+from stream.store.features import row_spans
 
 PREDICTED_AT_ONCE, MERGED_AT_ONCE = 2048, 8192
 _ROWS_PER_RULE = 4096  # A user's rule may well build a (rows, classes) table.
 Hits = NDArray[np.bool_]
 Said = tuple[NDArray[Any], Hits | None]  # Labels, and under --top which rows are among the highest.
-
-
-def _spans(count: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
 class Reached(NamedTuple):
@@ -273,7 +270,7 @@ class Learning(Asker):
 
     def _aside(self, piece: Piece, codes: Codes, hits: Hits | None) -> None:
         """Queries of one horizon. Until the end, a copy learns any part of a step, and settles."""
-        horizon, spans = int(piece.horizons[0]), _spans(len(piece), PREDICTED_AT_ONCE)
+        horizon, spans = int(piece.horizons[0]), row_spans(len(piece), PREDICTED_AT_ONCE)
         if not (met := self._met(horizon)):
             return
 
@@ -305,7 +302,7 @@ class Learning(Asker):
 
     def test_scores(self, piece: Piece) -> Iterator[tuple[slice, NDArray[Any]]]:
         met = self._met(self.learned) if callable(getattr(self.head, "scores", None)) else 0
-        for span in _spans(len(piece), PREDICTED_AT_ONCE) if met else ():
+        for span in row_spans(len(piece), PREDICTED_AT_ONCE) if met else ():
             parts = [self._arrays(piece, span)].copy
             if (scores := self.guard.aside(partial(self._scores, met), self.head, parts)).size:
                 yield span, self._by_label(scores)
@@ -400,12 +397,12 @@ class Rule(Voting):
         return among_top(self._table(arrays), code_of[chosen], code_of[truth], self._top)
 
     def test_scores(self, piece: Piece) -> Iterator[tuple[slice, NDArray[Any]]]:
-        for span in _spans(len(piece), _ROWS_PER_RULE) if _scores_of_rule(self.head) else ():
+        for span in row_spans(len(piece), _ROWS_PER_RULE) if _scores_of_rule(self.head) else ():
             table = self._table(rule_arguments(piece, span, self.trial.head.k))
             yield span, self._by_label(table[:, :-1])
 
     def answer(self, piece: Piece) -> Said:
-        spans = _spans(len(piece), _ROWS_PER_RULE)
+        spans = row_spans(len(piece), _ROWS_PER_RULE)
 
         def parts() -> Iterator[Arrays]:
             for span in spans:
@@ -456,7 +453,7 @@ class Vote(Voting):
         if not hasattr(self.head, "weights_of"):
             return
         parts = self._gathered(piece)
-        for span, near in zip(_spans(len(piece), len(parts[0].labels)), parts, strict=True):
+        for span, near in zip(row_spans(len(piece), len(parts[0].labels)), parts, strict=True):
             weights = blamed(self.head.weights_of, near, self._numbers_chosen(piece.part(span)))
             table = np.zeros((len(weights), self._given.classes + 1), np.float32)
             rows = np.arange(len(table))[:, None]
@@ -466,7 +463,7 @@ class Vote(Voting):
     def answer(self, piece: Piece) -> Said:
         self._predicting(piece, slice(0, len(piece)))
         self.guard.probe(self._call, self.head, (near := self._gathered(piece))[0])
-        parts = list(map(piece.part, _spans(len(piece), len(near[0].labels))))
+        parts = list(map(piece.part, row_spans(len(piece), len(near[0].labels))))
         votes = self._pool.map(lambda own: self._call(self.head, *own), near)
         chosen = [
             self._choose(part, self._learned_only(own, part).astype(np.int32, copy=False))

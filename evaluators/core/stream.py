@@ -20,7 +20,7 @@ from stream.rows import RowOptions, Segment, StreamRows
 from stream.runtime.hashing import array_digest, digest_of
 from stream.runtime.limits import MAX_CLASSES, check_limit
 from stream.runtime.scratch import Scratch
-from stream.store.features import Features, check_unchanged
+from stream.store.features import Features, check_unchanged, row_spans
 from stream.store.model import coded_into
 from stream.views import StoreAddress, stream_rows
 
@@ -70,7 +70,7 @@ class Labels:
 def repeats(labels: NDArray[np.int32], lag: int) -> int:
     """How many rows have the label of the row `lag` before."""
     later, earlier = labels[lag:], labels[:-lag]
-    steps = [slice(first, first + 2**16) for first in range(0, len(later), 2**16)]
+    steps = row_spans(len(later), 2**16)
     return sum(int(np.count_nonzero(later[step] == earlier[step])) for step in steps)
 
 

@@ -75,6 +75,22 @@ class Entrant:
         return trials
 
 
+def stand_ins(trials: list[Trial]) -> list[Trial]:
+    """For each trial of one stream, the first that must give the same answers.
+
+    No delay matters to a head that takes all rows at once, and is asked only at the end.
+    """
+    firsts: dict[object, Trial] = {}
+
+    def first(trial: Trial) -> Trial:
+        head = trial.head
+        if not (head.offline and head.mergeable and head.cost == 1):
+            return trial
+        return firsts.setdefault((head, trial.schedule.storage, trial.seed), trial)
+
+    return list(map(first, trials))
+
+
 def top_name(name: str) -> str:
     return f"{name} top"
 

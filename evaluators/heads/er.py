@@ -8,10 +8,10 @@ import numpy as np
 from evaluators.heads.interface import Codes, Grid, Past, Rows
 from evaluators.heads.linear import (
     MANY_ROWS,
-    Linear,
     Rate,
     Scores,
     cross_entropy,
+    linear_model,
     paces,
     softmax_gradient,
 )
@@ -38,7 +38,7 @@ class Er(ArrayState):
     pace: float = 1.0
 
     def __post_init__(self) -> None:
-        self._model, self.updates = Linear(self.lr, self.pace, self.weight_decay), 0
+        self._model, self.updates = linear_model(self.lr, self.pace, self.weight_decay), 0
         self._rng, self._rows = np.random.default_rng(self.seed), 0
 
     def grid(self, size: float) -> Grid:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from evaluators.heads.interface import Codes, Grid, Rows, Table
 from evaluators.heads.moments import admit, admit_each, centre
+from evaluators.heads.prototypes import Doubles
 from evaluators.heads.row_steps import LEAST_EXPONENT, Descent, peak, step_through
 from evaluators.heads.state import ArrayState, with_room
 from stream import InputError
@@ -140,31 +141,30 @@ def paces(rate: Rate, values: list[float]) -> Grid:
 class Linear(ArrayState):
     """Scores x W' + b, over the classes met so far. A new class starts at zero.
 
-    Under the rate "auto", x is a row as `moments` shows it, b stays zero, and a step on n rows has
-    the rate 2 n^0.75. `pace` multiplies either rate. Methods take rows as `meet` or `seen` gave.
+    Methods take rows as `meet` or `seen` gave them, which here is as they come.
     """
 
-    def __init__(self, rate: Rate, pace: float, decay: float) -> None:
-        self._auto, self._decay = rate == "auto", decay
-        self._rate = pace * (2.0 if rate == "auto" else rate)
+    biased = True
+
+    def __init__(self, rate: float, decay: float) -> None:
+        self._rate, self._decay, self._damping = rate, decay, 1.0
         self._timing(1)
         self._classes, self._precise = 0, False
         self._limit = _LARGEST_STEP / max(self._rate, _LEAST_RATE) - 1  # On a squared length.
-        if self._auto:
-            self._limit = np.inf if pace < _FASTEST_PACE else -1.0
         self.predicted: tuple[Rows, Scores] | None = None
         self._weights: NDArray[Any] = np.zeros((0, 0), np.float32)
         self._biases: NDArray[Any] = np.zeros((0, 1), np.float32)
-        self._moments, self._after, self._damping = np.zeros(0), np.zeros(0), 1.0
 
     @property
     def state_bytes(self) -> int:
-        kept = self._moments if self._auto else self._biases[: self._classes]
-        return self._weights[: self._classes].nbytes + kept.nbytes
+        return self._weights[: self._classes].nbytes + self._biases[: self._classes].nbytes
+
+    def _rate_on(self, rows: int) -> float:
+        return self._rate
 
     def _timing(self, rows: int) -> tuple[float, float]:
         """The rate of a step on so many rows, and the share of the weights that it keeps."""
-        rate = self._rate * rows**0.75 if self._auto else self._rate
+        rate = self._rate_on(rows)
         if rate <= 0 or rate * self._decay >= 1:
             raise InputError(
                 f"The rate must be above 0, and times weight_decay below 1. It is {rate:g}. "
@@ -177,8 +177,6 @@ class Linear(ArrayState):
         if short < len(x) and not self._precise:
             self._weights, self._biases = self._weights.astype(float), self._biases.astype(float)
             self._precise, self.predicted = True, None
-        if self._auto and not self._classes:
-            self._moments, self._after = np.zeros(x.shape[1] + 2), np.zeros(x.shape[1] + 2)
         if last >= self._classes:
             self._classes = last + 1
             self._weights = with_room(self._weights, self._classes, x.shape[1])
@@ -187,16 +185,14 @@ class Linear(ArrayState):
     def meet(self, x: Rows, y: Codes) -> Rows:
         """Make ready for a step on these incoming rows, and return them as they are seen."""
         self._make_room(x, y)
-        if not self._auto:
-            return x
-        self._damping = admit(x, self._moments, self._after, seen := np.empty_like(x))
-        return seen
+        return x
 
     def seen(self, x: Rows) -> Rows:
-        if not self._auto:
-            return x
-        centre(x, self._moments, seen := np.empty_like(x))
-        return seen
+        return x
+
+    def _meet_each(self, x: Rows, queries: Rows, visible: Codes) -> tuple[Rows, Rows, Doubles]:
+        """The rows and the queries as each is seen in its turn, and each row's damping."""
+        return x, queries, np.ones(len(x))
 
     def rows_in_float32(self, x: Rows, y: Codes) -> int:
         """How many of these rows it would learn before it turned to float64."""
@@ -208,12 +204,10 @@ class Linear(ArrayState):
         """As `learn_between`, on rows as they come, which must keep it in float32."""
         opening, self.predicted = self._classes, None
         self._make_room(x, y)
-        (rate, keep), dampings = self._timing(1), np.ones(len(x))
-        if self._auto:
-            x, queries, dampings = admit_each(x, queries, visible, self._moments)
+        (rate, keep), (x, queries, dampings) = self._timing(1), self._meet_each(x, queries, visible)
         weights, biases = self._weights[: self._classes], self._biases.reshape(-1)[: self._classes]
         rates = (rate * dampings).astype(np.float32)
-        model = Descent(weights, biases, not self._auto, opening, rates, keep, hinge)
+        model = Descent(weights, biases, self.biased, opening, rates, keep, hinge)
         return step_through(model, x, y, queries, visible, scores)
 
     def scores(self, x: Rows) -> Scores:
@@ -221,7 +215,7 @@ class Linear(ArrayState):
             return _few_scores(x, self._weights[: self._classes], self._biases)
         with np.errstate(over="ignore", invalid="ignore"):
             scores: Scores = x @ self._weights[: self._classes].T
-        if not self._auto:
+        if self.biased:
             scores += self._biases[: self._classes, 0]
         if self._precise and not np.isfinite(scores).all():
             raise InputError("The weights have overflowed. Lower lr, or pass --scale online.")
@@ -244,7 +238,7 @@ class Linear(ArrayState):
         weights, number = self._weights[: self._classes], self._weights.dtype.type
         rate, kept = self._timing(rows := sum(len(x) for x, _ in parts))
         self.predicted, keep, size = None, number(kept), number(rate * self._damping / rows)
-        biases = self._biases[: 0 if self._auto else self._classes]
+        biases = self._biases[: self._classes if self.biased else 0]
         for x, gradient in parts:
             if len(x) <= _FEW_ROWS and not self._precise:
                 _descend(weights, biases, keep, size, gradient, x)
@@ -255,11 +249,54 @@ class Linear(ArrayState):
                     weights *= keep
                 weights -= gradient.T @ (size * x)
             keep = number(1)
-        self._moments, self._after = self._after, self._moments
 
     def scores_after(self, probes: Rows, scores: Scores, x: Rows, gradient: Scores) -> Scores:
         """What the `scores` of `probes` would become after a step, without taking it."""
         biases, (rate, keep) = self._biases[: self._classes, 0], self._timing(len(x))
-        products = probes @ x.T.astype(scores.dtype) + (not self._auto)
+        products = probes @ x.T.astype(scores.dtype) + self.biased
         change = products * (rate * self._damping / len(x)) @ gradient
         return np.asarray((scores - biases) * keep + biases - change)
+
+
+class _Centred(Linear):
+    """Under lr=auto. x is a row as `moments` shows it, and n rows step at the rate 2 n^0.75."""
+
+    biased = False
+
+    def __init__(self, pace: float, decay: float) -> None:
+        super().__init__(2.0 * pace, decay)
+        self._limit = np.inf if pace < _FASTEST_PACE else -1.0
+        self._moments, self._after = np.zeros(0), np.zeros(0)
+
+    @property
+    def state_bytes(self) -> int:
+        return self._weights[: self._classes].nbytes + self._moments.nbytes
+
+    def _rate_on(self, rows: int) -> float:
+        return float(self._rate * rows**0.75)
+
+    def _make_room(self, x: Rows, y: Codes) -> None:
+        if not self._classes:
+            self._moments, self._after = np.zeros(x.shape[1] + 2), np.zeros(x.shape[1] + 2)
+        super()._make_room(x, y)
+
+    def meet(self, x: Rows, y: Codes) -> Rows:
+        self._make_room(x, y)
+        self._damping = admit(x, self._moments, self._after, seen := np.empty_like(x))
+        return seen
+
+    def seen(self, x: Rows) -> Rows:
+        centre(x, self._moments, seen := np.empty_like(x))
+        return seen
+
+    def _meet_each(self, x: Rows, queries: Rows, visible: Codes) -> tuple[Rows, Rows, Doubles]:
+        return admit_each(x, queries, visible, self._moments)
+
+    def step(self, *parts: tuple[Rows, Scores]) -> None:
+        super().step(*parts)
+        self._moments, self._after = self._after, self._moments
+
+
+def linear_model(rate: Rate, pace: float, decay: float) -> Linear:
+    """`pace` multiplies either kind of rate."""
+    return _Centred(pace, decay) if rate == "auto" else Linear(pace * rate, decay)

@@ -6,7 +6,14 @@ from typing import Literal
 import numpy as np
 
 from evaluators.heads.interface import Codes, Grid, Rows, Table
-from evaluators.heads.linear import Linear, Rate, Scores, hinge_gradient, paces, softmax_gradient
+from evaluators.heads.linear import (
+    Rate,
+    Scores,
+    hinge_gradient,
+    linear_model,
+    paces,
+    softmax_gradient,
+)
 from evaluators.heads.prototypes import part
 from evaluators.heads.row_steps import BLOCK_ROWS
 from evaluators.heads.state import ArrayState
@@ -27,7 +34,7 @@ class Sgd(ArrayState):
     block_rows = BLOCK_ROWS
 
     def __post_init__(self) -> None:
-        self._model, self.updates = Linear(self.lr, self.pace, self.weight_decay), 0
+        self._model, self.updates = linear_model(self.lr, self.pace, self.weight_decay), 0
 
     def grid(self, size: float) -> Grid:
         return paces(self.lr, [1.0, 0.03, 0.1, 0.3, 3.0, 10.0, 30.0])

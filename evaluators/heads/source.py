@@ -39,7 +39,7 @@ class _Describer(pickle.Pickler):
     """Its pickles are only ever hashed."""
 
     def __init__(self) -> None:
-        self.hash, self.packages, self.files = hashlib.sha256(), set[str](), set[str]()
+        self.hash, self.packages, self.texts = hashlib.sha256(), set[str](), set[str]()
         self._met: dict[object, int] = {}
         super().__init__(SimpleNamespace(write=self.hash.update), 5)
         self.fast = True  # Equal values count alike, whether or not they are one object.
@@ -60,8 +60,8 @@ class _Describer(pickle.Pickler):
         return name, getattr(thing, "__bases__", ()), _members(thing)
 
     def persistent_id(self, thing: Any) -> object:
-        if isinstance(thing, str | PurePath) and os.path.isfile(thing):  # noqa: PTH113
-            self.files.add(os.path.abspath(thing))  # noqa: PTH100
+        if isinstance(thing, str | PurePath):
+            self.texts.add(str(thing))
         if isinstance(thing, type | FunctionType | ModuleType):
             return self._of_code(thing)
         if isinstance(thing, CodeType):
@@ -85,7 +85,8 @@ def source_of(*things: object) -> Source:
     with suppress(Exception):  # Whatever they hold may raise anything, and a cycle recurses.
         describer.dump(things)
         digest = describer.hash.hexdigest()[:32]
-    return Source(digest, frozenset(describer.packages), frozenset(describer.files))
+    files = map(os.path.abspath, filter(os.path.isfile, describer.texts))
+    return Source(digest, frozenset(describer.packages), frozenset(files))
 
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:

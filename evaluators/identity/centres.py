@@ -21,15 +21,13 @@ from evaluators.identity.ranks import DROPPED, Integers, Matches, count_ahead
 from stream.errors import InputError
 from stream.runtime.compiler import compiled
 from stream.store.codes import by_first_appearance
-from stream.store.features import Features, RandomAccess
+from stream.store.features import Features, RandomAccess, row_spans
 
 BLOCK_VALUES = 2**22
 
 
 def _blocks(features: Features, *, cosine: bool) -> Iterator[tuple[slice, Vectors]]:
-    step = max(1, BLOCK_VALUES // features.shape[1])
-    for first in range(0, len(features), step):
-        span = slice(first, first + step)
+    for span in row_spans(len(features), max(1, BLOCK_VALUES // features.shape[1])):
         yield span, as_vectors(features[span], cosine=cosine)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.errors import InputError, one_of, whole_number
+from stream.errors import InputError, one_of
 from stream.importers.identities import JUNK, is_junk
 from stream.runtime.machine import checked_threads
 from stream.store.checks import check_row_counts, check_widths

@@ -18,7 +18,13 @@ from stream.importers.interface import InputArray, InputFile, whole_column
 from stream.importers.locate import address, locate
 from stream.importers.megaface import read_features, read_listing
 from stream.runtime.progress import log
-from stream.store.checks import check_feature_shape, check_widths, checked_features, rows_of
+from stream.store.checks import (
+    check_every_row,
+    check_feature_shape,
+    check_widths,
+    checked_features,
+    rows_of,
+)
 from stream.store.features import Features
 from stream.store.folder import open_store
 from stream.store.model import Split, where
@@ -32,7 +38,6 @@ _NAMES = {
     "ids": "paths?|names?|files?|filenames?",
     "same": "(is_?)?same(_list)?",
 }
-_CHECKED_VALUES = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,9 +127,7 @@ def _main_split(names: Collection[str], side: str) -> str:
 
 
 def _stored(split: Split) -> Embeddings:
-    step = max(1, _CHECKED_VALUES // split.features.shape[1])
-    for first in range(0, len(split), step):
-        checked_features(split.features[first : first + step], rows_of(where(split), first))
+    check_every_row(split.features, where(split))
     columns = {c: split.column(c) for c in ("labels", "groups", "ids") if c in split.columns}
     return Embeddings(where(split), split.features, **columns)
 

@@ -82,8 +82,7 @@ def main(
     from evaluators.alerts import alerts, incomparable
     from evaluators.leaderboards import leaderboard
     from evaluators.out_folder import PAGE
-    from evaluators.report.samples import marked_table
-    from evaluators.report.sections import build_report
+    from evaluators.report.sections import build_report, marked_table
 
     with reporting():
         boards = build_report(runs, out, ReportOptions.checked(heads, percent, xlim, ylim, columns))

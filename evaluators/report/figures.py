@@ -3,18 +3,21 @@
 import gc
 import io
 import re
+import tempfile
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evaluators.report.font import in_font, in_small_font
 from evaluators.report.options import Limits
+from evaluators.tables import one_line
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so it waits until something is drawn.
     from matplotlib.axes import Axes
@@ -26,6 +29,7 @@ _DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
 _MARKERS = "os^DvPX"  # 6, 5 and 7 share no factor, so 210 styles differ.
 _WIDTH, _HEIGHT, _LEGEND_LINE = 4.6, 3.0, 0.17  # Inches.
 _DPI = 300
+_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
 _MARKED_POINTS = 30
 # Axis labels, on paper.
 _FORMULAS = {"a_t": "$a_t$", "a_T": "$a_T$", "IR_h": "IR$_h$", "IR_all": "IR$_{all}$"}
@@ -149,6 +153,48 @@ def _own_settings() -> Iterator[None]:
         yield
 
 
+def _in_font(text: str) -> str:
+    """Characters that the font lacks are spelled out: as empty boxes, they would all look alike."""
+    from matplotlib.font_manager import findfont, get_font
+
+    font = get_font(findfont(_FAMILY))
+    return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in one_line(text))
+
+
+@cache
+def _ascii_font() -> bytes:
+    """A TrueType file. It keeps the kerning, but not the large tables for other scripts.
+
+    A PDF embeds the part of the font that it uses. Cutting that from the whole font takes as long
+    as all the drawing, so the ASCII letters are cut out once, and most figures are set in those.
+    """
+    from fontTools import subset
+    from matplotlib.font_manager import findfont
+
+    options = subset.Options(legacy_kern=True, glyph_names=True, notdef_outline=True)
+    options.drop_tables += ["GDEF", "GPOS", "GSUB", "MATH", "FFTM"]
+    cutter = subset.Subsetter(options)
+    cutter.populate(unicodes=range(ord(" "), ord("~") + 1))
+    with subset.load_font(str(findfont(_FAMILY)), options) as font:
+        cutter.subset(font)
+        font.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+@contextmanager
+def _in_small_font(figure: "Figure") -> Iterator[None]:
+    """Save the figure within this block. One with other letters than ASCII keeps the whole font."""
+    from matplotlib.text import Text
+
+    texts = figure.findobj(Text)
+    with tempfile.TemporaryDirectory() as folder:
+        if all(text.get_text().isascii() for text in texts):
+            (path := Path(folder, "font.ttf")).write_bytes(_ascii_font())
+            for text in texts:
+                text.get_fontproperties().set_file(path)
+        yield
+
+
 def _draw_line(axes: "Axes", line: Line, group: str) -> Any:
     x, (colour, dashes, _) = np.asarray(line.x), line.style
     if line.low is not None and line.high is not None:
@@ -185,7 +231,7 @@ def _axes(figure: "Figure", plot: Plot) -> "Axes":
     axes.xaxis.set_major_formatter(_tick)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(_tick)
-    axes.set(xlabel=in_font(plot.x_label), ylabel=in_font(plot.y_label))
+    axes.set(xlabel=_in_font(plot.x_label), ylabel=_in_font(plot.y_label))
     # Fixed places for the labels save a layout pass for each format.
     axes.xaxis.set_label_coords(0.5, -0.115)
     axes.yaxis.set_label_coords(-0.125, 0.5)
@@ -206,7 +252,7 @@ def _limit(axes: "Axes", plot: Plot) -> None:
 
 def _add_legend(figure: "Figure", handles: list[Any], names: list[str], note: str) -> None:
     """Below the axes, on paper added for it."""
-    names = [textwrap.fill(in_font(name), 58) for name in names]
+    names = [textwrap.fill(_in_font(name), 58) for name in names]
     columns = max(1, min(len(names), 4, 68 // (max(map(len, names)) + 9)))
     lines = -(-sum(name.count("\n") + 1 for name in names) // columns) + bool(note)
     height = _HEIGHT + 0.1 + lines * _LEGEND_LINE
@@ -280,7 +326,7 @@ def _draw_matrices(figure: "Figure", plot: Matrices) -> bytes:
         count = len(np.asarray(matrix))
         edges = 0.5, count + 0.5, count + 0.5, 0.5
         image = axes.imshow(matrix, "cividis", vmin=0, vmax=1, extent=edges, interpolation="none")
-        axes.set_title(textwrap.fill(in_font(name), 66 // columns), fontsize=7)
+        axes.set_title(textwrap.fill(_in_font(name), 66 // columns), fontsize=7)
         axes.set(xticks=[1, count], yticks=[1, count])
         axes.tick_params(labelsize=7, length=2)
         axes.grid(visible=False)
@@ -301,7 +347,7 @@ def _drawn(plot: Plot | Matrices) -> Drawn:
 
     figure = Figure((_WIDTH, _HEIGHT))
     svg = _draw_lines(figure, plot) if isinstance(plot, Plot) else _draw_matrices(figure, plot)
-    with in_small_font(figure), ThreadPoolExecutor(1) as pool:
+    with _in_small_font(figure), ThreadPoolExecutor(1) as pool:
         png = pool.submit(_png, _pixels(figure))  # It is compressed while the PDF is drawn.
         pdf = _saved(figure, "pdf")
         return Drawn(_inline(svg.decode(), plot.name), pdf, png.result())

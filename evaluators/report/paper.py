@@ -65,7 +65,10 @@ def _rows_at(board: Board, delay: int, *, audited: bool) -> dict[str, Entry]:
 def _column(board: Board, rows: dict[str, Entry], score: str, *, percent: bool) -> Column:
     """All that look the same as the best are bold. An offline head is a yardstick, and no rival."""
     if score == _MEGABYTES:
-        return {head: entry.all_bytes and entry.all_bytes / 1e6 for head, entry in rows.items()}
+        return {
+            head: None if entry.bytes("state") is None else entry.all_bytes / 1e6
+            for head, entry in rows.items()
+        }
     factor, digits = (100, _PERCENT_DIGITS) if percent else (1, Table.digits)
     cells = {
         head: Estimate(factor * own.value, deviation=own.deviation and factor * own.deviation)

@@ -109,32 +109,18 @@ def confusion(board: Board, drawn: Board) -> list[Part]:
     return [*[figure] * bool(panels), Table(name, header, rows)]
 
 
-def _rows_held(entry: Entry) -> int:
-    """At the end. A run that saved no bytes gets the expected count under --labelled."""
-    rules, data = entry.run.protocol, entry.run.data
-    if (held := entry.bytes("rows")) is not None:
-        return round(held / int(data["row_bytes"]))
-    learned = round(rules["rows"] * rules.get("labelled", 1))
-    if rules["warm_start"]:
-        learned += data["rows"]["pretrain"]
-    return int(min(entry.first.capacity or learned, learned))
-
-
-def _bytes(entry: Entry) -> int:
-    """Of its rows, and of its state where that is known."""
-    return int(_rows_held(entry) * entry.run.data["row_bytes"] + (entry.bytes("state") or 0))
-
-
 def _against_storage(entries: list[Entry], score: str, suffix: str, looks: Looks) -> Plot:
     """A line for each head and --keep, and a point for a head that has no bound."""
-    entries = sorted((e for e in entries if score in e.scores and _bytes(e)), key=_bytes)
+    entries = sorted(
+        (e for e in entries if score in e.scores and e.all_bytes), key=lambda e: e.all_bytes
+    )
     kinds = dict.fromkeys((e.head, e.first.keep) for e in entries if e.first.capacity)
     kinds |= {(e.head, None): None for e in entries if e.head not in dict(list(kinds))}
     lines = []
     for head, keep in kinds:
         own = [e for e in entries if e.head == head and e.first.keep in (None, keep)]
         name, look = f"{head}, {keep}" if keep else head, looks[own[0].name]
-        lines.append(with_intervals(name, list(map(_bytes, own)), own, look, score))
+        lines.append(with_intervals(name, [e.all_bytes for e in own], own, look, score))
     name = f"storage{'' if score == 'a_T' else '_ir'}{suffix}"
     caption = f"{score} against the bytes of a head's rows and state, with 95% intervals"
     return Plot(name, "bytes stored", score, lines, "log", caption)
@@ -156,7 +142,7 @@ def storage(board: Board, drawn: Board, looks: Looks) -> list[Part]:
         [
             *(entry.head, entry.first.delay),
             entry.first.keep or ("its own" if entry.first.capacity else "all"),
-            *(_rows_held(entry), entry.bytes("state"), _bytes(entry)),
+            *(entry.rows_held, entry.bytes("state"), entry.all_bytes),
             *map(entry.estimate, scores),
         ]
         for entry in known
@@ -168,7 +154,11 @@ def storage(board: Board, drawn: Board, looks: Looks) -> list[Part]:
         "label. A state that is blank could not be measured, and that head is not plotted."
     )
     delay = min((entry.first.delay for entry in bounded), default=-1)
-    shown = [e for e in drawn.at(delay) if e in known and (e.all_bytes or not e.first.bytes)]
+    shown = [
+        e
+        for e in drawn.at(delay)
+        if e in known and (e.bytes("state") is not None or not e.first.bytes)
+    ]
     plots = [_against_storage(shown, score, board.suffix, looks) for score in scores]
     return [
         *(plot for plot in plots if plot.lines),

@@ -2,30 +2,30 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evaluators import leaderboards
 from evaluators.alerts import alerts, incomparable, missing_intervals
 from evaluators.audit.verdict import why_no_delay
 from evaluators.boards import SEARCHING, Board, boards_of
-from evaluators.captions import settings_line
+from evaluators.captions import sample_phrase, search_lines, settings_line
 from evaluators.options import Location
 from evaluators.out_folder import SUMMARY, check_folder, check_page, write_files
 from evaluators.report import curves, retention
 from evaluators.report.curves import Looks
+from evaluators.report.figures import REFERENCE, Line, Matrices, Plot, Style
 from evaluators.report.limits import with_limits
 from evaluators.report.options import ReportOptions
 from evaluators.report.page import Alert, Code, Folded, Part, Section, report_files
 from evaluators.report.paper import check_columns, options_table, paper_table
-from evaluators.report.samples import marked
-from evaluators.report.searches import search_parts
 from evaluators.report.selection import MOST_HEADS, chosen_heads, leading_heads
 from evaluators.report.sweeps import sweep_plots, sweeps_at
 from evaluators.results import RunRecord
 from evaluators.run import Run
-from evaluators.run_reader import blaming_edits, is_saved_in, named_runs
-from evaluators.tables import Cell, Table
+from evaluators.run_folder import blaming_edits, is_saved_in, named_runs
+from evaluators.tables import Cell, Estimate, Table, without_empty_columns
 from stream.errors import InputError
 from stream.runtime.atomic import claimed
 
@@ -125,6 +125,34 @@ def _retention_and_cost(board: Board, looks: Looks) -> list[Part]:
     return parts
 
 
+def _change(found: dict[str, Any] | None) -> Estimate | None:
+    return Estimate(found["change"], found["interval"]) if found else None
+
+
+def _search_parts(search: dict[str, Any], run: str, suffix: str) -> list[Part]:
+    lines = search_lines(search, effects=False)
+    parts: list[Part] = [f"{run}: {' '.join(lines)}"] if lines else []
+    if not (audit := search.get("audit")):
+        return parts
+    if spans := audit["over_time"]:
+        middles = [(span["first"] + span["last"]) // 2 for span in spans]
+        drawn = [
+            Line("audited", middles, [span["recall"] for span in spans], Style("#332288")),
+            Line("asked for", [0, spans[-1]["last"]], [audit["wanted"]] * 2, REFERENCE),
+        ]
+        caption = f"Recall over the stream, in {run}"
+        parts.append(
+            Plot(f"recall{suffix}", "row", f"recall@{search['k']}", drawn, caption=caption)
+        )
+    rows: list[list[Cell]] = [
+        [h["head"], h["delay"], h["batch"], h["seed"], _change(h), _change(h.get("test"))]
+        for h in audit["heads"]
+    ]
+    header = ["head", "delay", "batch", "seed", "change in a_T", "change in IR_all"]
+    note = "A change is the accuracy on the sampled rows, minus that with exact search."
+    return [*parts, without_empty_columns(f"search{suffix}", header, rows), note]
+
+
 def _sections(heads: _Heads, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
     board, chosen, drawn = heads
     if not board.entries:
@@ -143,7 +171,7 @@ def _sections(heads: _Heads, looks: Looks) -> Iterator[tuple[str, list[Part]]]:
     searches: list[Part] = []
     for number, (name, run) in enumerate(board.runs.items(), 1):
         suffix = f"{board.suffix}-run{number}" if len(board.runs) > 1 else board.suffix
-        searches += search_parts(run.search, name, suffix)
+        searches += _search_parts(run.search, name, suffix)
     yield "Search", searches
 
 
@@ -176,6 +204,24 @@ def _for_a_paper(chosen: list[Board], options: ReportOptions) -> Section:
     return Section("For a paper", parts)
 
 
+def marked_table(table: Table, board: Board) -> Table:
+    """A table or a figure of a sampled run says so, since it may be copied out alone."""
+    if "sample" not in board.rules:
+        return table
+    rows = [[*row, board.rules["sample"]] for row in table.rows]
+    return replace(table, header=[*table.header, "sample"], rows=rows)
+
+
+def _marked(part: Part, board: Board) -> Part:
+    if isinstance(part, Table):
+        return marked_table(part, board)
+    if isinstance(part, Folded):
+        return replace(part, table=marked_table(part.table, board))
+    if isinstance(part, Plot | Matrices) and (sample := sample_phrase(board.rules)):
+        return replace(part, note=f"From a run on {sample}")
+    return part
+
+
 def _board_sections(heads: _Heads, looks: Looks, *, several: bool) -> Iterator[Section]:
     """Where a report has several boards, each title names its own."""
     board = heads.every
@@ -183,7 +229,7 @@ def _board_sections(heads: _Heads, looks: Looks, *, several: bool) -> Iterator[S
     yield Section(board.name if several else "", [*opening, *map(Alert, alerts(board))])
     for title, parts in _sections(heads, looks):
         title = f"{board.name}: {title.lower()}" if several else title
-        yield Section(title, [marked(part, board) for part in parts])
+        yield Section(title, [_marked(part, board) for part in parts])
 
 
 def _write_report(runs: dict[str, Run], out: Path, options: ReportOptions) -> list[Board]:

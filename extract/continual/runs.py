@@ -19,11 +19,11 @@ from extract.continual.readers import Numbers, RowReader
 from extract.continual.sets import SetSplit
 from extract.continual.steps import Steps
 from extract.continual.trainer import StepRows, Trainer, read_checkpoint
-from extract.network.agreement import Mismatch
+from extract.network.devices import Mismatch
 from extract.own_code import blamed
 from stream.errors import InputError
 from stream.importers.experiment import step_folder, untrained_folder
-from stream.runtime.atomic import discard_partials, locked, replacing, sync
+from stream.runtime.atomic import discard_partials, locked, remove, replacing, sync
 from stream.runtime.limits import MAX_DIM
 from stream.runtime.progress import log, progress
 from stream.store.checks import checked_features, rows_of
@@ -58,10 +58,7 @@ def _undone_on_mismatch(
         yield
     except Mismatch as mismatch:
         for path in filter(Path.exists, reversed(new)):
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+            remove(path)
         raise InputError(
             f"{mismatch} What this run added to {folder} is removed. Run the command again with "
             "another --device, or with --device cpu."

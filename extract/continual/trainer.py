@@ -20,7 +20,7 @@ from extract.continual.losses import Batch
 from extract.continual.model import FORMAT, Model, TrainableBackbone
 from extract.continual.options import Recipe
 from extract.continual.readers import Numbers, RowReader, read_ahead
-from extract.network.agreement import check_features
+from extract.network.devices import check_features
 from stream.errors import InputError
 from stream.runtime.atomic import replacing
 from stream.runtime.formats import NewerFormat, check_format

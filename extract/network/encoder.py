@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from extract.images import Preprocessing
-from extract.network.agreement import agreement
-from extract.network.devices import CpuRunner, CudaRunner, fast_precision, full_float32
+from extract.network.devices import CpuRunner, CudaRunner, agreement, fast_precision, full_float32
 from extract.network.fusion import fold_batch_norm, fuse_for_cpu
 from stream.errors import InputError
 from stream.runtime.progress import log

@@ -14,9 +14,10 @@ from stream.errors import InputError
 from stream.runtime.limits import MAX_DIM, MAX_MAGNITUDE
 from stream.runtime.progress import log
 from stream.store.columns import Place
-from stream.store.features import stored_type
+from stream.store.features import Features, row_spans, stored_type
 from stream.store.times import settled_clock
 
+_CHECKED_VALUES = 2**22
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff\ufffd]")
 
 
@@ -84,6 +85,11 @@ def checked_features(values: NDArray[Any], place: Place) -> NDArray[Any]:
             f"±{MAX_MAGNITUDE:g}: correct the row, or remove it with its label."
         )
     return stored
+
+
+def check_every_row(features: Features | NDArray[Any], name: str) -> None:
+    for span in row_spans(len(features), max(1, _CHECKED_VALUES // features.shape[1])):
+        checked_features(features[span], rows_of(name, span.start))
 
 
 def _refuse_any(bad: NDArray[np.bool_], values: NDArray[Any], place: Place, rule: str) -> None:

@@ -126,6 +126,11 @@ class ChosenRows:
 StoredArray = MappedArray | ChosenRows | NDArray[Any]
 
 
+def row_spans(rows: int, step: int) -> list[slice]:
+    """So many rows, `step` at a time."""
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """float16 stays; every other number becomes float32."""
     return np.dtype(np.float16 if dtype.kind == "f" and dtype.itemsize == 2 else np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 from stream.errors import InputError
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import progress
-from stream.store.checks import checked_features, rows_of
+from stream.store.checks import check_every_row
 from stream.store.columns import joined
 from stream.store.export import EXPORTING
 from stream.store.features import Features, InputChanged
@@ -16,7 +16,6 @@ from stream.store.manifest import FORMAT, MANIFEST, SplitRecord, read_manifest
 from stream.store.model import Pieces, Split, Store, coded_column, where
 from stream.store.parts import refuse_unfinished
 from stream.store.shards import mapped_features, read_column, verify_shard
-from stream.store.writer import usual_shard_rows
 
 
 def _split(folder: Path, name: str, record: SplitRecord, dim: int) -> Split:
@@ -69,9 +68,7 @@ def verify_store(folder: Path) -> Store:
     if not (folder / MANIFEST).is_file():
         store = open_store(folder)
         for split in store.splits.values():
-            step = usual_shard_rows(split.features.shape[1], split.features.dtype.itemsize)
-            for first in range(0, len(split), step):
-                checked_features(split.features[first : first + step], rows_of(where(split), first))
+            check_every_row(split.features, where(split))
             for column in split.columns:
                 split.column(column)
         return store

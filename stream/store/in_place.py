@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from stream.errors import InputError, one_of
 from stream.runtime.hashing import digest_of
 from stream.store.checks import (
+    check_every_row,
     check_feature_shape,
     check_row_counts,
     check_widths,
     checked_column,
-    checked_features,
     column_rows,
     rows_of,
 )
@@ -27,7 +27,6 @@ from stream.store.model import SPLITS, Pieces, Split, Store, where
 from stream.store.npy import mapped_npy
 
 _FEATURE_FILE = re.compile(rf"(|.*_)({'|'.join(SPLITS)})_features\.npy")
-_CHECKED_VALUES = 2**22
 SplitArrays = tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike | None]
 
 
@@ -80,9 +79,7 @@ def split_over(name: str, given: SplitArrays) -> Split:
         if values is not None
     }
     split, (source, matrix) = _split(name, arrays), arrays["features"]
-    step = max(1, _CHECKED_VALUES // matrix.shape[1])
-    for first in range(0, len(matrix), step):
-        checked_features(matrix[first : first + step], rows_of(source, first))
+    check_every_row(matrix, source)
     return split
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from evaluators import Head, load_run, make_report, replay
-from evaluators.calibration import calibration_error
+from evaluators.heads.joint import Joint
+from evaluators.scores import calibration_error
 from stream import InputError, from_arrays
 from tests.evaluators.heads import examples as e
 from tests.evaluators.report.reading import table
@@ -185,6 +186,17 @@ def test_a_heads_bytes_are_its_rows_and_its_state():
     assert int(table("run", "storage")[2]["bytes"]) == sum(heavy.bytes.values())
     reservoir = replay(STORE, ["knn", FromOurRows], capacity=40, keep="reservoir").results
     assert reservoir[0].test.tolist() == reservoir[1].test.tolist() != knn.test.tolist()
+
+
+def test_joint_is_tuned_and_fitted_once_for_all_delays(monkeypatch):
+    fits, settle = [], Joint.settle
+    monkeypatch.setattr(Joint, "settle", lambda self: fits.append(settle(self)))
+    (alone,) = replay(STORE, "joint:penalty=0.1|9", delays=7).results
+    count = len(fits)
+    first, second = replay(STORE, "joint:penalty=0.1|9", delays=[0, 7]).results
+    assert (first.delay, second.delay, len(fits)) == (0, 7, 2 * count)
+    assert first.tuned == second.tuned == alone.tuned
+    assert first.test.tolist() == second.test.tolist() == alone.test.tolist()
 
 
 @pytest.mark.parametrize("heads", [[], ["ncm"], ["joint"], ["joint", "knn"]], ids=str)

@@ -39,7 +39,7 @@ def public(thing, kind, *without):
 
 @pytest.mark.parametrize("mapped_bytes", [0, 2**22])
 def test_a_loaded_run_is_the_run_that_was_saved(mapped_bytes, monkeypatch):
-    monkeypatch.setattr("evaluators.run_reader._MAPPED_BYTES", mapped_bytes)
+    monkeypatch.setattr("evaluators.run_folder._MAPPED_BYTES", mapped_bytes)
     run, loaded = varied_run(), load_run("run")
     np.testing.assert_equal(*(public(r, Run, "results", "baselines") for r in (loaded, run)))
     for ours, theirs in zip(loaded.results, run.results, strict=True):

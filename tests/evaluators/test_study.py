@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from evaluators import Head, load_run, make_report, replay, run_study
-from evaluators.study_file import read_study
+from evaluators.study import read_study
 from stream import InputError
 from tests.cluster import cluster, until  # noqa: F401
 from tests.evaluators.heads import examples as e

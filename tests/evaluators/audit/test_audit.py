@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from evaluators import replay, scores
-from evaluators.audit import blind_grid, duplicates
+from evaluators.audit import bursts, duplicates
 from evaluators.core.schedule import Given
 from evaluators.core.scored_rows import ScoredRows
 from stream import InputError, from_arrays, import_split
@@ -43,7 +43,7 @@ def plain_mode(labels):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_grid_equals_a_plain_loop(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(blind_grid, "STEP", int(rng.choice([7, 50, 1000])))
+    monkeypatch.setattr(bursts, "STEP", int(rng.choice([7, 50, 1000])))
     rows, warm, unscored = int(rng.integers(20, 260)), 30 * (seed % 2), int(rng.choice([0, 13]))
     batch, delays = [1, 1, 3, 16, 64, 10**12][seed // 2], [0, 1, 5, 70, 10**15]
     learned = labelled(seed, warm + rows)[1].astype(np.int32)
@@ -52,11 +52,11 @@ def test_the_grid_equals_a_plain_loop(seed, monkeypatch):
     released = Given(learned[given], given if seed % 4 > 1 else None, 5)
     with ThreadPoolExecutor(2) as pool:
         scoring = ScoredRows(unscored, groups, 40)
-        found = blind_grid.blind_counts(learned, warm, released, scoring, batch, delays, pool)
+        found = bursts.blind_counts(learned, warm, released, scoring, batch, delays, pool)
     for counts, delay in zip(found.tolist(), delays, strict=True):
         scored = np.flatnonzero(plain_scored(rows, groups, unscored, batch, delay))
         known = [learned[given[given < warm + horizon(i, batch, delay)]].tolist() for i in scored]
-        guesses = [[plain_mode(past[-w:]) for past in known] for w in blind_grid.WINDOWS]
+        guesses = [[plain_mode(past[-w:]) for past in known] for w in bursts.WINDOWS]
         assert counts == [*(np.sum(g == learned[warm + scored]) for g in guesses), len(scored)]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from evaluators import Head, replay
-from evaluators.heads.names import name_and_spec
+from evaluators.heads.spec import name_and_spec
 from tests.streams import labelled, stored
 
 NEAREST = "def rule(labels, similarities, ages, base=None):\n    return labels[:, 0]\n"
