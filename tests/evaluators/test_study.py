@@ -206,6 +206,7 @@ def test_workers_tune_and_run_it(study, cluster, monkeypatch):  # noqa: F811
     edit(study, "report = false", "tune = true\ntries = 2")
     edit(study, 'ER = "er"', 'ER = "er"\njoint = "joint"')
     edit(study, "keep=1", "keep=1|0.5")
+    edit(study, "orders = 2", "orders = 1")  # Each trial of a user's starts an interpreter.
     remote, local = run_study(study, scheduler=cluster.address), run_study(study, cache=False)
     for name, run in local.items():
         for ours, theirs in zip(remote[name].results, run.results, strict=True):

@@ -183,19 +183,14 @@ def test_a_worker_for_each_device(extract, clean, monkeypatch):
     assert_same("s", "clean", 2e-3)
 
 
-def test_a_worker_that_dies_is_named_and_the_job_resumes(command, listing, monkeypatch):
-    Path("own.py").write_text(
-        "import os, torch\n"
-        "if os.environ.get('SPARED') not in (None, str(os.getpid())): os._exit(3)\n"
-        "Flatten = torch.nn.Flatten"
-    )
-    job = "list.csv", "s", "--backbone=own.py:Flatten", "--size=4", "--projector=none", SHARDED
+def test_a_worker_that_dies_is_named_and_the_job_resumes(extract, clean, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setenv("SPARED", str(os.getpid()))
+        patch.setattr("sys.executable", shutil.which("false"))
         patch.setattr("extract.job.devices_named", lambda name: ["cpu", "cpu"])
-        assert "worker on cpu died. Its process exited with status 3" in command.error(*job)
-    command(*job)
-    assert sum(map(len, open_store("s").splits.values())) == len(listing)
+        message = extract.error("list.csv", "s", SHARDED)
+    assert "worker on cpu died. Its process exited with status 1" in message
+    extract("list.csv", "s", SHARDED)
+    assert_same("s", "clean", 2e-3)
 
 
 def test_a_workers_message_reaches_the_user(extract, listing, monkeypatch):

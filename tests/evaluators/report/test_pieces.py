@@ -89,7 +89,7 @@ def test_the_small_font_draws_the_same_picture(monkeypatch):
 
     plot = plot_of(styles([string.ascii_letters, string.punctuation + string.digits]))
     small = draw(plot)
-    monkeypatch.setattr("evaluators.report.figures.in_small_font", nullcontext)
+    monkeypatch.setattr("evaluators.report.figures._in_small_font", nullcontext)
     whole = draw(plot)
     assert b"/FontFile2" in small.pdf
     assert np.abs(picture(small) - picture(whole)).mean() < 0.5
