@@ -7,7 +7,7 @@ from extract.settings import Settings, WorkerOptions, check_share
 from stream.errors import InputError, checked_part, one_of, whole_number
 from stream.runtime import extras
 from stream.runtime.cluster import require_cluster
-from stream.runtime.machine import usable_threads
+from stream.runtime.machine import checked_threads
 
 MAX_FAILURES = 0.05
 STEPS = ("all", "fetch", "prepare", "finish")
@@ -31,9 +31,8 @@ def extract_features(
     """Turn the images of `source` into `store`, as `extract-features` does, or resume doing so.
 
     `step` is "all", "fetch", "prepare" or "finish". `part=(i, n)` does the i-th of n shares of the
-    work and leaves the store to be finished; part 0 is part n. With several GPUs this spawns
-    processes, so call it under `if __name__ == "__main__"`. With the address of a Dask `scheduler`,
-    its workers write the shards.
+    work and leaves the store to be finished; part 0 is part n. With the address of a Dask
+    `scheduler`, its workers write the shards.
     """
     one_of("step", step, STEPS)
     check_share("max_failures", max_failures)
@@ -45,7 +44,7 @@ def extract_features(
         raise InputError("--replace cannot go with --part or --finish. Pass it with --prepare.")
     resources = WorkerOptions(
         device,
-        usable_threads() if threads is None else whole_number("threads", threads, 1),
+        checked_threads(threads),
         None if batch is None else whole_number("batch", batch, 1),
     )
     extras.require("extract", "Extracting features")

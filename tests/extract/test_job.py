@@ -183,6 +183,16 @@ def test_a_worker_for_each_device(extract, clean, monkeypatch):
     assert_same("s", "clean", 2e-3)
 
 
+def test_a_worker_that_dies_is_named_and_the_job_resumes(extract, clean, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.executable", shutil.which("false"))
+        patch.setattr("extract.job.devices_named", lambda name: ["cpu", "cpu"])
+        message = extract.error("list.csv", "s", SHARDED)
+    assert "worker on cpu died. Its process exited with status 1" in message
+    extract("list.csv", "s", SHARDED)
+    assert_same("s", "clean", 2e-3)
+
+
 def test_a_workers_message_reaches_the_user(extract, listing, monkeypatch):
     monkeypatch.setattr("extract.job.devices_named", lambda name: ["cpu", "cpu"])
     assert "--decode gpu needs a CUDA device" in extract.error(
