@@ -2,6 +2,7 @@
 
 from stream.errors import InputError
 from stream.importers.api import import_split
+from stream.importers.text import text_encoding
 from stream.store.folder import open_store
 from stream.store.in_place import from_arrays
 from stream.store.model import Split, Store
@@ -15,4 +16,5 @@ __all__ = [
     "import_split",
     "open_store",
     "synthesise",
+    "text_encoding",
 ]

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from stream import import_split, open_store, synthesise
-from stream.importers.decimals import DECIMALS
-from stream.importers.options import time_format_option
+from stream.importers.interface import DECIMALS
+from stream.importers.options import encoding_option, time_format_option
 from stream.neighbours.cache import GRAPHS, holdings, remove
 from stream.runtime.machine import project_version
 from stream.runtime.scratch import gigabytes
@@ -81,12 +81,13 @@ def _show(store: Path, description: dict[str, Any]) -> None:
     help="The decimal mark in text files; the other parts thousands.  [default: detected]",
 )
 @time_format_option
+@encoding_option
 @click.option("--shard-rows", type=click.IntRange(1), help="Rows a shard.  [default: up to 128 MB]")
 def import_(store: Path, replace: bool, append: bool, **options: Any) -> None:
     """Import arrays or tables as a split of STORE.
 
-    It reads .npy, .npz, HDF5, .mat, .pt, safetensors, Parquet, Arrow, delimited text, JSON Lines,
-    ARFF, LIBSVM and Matrix Market. Text and .npy may be compressed.
+    It reads .npy, .npz, HDF5, .mat, .pt, safetensors, Parquet, Arrow, delimited text, .xlsx,
+    JSON Lines, ARFF, LIBSVM and Matrix Market. Text and .npy may be compressed.
 
     \b
     Each FILE may be written as:

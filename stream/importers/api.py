@@ -1,7 +1,8 @@
 """Importing one split: its sources, side by side, cut into shards."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+import shlex
+from collections.abc import Collection, Generator, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, whole_number
-from stream.importers.doubts import Doubts
 from stream.importers.interface import Hints, InputArray, check_comparable_times, joined_chunks
 from stream.importers.locate import locate
+from stream.importers.text import text_encoding
 from stream.runtime.progress import log, progress
-from stream.store.checks import check_row_counts, check_widths
+from stream.store.checks import check_row_counts, check_widths, warn_of_spellings
+from stream.store.columns import coded, joined
+from stream.store.giveaways import giveaways, sampled_rows
 from stream.store.manifest import MANIFEST, read_manifest
 from stream.store.shards import ShardRows
 from stream.store.writer import editing, usual_shard_rows
@@ -101,8 +104,67 @@ def _feature_shards(sources: list[InputArray], rows: int) -> Iterator[NDArray[An
             yield shard
 
 
+class _Doubts:
+    """Finds what is legal but more often a mistake: in each shard, and then in the whole split."""
+
+    def __init__(self, features: list[InputArray], keep: Collection[int]) -> None:
+        """The columns in `keep` are features, whatever they hold."""
+        self._source, self._keep = features[0], keep
+        self._sampled = sampled_rows(sum(one.shape[0] for one in features), features[0].shape[1])
+        self._sample: list[ShardRows] = []
+        self._rows, self._latest, self._warned = 0, -np.inf, False
+
+    def see(self, batch: ShardRows) -> None:
+        labels = batch["labels"]
+        self._warned = self._warned or self._warn_of_shard(batch)
+        start, stop = np.searchsorted(self._sampled, [self._rows, self._rows + len(labels)])
+        if stop > start:
+            rows = self._sampled[start:stop] - self._rows
+            self._sample.append({"features": batch["features"][rows], "labels": labels[rows]})
+        self._rows += len(labels)
+        self._latest = batch["times"][-1] if "times" in batch else self._latest
+
+    def _warn_of_shard(self, batch: ShardRows) -> bool:
+        """Returns whether it warned."""
+        if "times" in batch:
+            back = np.flatnonzero(np.diff(batch["times"], prepend=self._latest) < 0)
+            if len(back):
+                log.warning(
+                    "Time goes backwards at row %d. Rows are replayed in the order given.",
+                    self._rows + back[0],
+                )
+                return True
+        labels = batch["labels"]
+        if self._rows == 0 and len(labels) >= 20 and len(coded(labels).values) == len(labels):
+            log.warning(
+                "Every label is different, starting with '%s'. Is it the right column?", labels[0]
+            )
+            return True
+        return labels.dtype == object and warn_of_spellings(coded(labels).values)
+
+    def finish(self) -> None:
+        source = self._source
+        features = np.concatenate([part["features"] for part in self._sample], dtype=np.float32)
+        codes = joined(coded(part["labels"]) for part in self._sample).codes
+        in_first_file = self._sampled[self._sampled < source.shape[0]]  # Each may count from 0.
+        for column, fault in giveaways(features, codes, in_first_file).items():
+            if column not in self._keep:
+                name = shlex.quote(source.column_name(column))
+                raise InputError(
+                    f"Column {name} of {source.name} is among the features, but {fault}. Pass "
+                    f"--drop {name}, or if it is a feature, --keep {name}."
+                )
+        names = [name.lower() for name in source.header]
+        if "y" in names and "x" not in names and names.index("y") not in self._keep:
+            log.warning(
+                "Column y of %s is a feature, but has a name that usually means the label. If it "
+                "is no feature, pass --drop y.",
+                source.name,
+            )
+
+
 def _shards(
-    sources: dict[str, list[InputArray]], rows: int, split: str, doubts: Doubts
+    sources: dict[str, list[InputArray]], rows: int, split: str, doubts: _Doubts
 ) -> Generator[ShardRows]:
     total = sum(source.shape[0] for source in sources["features"])
     cut = [
@@ -146,6 +208,7 @@ def import_split(
     header: bool | None = None,
     decimal: str | None = None,
     time_format: str | None = None,
+    encoding: str | None = None,
     shard_rows: int | None = None,
     drop: Iterable[int | str] | int | str = (),
     keep: Iterable[int | str] | int | str = (),
@@ -163,7 +226,7 @@ def import_split(
     if shard_rows is not None:
         whole_number("shard_rows", shard_rows, 1)
     hints = Hints(header, decimal, time_format)
-    with editing(Path(store)) as edit:
+    with text_encoding(encoding), editing(Path(store)) as edit:
         edit.check_free(split, mode)
         sources = locate(given, hints, split=split, drop=_names(drop))
         kept = [sources["features"][0].column_named(name) for name in _names(keep)]
@@ -181,5 +244,5 @@ def import_split(
                 {n: o["dated"] for n, o in earlier if "dated" in o} | clocks, hints
             )
             origin["dated"] = all(clocks.values())
-        shards = _shards(sources, rows, split, Doubts(sources["features"], kept))
+        shards = _shards(sources, rows, split, _Doubts(sources["features"], kept))
         edit.write(split, shards, origin, mode, _name(sources["features"]))

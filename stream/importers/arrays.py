@@ -26,6 +26,8 @@ from stream.store.checks import check_feature_shape, checked_features, column_ro
 from stream.store.columns import Place
 
 MAX_EXPANSION, ALWAYS_UNPACKED = 200, 2**30  # Times its file's size; and bytes.
+# zipfile unpacks the other methods with no bound on memory.
+ZIP_METHODS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED
 _SHORT_NAMES = {"features": ("x", "X"), "labels": ("y", "Y")}
 Chunks = Iterator[NDArray[Any]]
 

@@ -1,8 +1,12 @@
-"""A table in delimited text: which of its columns are features, labels, an index and so on."""
+"""A table in delimited text or a workbook: its cells, and which columns are features or labels."""
 
 import csv
+import io
+import re
 from collections.abc import Collection, Iterator
-from itertools import chain
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
-from stream.importers.cells import Cells
-from stream.importers.decimals import is_number, is_vector, plain, vector
+from stream.importers.arrays import reading
 from stream.importers.interface import (
     INDEX_NAME,
     NO_HINTS,
@@ -21,17 +24,49 @@ from stream.importers.interface import (
     spare_names,
     usual_name,
 )
-from stream.importers.layout import IsData, find_layout
-from stream.importers.text import line_blocks, text_lines
+from stream.importers.layout import (
+    SAMPLED_ROWS,
+    VECTOR,
+    IsData,
+    find_layout,
+    is_number,
+    is_vector,
+    readings,
+)
+from stream.importers.text import WHITESPACE, Line, is_workbook, next_lines, records, text_lines
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 
-_SAMPLED_ROWS, _FEWEST_INDEXED = 60, 8
-# A column of a table this wide is kept, up to this many characters, to save reading all the rest.
-_WIDE, _MOST_KEPT = 32, 2**22
+CHUNK_CHARACTERS, _MOST_CHUNK_ROWS = 2**24, 2**16
+_FEWEST_INDEXED = 8
+_WIDE, _MOST_KEPT = 32, 2**20  # A column of a wide table is kept, up to so many rows.
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
 _SHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
 TOTALS = ("total", "totals", "grand total", "sum")
+_QUOTED = re.compile(r'"[^"]*"')
+_SETTLE_MARKS = (
+    "Save the numbers with a decimal point and no other marks, or import the file with "
+    "feature-store and --decimal point or --decimal comma."
+)
+_Texts = Iterator[tuple[list[str], Place]]
+
+
+class _AsFile(io.TextIOBase):
+    """Lines, as a file that pandas can read."""
+
+    def __init__(self, lines: Iterator[Line]) -> None:
+        self._lines = lines
+
+    def read(self, size: int | None = None) -> str:
+        return "".join(line for _, line in next_lines(self._lines, size or 1))
+
+
+def _first_lines(path: Path) -> list[Line]:
+    """Those of the sampled rows, and more where a quoted field may run over several lines."""
+    lines = text_lines(path)
+    first = list(islice(lines, SAMPLED_ROWS))
+    is_open = any(line.count('"') % 2 for _, line in first)
+    return first + next_lines(lines, 2**21) if is_open else first
 
 
 def _counts_up(texts: Iterator[str]) -> bool:
@@ -56,10 +91,10 @@ class DelimitedFile:
         is_data: IsData = lambda field: False,
     ) -> None:
         self.path, self._hints = path, hints
-        lines = next(line_blocks(text_lines(path), _SAMPLED_ROWS), [])
+        lines, tabs = _first_lines(path), is_workbook(path)
         try:
             names = {name.lower() for name in wanted if name and not name.lstrip("-").isdigit()}
-            layout = find_layout(lines, hints, names, is_data, one_column=one_column)
+            layout = find_layout(lines, hints, names, is_data, one_column=one_column, tabs=tabs)
         except csv.Error:
             raise InputError(
                 f"{path}: a quote opens in its first lines and never closes."
@@ -69,9 +104,6 @@ class DelimitedFile:
         self.layout, self.names = layout, layout.names
         if layout.header_like_a_row:
             raise self._header_or_row()
-        self._cells = Cells(path, layout)
-        self._row_count: int | None = None
-        self._kept: dict[tuple[int, bool], list[str]] = {}  # Each block's cells, joined by NULs.
         indexes = self._indexes()
         self.index = str(-layout.width) if indexes else None  # "0" may be a name.
         self.free_columns = list(range(indexes, layout.width))
@@ -89,47 +121,106 @@ class DelimitedFile:
             return next((c for c, n in enumerate(self.names) if not INDEX_NAME.fullmatch(n)), 0)
         if self.layout.width == 1:
             return 0
-        start = (row[0] for row in self._cells.first_rows(_FEWEST_INDEXED, verbatim=False))
+        start = (row[0] for row in self.first_rows(_FEWEST_INDEXED, verbatim=False))
         whole = chain.from_iterable(texts for texts, _ in self._texts(0))
         return int(_counts_up(start) and _counts_up(whole))
 
-    def first_rows(self) -> list[list[str]]:
-        return list(self._cells.first_rows(_SAMPLED_ROWS, verbatim=True))
+    def _lines(self, verbatim: bool = False) -> Iterator[Line]:
+        """The lines of data, less those that hold only separators."""
+        first, empty = self.layout.first_line, re.compile(rf'(?:[\s{self.layout.separator}]|"")*+')
+        lines = text_lines(self.path, verbatim)
+        return (line for line in lines if line[0] >= first and not empty.fullmatch(line[1]))
 
-    def _texts(self, column: int, *, verbatim: bool = False) -> Iterator[tuple[list[str], Place]]:
-        """A column's cells, a block at a time."""
-        kept = self._kept.get((column, verbatim))
-        blocks = (text.split("\0") for text in kept) if kept else self._read(column, verbatim)
-        first = 0
-        for texts in blocks:
-            yield texts, self._cells.place(first)
-            first += len(texts)
+    def _row_starts(self) -> Iterator[Line]:
+        """Each row's first line. pandas would pad a short row, cut a long one, and name no line."""
+        lines, separator, width = self._lines(), self.layout.separator, self.layout.width
+        for row, (number, line) in enumerate(lines):
+            bare = (_QUOTED.sub("x", line) if '"' in line else line).rstrip(f"{separator}\n")
+            count = len(bare.split()) if separator == WHITESPACE else bare.count(separator) + 1
+            if count != width or '"' in bare:
+                try:
+                    cut = records(chain([(number, line)], lines), separator, strict=True)
+                    _, fields = next(cut, (number, [""]))
+                except csv.Error:
+                    raise InputError(
+                        f"{self.path}, line {number}: a quote opens and never closes. Correct it."
+                    ) from None
+                if len(fields) < width or any(fields[width:]):
+                    raise InputError(
+                        f"{self.path}, row {row} (line {number}) has {len(fields)} fields, but the "
+                        f"table has {width}. Correct it, or quote text that holds a separator."
+                    )
+            yield number, line
 
-    def _read(self, column: int, verbatim: bool) -> Iterator[list[str]]:
-        """Goes through the file for one column, and on the way counts and checks the rows."""
-        rows, first_total = 0, None
-        kept, room = [], _MOST_KEPT if self.layout.width >= _WIDE else 0
+    def _place(self, first: int, row: int) -> str:
+        number, _ = next(islice(self._row_starts(), first + row, None))
+        return f"{self.path}, row {first + row} (line {number})"
+
+    @cached_property
+    def _rows(self) -> int:
+        """The number of rows, which are checked on the way."""
+        start = rf'[ "]*({"|".join(TOTALS)})[ :"]*({re.escape(self.layout.separator)}|$)'
+        is_total, first_total, row = re.compile(start, re.IGNORECASE).match, 0, -1
+        for row, (_, line) in enumerate(self._row_starts()):
+            first_total = first_total or (row + 1 if is_total(line) else 0)
+        if first_total == row + 1 > 2:  # Where it comes earlier too, it is the name of a class.
+            raise InputError(f"{self._place(0, row)} is a row of totals. Remove it.")
+        return row + 1
+
+    def first_rows(self, count: int = SAMPLED_ROWS, *, verbatim: bool = True) -> list[list[str]]:
+        rows = records(self._lines(verbatim), self.layout.separator)
+        return [fields for _, fields in islice(rows, min(count, self._rows))]
+
+    def _frames(
+        self, columns: list[int], *, verbatim: bool = False, **options: Any
+    ) -> Iterator[tuple[Any, Place]]:
+        """Those columns, a chunk of rows at a time. The `options` are for pandas."""
+        import pandas
+
+        layout, first = self.layout, 0
+        rows = min(self._rows, _MOST_CHUNK_ROWS, CHUNK_CHARACTERS // layout.row_characters)
+        with reading(self.path, "Check its quotes and separators."):
+            for frame in pandas.read_csv(
+                _AsFile(self._lines(verbatim)),
+                sep=r"\s+" if layout.separator == WHITESPACE else layout.separator,
+                header=None,
+                usecols=columns,
+                na_filter=False,
+                skipinitialspace=True,
+                skip_blank_lines=False,
+                low_memory=False,
+                chunksize=max(rows, 1),
+                **options,
+            ):
+                yield frame[columns], partial(self._place, first)
+                first += len(frame)
+
+    def _texts(self, column: int, *, verbatim: bool = False) -> _Texts:
+        """A column's cells, less the spaces around them."""
         doubted = self.names[column] if self.layout.header_in_doubt else None
-        for starts, texts in self._cells.texts([0, column], verbatim=verbatim):
+        for frame, place in self._frames([column], verbatim=verbatim, dtype=object):
+            texts = list(map(str.strip, frame[column].tolist()))
             if doubted and doubted in texts and not is_number(doubted):
                 raise self._header_or_row()
-            if first_total is None:
-                totals = (n for n, s in enumerate(starts, rows) if s.strip(" :").lower() in TOTALS)
-                first_total = next(totals, None)
-            if room > 0:
-                kept.append("\0".join(texts))
-                room -= len(kept[-1]) + 1
-            rows += len(texts)
-            yield texts
-        if first_total == rows - 1 > 1:  # Where it comes earlier too, it is the name of a class.
-            raise InputError(f"{self._cells.place()(rows - 1)} is a row of totals. Remove it.")
-        self._row_count = rows
-        if room > 0:
-            self._kept[column, verbatim] = kept
+            yield texts, place
 
-    def _rows(self, column: int = 0) -> int:
-        """The number of rows. If that is not yet known, `column` is read to count them."""
-        return self._row_count or sum(len(texts) for texts, _ in self._texts(column))
+    def _plain(self, text: str) -> str | None:
+        """The text as `float` takes it, if it is a number. None if it may be two, as 1,234 may."""
+        ways, decimal = readings(text), self.layout.decimal
+        if decimal:
+            return ways.get(decimal, text)
+        if self.layout.separator != ";" and "," not in text:  # Nothing hints at decimal commas.
+            return ways.get("point", text)
+        return next(iter(ways.values()), text) if len(set(ways.values())) < 2 else None
+
+    def _plain_numbers(self, texts: list[str], place: Place) -> NDArray[Any]:
+        plain = list(map(self._plain, texts))
+        if None in plain:
+            row = plain.index(None)
+            raise InputError(
+                f"{place(row)}: '{texts[row]}' may be a fraction or thousands. {_SETTLE_MARKS}"
+            )
+        return np.array(plain, object)
 
     def _unnamed(self) -> list[int]:
         """The free columns, less those whose names give them a role."""
@@ -139,7 +230,7 @@ class DelimitedFile:
     def features(self, name: str | None) -> InputArray:
         """A column with a vector in each cell, or else all the columns left over."""
         columns = self._unnamed()
-        row = next(self._cells.first_rows(1, verbatim=False))
+        row = self.first_rows(1, verbatim=False)[0]
         vectors = [c for c in columns if is_vector(row[c])]
         if name is not None and not is_vector(row[self.position(name)]):
             raise InputError(
@@ -159,7 +250,7 @@ class DelimitedFile:
                 f"{self.path} is 1-D, one value a line, but features must be 2-D. Check that it is "
                 "the features file; if so, give its one column a header line."
             )
-        check_feature_shape(str(self.path), (self._rows(), len(columns)), np.dtype(float))
+        check_feature_shape(str(self.path), (self._rows, len(columns)), np.dtype(float))
         remedy = (
             "Correct it; or, if that column is no feature, name it as in --labels {0} or --ids {0}."
         )
@@ -167,15 +258,13 @@ class DelimitedFile:
 
     def _vectors(self, column: int) -> InputArray:
         def read(text: str, place: Place, row: int) -> list[float]:
-            try:
-                return vector(text)
-            except ValueError:
-                remedy = "Correct it."
-                if "..." in text:
-                    remedy = "It was cut short when it was printed: save it with tolist()."
-                raise InputError(
-                    f"{place(row)}: '{text[:60]}' is not a list of numbers. {remedy}"
-                ) from None
+            if match := VECTOR.fullmatch(text):
+                with suppress(ValueError):
+                    return list(map(float, match[1].split("," if "," in match[1] else None)))
+            remedy = "Correct it."
+            if "..." in text:
+                remedy = "It was cut short when it was printed: save it with tolist()."
+            raise InputError(f"{place(row)}: '{text[:60]}' is not a list of numbers. {remedy}")
 
         def chunks() -> Iterator[NDArray[Any]]:
             for texts, place in self._texts(column):
@@ -189,8 +278,8 @@ class DelimitedFile:
                     values[row] = numbers
                 yield checked_features(values, place)
 
-        first = next(self._cells.first_rows(1, verbatim=False))[column]
-        shape = self._rows(), len(read(first, self._cells.place(), 0))
+        first = self.first_rows(1, verbatim=False)[0][column]
+        shape = self._rows, len(read(first, partial(self._place, 0), 0))
         label = f"{self.path}:{self.names[column] if self.names else column}"
         check_feature_shape(label, shape, np.dtype(float))
         return InputArray(label, shape, chunks)
@@ -198,14 +287,32 @@ class DelimitedFile:
     def numbers(self, columns: list[int], remedy: str = "Correct it.") -> InputArray:
         """`remedy` is for a field that is no number, and may name its column as {0}."""
 
+        def spelled_out(cells: Any, place: Place) -> NDArray[np.float64]:
+            """A column that pandas left as text: it has marks between thousands, or a fault."""
+            texts, values = [str(cell).strip() for cell in cells], np.empty(len(cells))
+            for row, text in enumerate(self._plain_numbers(texts, place)):
+                try:
+                    values[row] = float(text)
+                except ValueError:
+                    name = self.names[cells.name] if self.names else cells.name
+                    advice = _SETTLE_MARKS if is_number(text) else remedy.format(name)
+                    raise InputError(
+                        f"{place(row)}: '{text[:80]}' in column {name} is not a plain "
+                        f"number. {advice}"
+                    ) from None
+            return values
+
         def chunks() -> Iterator[NDArray[Any]]:
-            first = 0
-            for values in self._cells.numbers(columns, remedy):
-                yield checked_features(values, self._cells.place(first))
-                first += len(values)
+            # Among semicolons either mark is in doubt, so pandas is given one that no number has.
+            unsure = "\x01" if self.layout.separator == ";" else "."
+            mark = {"point": ".", "comma": ",", None: unsure}[self.layout.decimal]
+            for frame, place in self._frames(columns, decimal=mark):
+                for column in frame.select_dtypes(exclude="number"):
+                    frame[column] = spelled_out(frame[column], place)
+                yield checked_features(frame.to_numpy(np.float64), place)
 
         header = tuple(self.names[column] for column in columns) if self.names else ()
-        shape = self._rows(), len(columns)
+        shape = self._rows, len(columns)
         return InputArray(str(self.path), shape, chunks, header, positions=tuple(columns))
 
     def _index(self, role: str, name: str | None) -> int:
@@ -240,11 +347,11 @@ class DelimitedFile:
         return self.column_at(role, index, f"{self.path}:{name}" if name else str(self.path))
 
     def _integers(self, texts: list[str]) -> dict[str, int | None]:
-        return {text: as_integer(plain(text, self.layout.decimal)) for text in set(texts)}
+        return {text: as_integer(self._plain(text) or "") for text in set(texts)}
 
-    def _is_whole(self, role: str, index: int, verbatim: bool) -> bool:
+    def _is_whole(self, chunks: _Texts) -> bool:
         """Whether a column holds only whole numbers. A gap among them is refused."""
-        for texts, place in self._texts(index, verbatim=verbatim):
+        for texts, place in chunks:
             found = self._integers(texts)
             gaps = [text for text in found if text.lower() in _GAPS or text in _SHEET_ERRORS]
             if gaps and any(number is not None for number in found.values()):
@@ -259,18 +366,24 @@ class DelimitedFile:
 
     def column_at(self, role: str, index: int, label: str) -> InputArray:
         """The role "paths" takes every character as it is written."""
-        verbatim, numeric = role == "paths", role in ("times", "norms")
+        numeric = role in ("times", "norms")
+        read = partial(self._texts, index, verbatim=role == "paths")
+        kept = cache(lambda: list(read()))
+
+        def chunks() -> _Texts:
+            return (
+                iter(kept()) if self.layout.width >= _WIDE and self._rows <= _MOST_KEPT else read()
+            )
 
         def raw() -> Iterator[tuple[NDArray[Any], Place]]:
-            whole = not numeric and self._is_whole(role, index, verbatim)
-            for texts, place in self._texts(index, verbatim=verbatim):
+            whole = not numeric and self._is_whole(chunks())
+            for texts, place in chunks():
                 if whole:
                     yield np.array(list(map(self._integers(texts).get, texts)), np.int64), place
                 elif numeric:
-                    self._cells.check_marks(texts, 1, place)
-                    yield np.array([plain(t, self.layout.decimal) for t in texts], object), place
+                    yield self._plain_numbers(texts, place), place
                 else:
                     yield np.array(texts, object), place
 
         name = self.names[index] if self.names else ""
-        return column_source(label, self._rows(index), role, raw, name, self._hints)
+        return column_source(label, self._rows, role, raw, name, self._hints)

@@ -1,5 +1,6 @@
 """Telling what kind of input a file is: by its content, or if that is damaged, by its suffix."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import islice
@@ -7,23 +8,23 @@ from pathlib import Path
 
 import h5py
 
-from stream.importers.arff import is_arff, open_arff
 from stream.importers.arrays import ArrayFile, zip_entries
-from stream.importers.arrow import open_arrow, open_parquet
-from stream.importers.compression import decompressed
 from stream.importers.delimited import DelimitedFile
 from stream.importers.hdf5 import open_hdf5
 from stream.importers.interface import NO_HINTS, Hints, InputFile
-from stream.importers.jsonl import is_json, open_jsonl
 from stream.importers.matlab import open_matlab
 from stream.importers.npz import NPY_MAGIC, open_compressed_npy, open_npy, open_npz
-from stream.importers.pytorch import OLD_MAGIC, open_pytorch
-from stream.importers.safetensors import open_safetensors
-from stream.importers.sparse import is_libsvm, open_libsvm, open_matrix_market
-from stream.importers.text import text_lines
+from stream.importers.pytorch import OLD_MAGIC, open_pytorch, open_safetensors
+from stream.importers.sparse import open_libsvm, open_matrix_market
+from stream.importers.text import text_lines, unpacked
+from stream.importers.typed import open_arff, open_arrow, open_jsonl, open_parquet
 
 _Opener = Callable[[Path], ArrayFile]
 _SNIFFED_LINES = 20
+_ARFF = re.compile(r"(\s*%.*\n)*\s*@relation", re.IGNORECASE)
+_LIBSVM_ROW = re.compile(r"\s*[-+]?[0-9.]+([eE][-+]?[0-9]+)?(\s+(qid|[0-9]+):[^\s:]+)*\s*(#.*)?\n?")
+# An object, or a list of objects or of lists.
+_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*\{|\[\s*\[[^\[\]]*(\]\s*,|$)|\[\s*\n)')
 _BY_START: dict[bytes | tuple[bytes, ...], _Opener] = {
     (b"MATLAB 5.0", b"MATLAB 7.3"): open_matlab,
     NPY_MAGIC: open_npy,
@@ -57,23 +58,26 @@ def _binary_format(path: Path) -> _Opener | None:
         return _BY_SUFFIX[path.suffix.lower()]
     if h5py.is_hdf5(path):
         return open_hdf5
-    with decompressed(path) as content:
+    with unpacked(path) as content:
         return open_compressed_npy if content.peek().startswith(NPY_MAGIC) else None
 
 
 def _text_format(path: Path) -> _Opener | None:
     """None for delimited text."""
-    lines = list(islice(text_lines(path), _SNIFFED_LINES))
+    lines = [line for _, line in islice(text_lines(path), _SNIFFED_LINES)]
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     if not lines:
         return None
-    if lines[0][1].startswith("%%MatrixMarket"):
+    if lines[0].startswith("%%MatrixMarket"):
         return open_matrix_market
-    if is_arff(lines) or ".arff" in suffixes:
+    if _ARFF.match("".join(lines)) or ".arff" in suffixes:
         return open_arff
-    if is_libsvm(lines) or suffixes & {".libsvm", ".svmlight"}:
+    rows = [line for line in lines if not line.startswith("#")]
+    paired = any(row.count(":") > 1 for row in rows) and all(map(_LIBSVM_ROW.fullmatch, rows))
+    if paired or suffixes & {".libsvm", ".svmlight"}:
         return open_libsvm
-    return open_jsonl if is_json(lines) or ".json" in suffixes else None
+    is_json = _JSON.match("".join(line[:80] for line in lines[:3])) or ".json" in suffixes
+    return open_jsonl if is_json else None
 
 
 def open_input(

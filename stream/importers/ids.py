@@ -99,7 +99,7 @@ def _rows(ours: Ids, theirs: Ids) -> RowNumbers | None:
         )
     rows = np.empty(count, np.intp)
     rows[held] = np.arange(len(held))
-    log.info("RowNumbers of %s are matched to %s by '%s'.", theirs.holder, ours.holder, theirs.name)
+    log.info("Rows of %s are matched to %s by '%s'.", theirs.holder, ours.holder, theirs.name)
     return rows[wanted]
 
 

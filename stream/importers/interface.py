@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, one_of, suggest
-from stream.importers.decimals import DECIMALS
 from stream.store.checks import checked_column
 from stream.store.columns import Place, coded, joined
 from stream.store.times import TIME_FORMATS, settled_clock
 
 CHUNK_VALUES = 2**20
+DECIMALS = ("point", "comma")
 USUAL_NAMES = {
     "features": ("features", "feature", "feats", "embeddings", "embedding"),
     "labels": ("labels", "label", "class", "target", "targets", "category"),

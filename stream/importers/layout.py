@@ -1,23 +1,57 @@
-"""How a text file is laid out, judged from its first lines: separator, title, header, decimals."""
+"""How a text table is written, judged from its first lines: separator, title, header, decimals."""
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from operator import gt, lt
 
-from stream.importers.decimals import find_decimal, is_number, is_vector, plain
-from stream.importers.interface import USUAL_NAMES, Hints
-from stream.importers.text import NO_SEPARATOR, WHITESPACE, Line, records
+from stream.importers.interface import DECIMALS, USUAL_NAMES, Hints
+from stream.importers.text import NO_SEPARATOR, WHITESPACE, Line, Record, records
 
 IsData = Callable[[str], bool]  # Knows a field that only a row of data has, such as a file name.
-Record = tuple[int, list[str]]  # A line's number, and its fields.
-_SHORTEST_AXIS = 8
+SAMPLED_ROWS, _SHORTEST_AXIS = 60, 8
+# As Python, JSON, numpy and torch print a vector: [1.5, 2], [1.5 2.] or tensor([1.5, 2.]).
+VECTOR = re.compile(r"(?:array\(|tensor\()?\[{1,2}(\s*[-+.\d][^\[\]]*)\]{1,2}(?:(?:,[^()]*)?\))?")
 _OPENS_VECTOR = re.compile(r'(^|[\t;,|"]) ?(array\(|tensor\()?\[')
+# pandas' own `thousands` drops the mark wherever it stands, and so would read 1,5 as 15.
+_NUMBERS = {
+    decimal: re.compile(
+        rf"[+-]?(?={mark}?\d)(?:\d*|[1-9]\d{{0,2}}([ '\u2019{other}])\d{{3}}(?:\1\d{{3}})*)"
+        rf"(?:{mark}\d*)?(?:[eE][+-]?\d+)?"
+    )
+    for decimal, mark, other in zip(DECIMALS, (r"\.", ","), ",.", strict=True)
+}
 _MISSING = {"", "na", "n/a", "null", "none", "?", "-"}
 _COLUMN_NAMES = {name for names in USUAL_NAMES.values() for name in names}
+
+
+def readings(field: str) -> dict[str, str]:
+    """By each decimal mark under which the field is a number, that number as `float` takes it."""
+    return {
+        decimal: field.replace(match[1] or " ", "").replace(",", ".")
+        for decimal, pattern in _NUMBERS.items()
+        if (match := pattern.fullmatch(field))
+    }
+
+
+def is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return bool(readings(field))
+    return True
+
+
+def _decimal(fields: Iterable[str]) -> str | None:
+    """The mark that some field must have. Where some need each, the point."""
+    found = None
+    for ways in (readings(field) for field in fields if not field.isdigit()):
+        if len(ways) == 1 and (found := next(iter(ways))) == "point":
+            break
+    return found
 
 
 @dataclass(frozen=True)
@@ -31,9 +65,12 @@ class Layout:
     header_line: int | None
     header_in_doubt: bool  # It was detected, and its only word may be a class.
     header_like_a_row: bool  # It is in doubt, and its numbers may be values too.
-    numbered: (
-        bool  # The first row reads 0, 1, 2..., as the header of pandas' nameless columns does.
-    )
+    numbered: bool  # The first row reads 0, 1, 2..., as pandas heads nameless columns.
+    row_characters: int  # In a usual row.
+
+
+def is_vector(field: str) -> bool:
+    return bool(VECTOR.fullmatch(field))
 
 
 def _is_vector_or(is_data: IsData, field: str) -> bool:
@@ -41,7 +78,7 @@ def _is_vector_or(is_data: IsData, field: str) -> bool:
 
 
 def _sample(lines: list[Line], separator: str) -> list[Record]:
-    return [(n, [field.strip() for field in fields]) for n, fields in records(lines, separator)]
+    return list(islice(records(lines, separator), SAMPLED_ROWS))
 
 
 def _separator(lines: list[Line], one_column: bool, is_data: IsData) -> str:
@@ -105,7 +142,7 @@ def _could_be_a_row(first: list[str], body: list[list[str]], wanted: set[str]) -
 
 
 def _values(fields: list[str]) -> list[float]:
-    return [float(plain(f, find_decimal([f]) or "point")) for f in fields if is_number(f)]
+    return [float(next(iter(readings(f).values()), f)) for f in fields if is_number(f)]
 
 
 def _numbers_are_names(first: list[str], body: list[list[str]]) -> bool:
@@ -164,14 +201,23 @@ def _width(rows: list[list[str]], names: list[str]) -> int:
 
 
 def find_layout(
-    lines: list[Line], hints: Hints, wanted: set[str], is_data: IsData, *, one_column: bool
+    lines: list[Line],
+    hints: Hints,
+    wanted: set[str],
+    is_data: IsData,
+    *,
+    one_column: bool,
+    tabs: bool,
 ) -> Layout | None:
-    """None if there are no rows. `wanted` holds column names that the user gave, in lower case."""
+    """None if there are no rows. `wanted` holds column names that the user gave, in lower case.
+
+    With `tabs` the separator is known.
+    """
     comments = list(takewhile(lambda line: line[1].startswith("# "), lines))
     lines = lines[len(comments) :]
     if not one_column and any(_OPENS_VECTOR.search(line) for _, line in lines):
         is_data = partial(_is_vector_or, is_data)
-    separator = _separator(lines, one_column, is_data)
+    separator = "\t" if tabs else _separator(lines, one_column, is_data)
     if hints.decimal and one_column and all(is_number(line) for _, line in lines[1:]):
         separator = NO_SEPARATOR
     whole = _sample(lines, separator)
@@ -199,10 +245,11 @@ def find_layout(
         first_line=sample[0][0],
         width=width,
         names=[*names, *[""] * width][:width] if names else [],
-        decimal=hints.decimal or find_decimal(field for row in rows for field in row),
+        decimal=hints.decimal or _decimal(field for row in rows for field in row),
         titles=tuple(number for number in above if number != header_line),
         header_line=header_line,
         header_in_doubt=in_doubt,
         header_like_a_row=in_doubt and not _numbers_are_names(names, rows),
         numbered=numbered,
+        row_characters=sum(len(field) + 1 for row in rows for field in row) // len(rows),
     )

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from stream.errors import InputError
 from stream.importers.delimited import DelimitedFile
 from stream.importers.formats import open_input
-from stream.importers.huggingface import dataset_files
 from stream.importers.ids import (
     Ids,
     check_same_index,
@@ -32,6 +31,9 @@ from stream.importers.interface import (
 from stream.runtime.progress import log
 from stream.store.columns import COLUMNS
 
+_SUFFIXES = ".arrow", ".parquet"
+_SHARD_NUMBER = re.compile(r"(-?[0-9]+-of-[0-9]+.*|(?<=^part)-[0-9].*|[-_]?[0-9]+)?\.\w+$")
+
 
 class _Address(NamedTuple):
     paths: list[Path]
@@ -44,11 +46,29 @@ def in_number_order(path: str) -> list[tuple[int, str]]:
     return [(int(piece) if i % 2 else 0, piece) for i, piece in enumerate(pieces)]
 
 
+def _dataset_files(folder: Path, split: str | None) -> list[Path]:
+    """The files of a Hugging Face data set's only split, or of `split`. Empty if it has none."""
+    splits: dict[Path, list[Path]] = {}
+    for pattern in ("*", "*/*", "*/*/*"):
+        for path in folder.glob(pattern):
+            inside = path.relative_to(folder)
+            # Dataset.map leaves its results in cache files beside the data.
+            is_stray = any(part.startswith((".", "cache-")) for part in inside.parts)
+            if path.suffix in _SUFFIXES and not is_stray:
+                shards = _SHARD_NUMBER.sub("*", path.name, 1) + path.suffix
+                splits.setdefault(inside.with_name(shards), []).append(path)
+    named = [name for name in splits if split in re.split(r"[\W_]", str(name))]
+    if len(splits) > 1 and len(named) != 1:
+        choices = ", ".join(sorted(f"'{folder / name}'" for name in splits)[:8])
+        raise InputError(f"{folder} holds several sets of rows. Name one of them: {choices}.")
+    return splits[named[0]] if named else next(iter(splits.values()), [])
+
+
 def _files(pattern: str, split: str | None) -> list[Path]:
     files = []
     for match in [pattern] if Path(pattern).exists() else glob.glob(pattern):  # noqa: PTH207
         path = Path(match)
-        if not (found := [path] if path.is_file() else dataset_files(path, split)):
+        if not (found := [path] if path.is_file() else _dataset_files(path, split)):
             raise InputError(
                 f"{path} is a folder or a pipe, not a file. Name a file, several with a quoted "
                 "pattern such as 'folder/part*.npy', or a folder of Arrow or Parquet files."

@@ -15,6 +15,7 @@ import numpy as np
 
 from stream.errors import InputError
 from stream.importers.arrays import (
+    ZIP_METHODS,
     Array,
     ArrayFile,
     Chunks,
@@ -25,8 +26,8 @@ from stream.importers.arrays import (
     sliced,
     zip_entries,
 )
-from stream.importers.compression import ZIP_METHODS, decompressed
 from stream.importers.sparse import sparse_array
+from stream.importers.text import unpacked
 from stream.store.npy import mapped_npy, read_header
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -44,10 +45,10 @@ def _streamed(opened: _Opener, label: str, size: int) -> Array:
     def chunks() -> Chunks:
         with opened() as file:
             if fortran:  # Its rows are scattered, so it is unpacked and then mapped.
-                with tempfile.NamedTemporaryFile() as unpacked:
-                    shutil.copyfileobj(file, unpacked)
-                    unpacked.flush()
-                    yield from sliced(mapped_npy(Path(unpacked.name)))
+                with tempfile.NamedTemporaryFile() as copy:
+                    shutil.copyfileobj(file, copy)
+                    copy.flush()
+                    yield from sliced(mapped_npy(Path(copy.name)))
                 return
             file.read(offset)
             for first in range(0, shape[0], chunk_rows(shape)):
@@ -64,11 +65,11 @@ def open_npy(path: Path) -> ArrayFile:
 
 def open_compressed_npy(path: Path) -> ArrayFile:
     size = 0
-    with decompressed(path) as file:
+    with unpacked(path) as file:
         while content := file.read(2**20):
             size += len(content)
             check_expansion(path, "", size, "unpack it first")
-    return ArrayFile(path, {"": partial(_streamed, partial(decompressed, path), str(path), size)})
+    return ArrayFile(path, {"": partial(_streamed, partial(unpacked, path), str(path), size)})
 
 
 def _member(path: Path, member: zipfile.ZipInfo) -> Array:

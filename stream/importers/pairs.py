@@ -1,12 +1,13 @@
 """LFW's pairs.txt, and the groups by which a store's rows say which pair they belong to."""
 
 import re
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from stream.errors import InputError
-from stream.importers.text import ragged_rows
+from stream.importers.text import WHITESPACE, Record, records, text_lines
 
 USUAL_FOLDS = 10
 _TITLE_LINES = 8
@@ -39,6 +40,14 @@ def unshuffled_folds(pairs: int, folds: int) -> list[int]:
     return [fold for fold in range(folds) for _ in range(size + (fold < more))]
 
 
+def _rows(path: Path) -> Iterator[Record]:
+    """The filled fields of each line that has any. Lines differ in length."""
+    for number, line in text_lines(path):
+        separator = next((mark for mark in "\t;,|" if mark in line.strip()), WHITESPACE)
+        for _, fields in records([(number, line.strip())], separator):
+            yield number, list(filter(None, fields))
+
+
 def _numbers(fields: list[str]) -> list[int] | None:
     matches = [match for field in fields if (match := _NUMBER.fullmatch(field))]
     return [int(match[1]) for match in matches] if len(matches) == len(fields) else None
@@ -52,7 +61,7 @@ def _photos(fields: list[str]) -> tuple[Photo, Photo] | None:
     return Photo(fields[0], numbers[0]), Photo(fields[2], numbers[1])
 
 
-def _opening(rows: list[tuple[int, list[str]]]) -> tuple[list[int] | None, int]:
+def _opening(rows: list[Record]) -> tuple[list[int] | None, int]:
     """The counts, if a line gives them; and where the pairs start, below any title."""
     counts = None
     for at, (_, fields) in enumerate(rows[:_TITLE_LINES]):
@@ -67,7 +76,7 @@ def _opening(rows: list[tuple[int, list[str]]]) -> tuple[list[int] | None, int]:
 
 def looks_like_pairs(path: Path) -> bool:
     """Whether it opens as pairs.txt does: with its counts, and then a pair."""
-    rows = list(islice(ragged_rows(path), _TITLE_LINES + 1))
+    rows = list(islice(_rows(path), _TITLE_LINES + 1))
     counts, start = _opening(rows)
     is_named = bool(counts) or "pairs" in path.name.lower()
     return is_named and any(_photos(fields) for _, fields in rows[start : start + 2])
@@ -78,7 +87,7 @@ def read_pairs(path: Path) -> list[Pair]:
 
     The header is 'folds n' or 'n', for n pairs of each kind a fold. With none there are ten folds.
     """
-    rows = list(ragged_rows(path))
+    rows = list(_rows(path))
     header, start = _opening(rows)
     found = []
     for number, fields in rows[start:]:

@@ -1,4 +1,7 @@
-""".pt files: tensors and numpy arrays, alone or in dicts, lists and tuples. No code is ever run."""
+"""Files of tensors: safetensors, and .pt files, of which no code is ever run.
+
+A .pt file holds tensors and numpy arrays, alone or in dicts, lists and tuples.
+"""
 
 import pickle
 import re
@@ -19,6 +22,7 @@ from stream.importers.arrays import (
     ArrayFile,
     Chunks,
     check_expansion,
+    chunk_rows,
     held,
     reading,
     sliced,
@@ -124,9 +128,27 @@ def _array(path: Path, name: str, value: Any) -> Array:
         return _tensors(path, name, [tensor[None] if is_row else tensor for tensor in value])
 
 
-def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _vectors_by_id(value: Any) -> list[Any]:
+    """The vectors of a dict from id to vector, as CLEAR's features are. A word is not an id."""
     import torch
 
+    if not isinstance(value, Mapping) or any(re.fullmatch(r"[^\W\d]+", str(key)) for key in value):
+        return []
+    vectors = list(map(_unwrapped, value.values()))
+    if _is_list_of(vectors, torch.Tensor) and all(
+        v.is_floating_point() and v.squeeze().ndim == 1 for v in vectors
+    ):
+        return [vector.squeeze() for vector in vectors]
+    return []
+
+
+def _parts(value: Any, stem: str, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """`stem` is the file's name less its ending, which in CLEAR is the class of its vectors."""
+    import torch
+
+    if vectors := _vectors_by_id(value):
+        ids = [key if isinstance(key, int) else str(key) for key in value]
+        value = {"features": vectors, "ids": ids, "stem": [stem] * len(ids)}
     value = _unwrapped(value)
     if _is_list_of(value, _NumpyArray):
         value = list(map(_unwrapped, value))
@@ -137,7 +159,7 @@ def _parts(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, An
     elif isinstance(value, Mapping | list | tuple) and depth < _DEEPEST:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for key, item in islice(items, _MOST_PARTS + 1):
-            yield from _parts(item, f"{name}/{key}".lstrip("/"), depth + 1)
+            yield from _parts(item, stem, f"{name}/{key}".lstrip("/"), depth + 1)
 
 
 def open_pytorch(path: Path) -> ArrayFile:
@@ -162,10 +184,43 @@ def open_pytorch(path: Path) -> ArrayFile:
                 f"{path} is damaged, or holds Python objects, which are never loaded. "
                 "Save only tensors, numpy arrays of numbers or text, and lists."
             ) from None
-        parts = dict(islice(_parts(content), _MOST_PARTS + 1))
+        parts = dict(islice(_parts(content, path.stem), _MOST_PARTS + 1))
     if not 0 < len(parts) <= _MOST_PARTS:
         raise InputError(
             f"{path} holds {'too many' if parts else 'no'} tensors. Save one (rows, dim) tensor, "
             "or a dict of 'features' and 'labels'."
         )
     return ArrayFile(path, {name: partial(_array, path, name, v) for name, v in parts.items()})
+
+
+def _safe_open(path: Path, framework: str = "numpy") -> Any:
+    import safetensors
+
+    library: Any = safetensors  # Only some of its versions have types.
+    return library.safe_open(path, framework)
+
+
+def _safetensor(path: Path, name: str) -> Array:
+    def rows(first: int, stop: int) -> Any:
+        with reading(path), _safe_open(path, "pt" if needs_torch else "numpy") as file:
+            chunk = file.get_slice(name)[first : min(stop, shape[0])]
+            return chunk.float().numpy() if needs_torch else chunk
+
+    def chunks() -> Chunks:
+        step = chunk_rows(shape)
+        return (rows(first, first + step) for first in range(0, shape[0], step))
+
+    with reading(path), _safe_open(path) as file:
+        shape, kind = tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype()
+    if not shape or 0 in shape:
+        return Array(shape, np.dtype(float), lambda: iter(()))
+    needs_torch = kind.startswith(("BF", "F8"))  # numpy has no such types.
+    if needs_torch:
+        require("extract", f"Reading the {kind} values of {path}")
+    return Array(shape, rows(0, 1).dtype, chunks)
+
+
+def open_safetensors(path: Path) -> ArrayFile:
+    with reading(path), _safe_open(path) as file:
+        names = file.keys()
+    return ArrayFile(path, {name: partial(_safetensor, path, name) for name in names})

@@ -2,18 +2,14 @@
 
 import io
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stream.importers.arrays import Array, ArrayFile, check_expansion, held, reading, sliced
-from stream.importers.text import Line, text_lines
+from stream.importers.text import text_lines
 from stream.runtime.extras import require
-
-_NUMBER = r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?"
-_LIBSVM_ROW = re.compile(rf"\s*{_NUMBER}(\s+(qid|[0-9]+):[^\s:]+)*\s*(#.*)?\n?")
 
 
 def _check_dense_size(path: Path, name: str, shape: tuple[int, ...]) -> None:
@@ -48,12 +44,6 @@ def open_matrix_market(path: Path) -> ArrayFile:
         matrix = mmread(io.BytesIO(content))
         array = held(matrix) if isinstance(matrix, np.ndarray) else sparse_array(path, "", matrix)
     return ArrayFile(path, {"": lambda: array})
-
-
-def is_libsvm(lines: list[Line]) -> bool:
-    """Whether a file's first lines read as in '3 1:0.5 4:2'."""
-    rows = [line for _, line in lines if not line.startswith("#")]
-    return any(row.count(":") > 1 for row in rows) and all(map(_LIBSVM_ROW.fullmatch, rows))
 
 
 def open_libsvm(path: Path) -> ArrayFile:

@@ -1,28 +1,125 @@
-"""From a text file's bytes to its lines, and from lines to fields."""
+"""The lines of a text file or a workbook, and their fields."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import re
 import unicodedata
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
+from typing import IO, Any
 
 from stream.errors import InputError
-from stream.importers.arrays import check_expansion, most_unpacked
-from stream.importers.compression import decompressed
-from stream.importers.unread import not_text, refuse_unread
+from stream.importers.arrays import ZIP_METHODS, check_expansion, most_unpacked, reading
 
 MAX_LINE = 2**24
-BLOCK_CHARACTERS = 2**22
-WHITESPACE, NO_SEPARATOR = " ", "\n"
+WHITESPACE, NO_SEPARATOR = " ", "\x1f"
 Line = tuple[int, str]  # Numbered from 1, as in an editor.
+Record = tuple[int, list[str]]  # A line's number, and its fields.
 # No-break spaces, the minus sign and full-width digits: they look the same, so they mean the same.
 _LOOK_ALIKES = {0xA0: " ", 0x202F: " ", 0x2212: "-"} | {0xFEE0 + ord(c): c for c in "-.0123456789"}
-_OPENING_QUOTE = re.compile(r'(^|[\s,;|])"')
-_LONGEST_QUOTED = 2**17  # Characters in a field that runs over several lines.
+_NO_DATA = {
+    rb"\x80[\x02-\x05]": "a pickle, and those are never loaded. Save its rows as .npz or CSV.",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull.",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML. Download the data, or save it as CSV.",
+}
+_ENCODING = ContextVar("encoding", default="UTF-8")
+
+
+@contextmanager
+def text_encoding(name: str | None) -> Iterator[None]:
+    """Text files are read in this encoding meanwhile, unless a byte-order mark names another."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), name := name or _ENCODING.get())
+    except LookupError:
+        raise InputError(f"Unknown encoding '{name}'. Give one such as cp1252 or gbk.") from None
+    token = _ENCODING.set(name)
+    try:
+        yield
+    finally:
+        _ENCODING.reset(token)
+
+
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(file)
+    members = [m for m in archive.infolist() if not (m.is_dir() or "__MACOSX/" in m.filename)]
+    if len(members) != 1 or members[0].compress_type not in ZIP_METHODS:
+        raise InputError(f"{file.name} is an archive, and not of one deflated file. Unpack it.")
+    return archive.open(members[0])
+
+
+def _by_arrow(codec: str, file: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(file, codec)
+
+
+_UNPACKERS: dict[str, Any] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _only_member,
+    ".zst": partial(_by_arrow, "zstd"),
+    ".lz4": partial(_by_arrow, "lz4"),
+}
+
+
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in (".xlsx", ".xlsm")
+
+
+@lru_cache(maxsize=2)  # A table is gone through several times.
+def _sheet(path: Path, content: bytes) -> bytes:
+    """A workbook's one sheet, as tab-separated text with a byte-order mark."""
+    import pandas
+
+    members = zipfile.ZipFile(io.BytesIO(content)).infolist()
+    check_expansion(path, "", sum(member.file_size for member in members), "save it as CSV")
+    with warnings.catch_warnings(action="ignore"):  # They concern styles.
+        sheets = pandas.read_excel(
+            io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    filled = {name: sheet for name, sheet in sheets.items() if sheet.size}
+    if len(filled) > 1:
+        raise InputError(
+            f"{path} has several sheets ({', '.join(filled)}). Save the one with the rows alone."
+        )
+    tables = (sheet.to_csv(sep="\t", header=False, index=False) for sheet in filled.values())
+    return "".join(tables).encode("utf-8-sig")
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedReader]:
+    """A file's content. Its ending says whether it is compressed, or a workbook."""
+    with path.open("rb") as file, reading(path):
+        content: Any = file
+        if is_workbook(path):
+            content = io.BytesIO(_sheet(path, file.read()))
+        elif unpack := _UNPACKERS.get(path.suffix.lower()):
+            content = unpack(file)
+        with io.BufferedReader(content, 2**16) as buffered:
+            yield buffered
+
+
+def _not_text(path: Path, number: int, line: str, encoding: str) -> InputError:
+    if re.search(r"[\0-\x08\x0e-\x1a]", line):
+        return InputError(
+            f"{path}, line {number}: this is binary data of no format that is read. Unpack it, or "
+            "save its rows as .npy, .npz, Parquet, .xlsx or CSV."
+        )
+    return InputError(
+        f"{path}, line {number}: this is not {encoding} text. Save the file as UTF-8, or name its "
+        "encoding, as in --encoding cp1252."
+    )
 
 
 def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
@@ -30,13 +127,16 @@ def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
 
     Unless `verbatim`, characters that look the same are made the same.
     """
-    with decompressed(path) as file:
-        refuse_unread(path, file.peek())
-        text = io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace")
+    with unpacked(path) as file:
+        for mark, what in _NO_DATA.items():
+            if re.match(mark, file.peek()):
+                raise InputError(f"{path} is {what}")
+        marked = json.detect_encoding(file.peek())
+        text = io.TextIOWrapper(file, _ENCODING.get() if marked == "utf-8" else marked, "replace")
         size, allowed = 0, most_unpacked(path)
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
             if "\ufffd" in line or "\0" in line:
-                raise not_text(path, number, line)
+                raise _not_text(path, number, line, text.encoding)
             if len(line) > MAX_LINE:
                 raise InputError(
                     f"{path}, line {number} passes the limit of {MAX_LINE:,} characters. "
@@ -51,58 +151,31 @@ def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
                 yield number, line
 
 
-def line_blocks(lines: Iterable[Line], rows: int | None = None) -> Iterator[list[Line]]:
-    """Runs of `rows` rows, or else of about BLOCK_CHARACTERS. None ends inside a quoted field."""
-    block: list[Line] = []
-    size = count = quoted_until = 0
-    for number, line in lines:
-        block.append((number, line))
-        size += len(line)
-        if '"' in line and line.count('"') % 2:
-            opens = not quoted_until and _OPENING_QUOTE.search(line)
-            quoted_until = size + _LONGEST_QUOTED if opens else 0
-        if size < quoted_until:
-            continue
-        count, quoted_until = count + 1, 0
-        if count == rows or (rows is None and size >= BLOCK_CHARACTERS):
-            yield block
-            block, size, count = [], 0, 0
-    if block:
-        yield block
+def next_lines(lines: Iterator[Line], characters: int) -> list[Line]:
+    """The fewest lines that have so many characters, or all that are left."""
+    taken = []
+    for line in lines:
+        taken.append(line)
+        if (characters := characters - len(line[1])) <= 0:
+            break
+    return taken
 
 
-def records(
-    lines: Iterable[Line], separator: str, strict: bool = False
-) -> Iterator[tuple[int, list[str]]]:
-    """The fields of each line that has any. A quoted field may run over several lines.
+def records(lines: Iterable[Line], separator: str, strict: bool = False) -> Iterator[Record]:
+    """The fields of each line that has any, for rows of unequal lengths, which pandas hides.
 
-    With `strict`, a stray quote raises csv.Error, where it would swallow the lines below it.
+    A quoted field may run over several lines. With `strict`, a stray quote raises csv.Error, where
+    it would swallow the lines below it.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # A field may be a whole vector.
     remaining = iter(lines)
     for number, line in remaining:
-        if '"' in line:
-            text = line.replace("\t", " ").strip() + "\n" if separator == WHITESPACE else line
-            reader = csv.reader(
-                chain([text], (more for _, more in remaining)),
-                delimiter="\0" if separator == NO_SEPARATOR else separator,
-                skipinitialspace=True,
-                strict=strict and line.count('"') % 2 == 1,
-            )
-            fields = next(reader)
-        else:
-            fields = line.split() if separator == WHITESPACE else line.rstrip("\n").split(separator)
-        if any(map(str.strip, fields)):
+        text = line.replace("\t", " ").strip() + "\n" if separator == WHITESPACE else line
+        reader = csv.reader(
+            chain([text], (more for _, more in remaining)),
+            delimiter=separator,
+            skipinitialspace=True,
+            strict=strict and line.count('"') % 2 == 1,
+        )
+        if any(fields := list(map(str.strip, next(reader)))):
             yield number, fields
-
-
-def ragged_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """For lists whose lines differ in length: the filled fields of each line that has any."""
-    for number, line in text_lines(path):
-        separator = next((mark for mark in "\t;,|" if mark in line.strip()), WHITESPACE)
-        try:
-            rows = [fields for _, fields in records([(number, line.strip())], separator)]
-        except csv.Error:
-            rows = [[line]]
-        for fields in rows:
-            yield number, [field.strip() for field in fields if field.strip()]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,7 +26,9 @@ _EPOCH_TIMES = 631_152_000, 4_102_444_800  # 1990 and 2100.
 _SERIAL_DATES, _SERIAL_1970 = (32_874, 73_051), 25_569  # The same years, in a spreadsheet.
 _SHORT_DATE = re.compile(r"(?<![\w:/.-])(\d{1,2})([-/.]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?![\d:])")
 _LONG_DATE = re.compile(r"(?<![\w:/.-])(\d{4})[-/.:年] ?(\d{1,2})[-/.:月] ?(\d{1,2})日?(?!\d)")
-_MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_OTHER_DATE = re.compile(r"(?i)jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|^\d{8}[T ]")
+_ZONE_NAME = re.compile(r"\b(?!GMT|SAT|OCT|SEPT)[A-Z]{2,3}T$")  # CST and IST each name several.
+_YEAR_100 = -59e9
 
 
 def _parts(values: NDArray[Any]) -> tuple[Floats, dict[int, str]]:
@@ -60,16 +62,25 @@ def _from_serials(numbers: Floats) -> Floats:
     return seconds.round(3)
 
 
+def _seconds(texts: Any, pattern: str) -> Floats:
+    """Since 1970, or NaN for a text that is no time."""
+    import pandas
+
+    moments = pandas.to_datetime(texts, format=pattern, utc=True, errors="coerce")
+    return _since_1970(moments.tz_localize(None).to_numpy())
+
+
+def _since_1970(moments: NDArray[np.datetime64]) -> Floats:
+    return np.asarray((moments - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+
+
 def _from_digits(numbers: Floats) -> Floats:
-    """Seconds from numbers such as 20120331 or 20120331140500; NaN from the first other one on."""
-    seconds = np.full(len(numbers), np.nan)
-    with suppress(ValueError):
-        for row, number in enumerate(numbers.tolist()):
-            if not re.fullmatch(r"(19|20)\d{6}(\d{6})?\.0", text := str(number)):
-                break
-            moment = f"{text[:8]}T{text[8:-2] or '00'}Z"
-            seconds[row] = datetime.fromisoformat(moment).timestamp()
-    return seconds
+    """Seconds from numbers such as 20120331 or 20120331140500, and NaN from any other."""
+    digits = np.where(numbers < 1e8, numbers.clip(0, 1e8) * 1e6, numbers)
+    fits = (digits >= 19e12) & (digits < 21e12) & (numbers == np.rint(numbers))
+    if not fits.any():
+        return np.full(len(numbers), np.nan)
+    return _seconds(np.where(fits, digits, 0).astype(np.int64).astype(str), "%Y%m%d%H%M%S")
 
 
 def _day(short: re.Match[str], order: str) -> date | None:
@@ -85,27 +96,6 @@ def _strict_day(text: str, pattern: str) -> date | None:
     return None
 
 
-def _zone(name: str | None, offset: int | None) -> int:
-    if name and offset is None:  # CST and IST each name several zones.
-        raise ValueError(name)
-    return offset or 0
-
-
-def _moment(text: str) -> datetime:
-    with suppress(ValueError):
-        return datetime.fromisoformat(text)
-    from dateutil.parser import parse
-
-    text, numeric = _LONG_DATE.subn(lambda m: f"{m[1]}-{m[2]:0>2}-{m[3]:0>2}", text, 1)
-    if not (numeric or _MONTH_NAME.search(text)) or len(text) > 100:
-        raise ValueError(text)
-    text = re.sub(r"(GMT|UTC)(?=[+-])", "", text)  # dateutil would reverse the sign.
-    moment: datetime = parse(text, default=datetime.min, tzinfos=_zone)
-    if moment.year == datetime.min.year:
-        raise ValueError(text)
-    return moment
-
-
 @dataclass(frozen=True)
 class Clock:
     """How one column spells its times."""
@@ -117,7 +107,8 @@ class Clock:
     def dated(self) -> bool:
         return self.from_numbers is not None
 
-    def _date(self, text: str) -> float:
+    def _plain(self, text: str) -> str:
+        """The text as pandas cannot mistake it. It is empty where pandas would guess a part."""
         if short := _SHORT_DATE.search(text):
             days = {order: day for order in self.orders if (day := _day(short, order))}
             if len(set(days.values())) > 1:
@@ -126,18 +117,15 @@ class Clock:
             if not days:
                 raise InputError(f"is no {' or '.join(self.orders)} date. Correct it.")
             text = text.replace(short[0], str(days.popitem()[1]), 1)
-        try:
-            moment = _moment(text)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except (ValueError, ArithmeticError):
-            raise InputError(
-                "is not a time. Give a number, or a date as in 2012-03-31 14:05:00+02:00."
-            ) from None
+        text, numeric = _LONG_DATE.subn(lambda m: f"{m[1]}-{m[2]:0>2}-{m[3]:0>2}", text, 1)
+        if not (numeric or _OTHER_DATE.search(text)) or _ZONE_NAME.search(text) or len(text) > 100:
+            return ""
+        return re.sub(r"(GMT|UTC)(?=[+-])", "", text)  # pandas would reverse the sign.
 
     def read(self, values: NDArray[Any], place: Place) -> Floats:
         """The times of (n,) numbers, texts or datetime64. What is missing comes back as NaN."""
         if values.dtype.kind == "M":
-            return np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+            return _since_1970(values)
         numbers, texts = _parts(values)
         times = numbers.copy()
         if self.from_numbers:
@@ -149,13 +137,21 @@ class Clock:
                     f"{place(row)}: {numbers[row]:.15g} is a plain number among dates. Write it as "
                     "a date, or pass --time-format excel or --time-format number."
                 )
+        plain = []
         for row, text in texts.items():
             try:
-                times[row] = self._date(text)
-                if not self.dated:
+                plain.append(self._plain(text))
+                if plain[-1] and not self.dated:
                     raise InputError("is a date among plain numbers. Write all times in one way.")
             except InputError as error:
                 raise InputError(f"{place(row)}: '{text[:80]}' {error}") from None
+        for row, seconds in zip(texts, _seconds(plain, "mixed") if plain else (), strict=True):
+            if not seconds > _YEAR_100:  # A date that has no year is given the year 1.
+                raise InputError(
+                    f"{place(row)}: '{texts[row][:80]}' is not a time. Give a number, or a date as "
+                    "in 2012-03-31 14:05:00+02:00."
+                )
+            times[row] = seconds
         return times
 
 

@@ -280,7 +280,7 @@ def test_brackets_in_a_label_are_no_vector(feature_store):
 
 
 def test_a_wide_table_of_many_blocks(feature_store, monkeypatch):
-    monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 2000)
+    monkeypatch.setattr("stream.importers.delimited.CHUNK_CHARACTERS", 2000)
     x = np.random.default_rng(0).normal(size=(90, 40)).astype("f")
     text = "".join(f"{','.join(map(str, row))},{n % 7}\n" for n, row in enumerate(x))
     train = imported(feature_store, {"x.csv": text}, "--labels=-1", "--shard-rows=32")

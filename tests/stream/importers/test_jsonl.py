@@ -8,7 +8,7 @@ from tests.stream.importers.test_arrays import X, Y, assert_imported
 
 @pytest.fixture(autouse=True)
 def _short_blocks(monkeypatch):
-    monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr("stream.importers.typed.JSON_BLOCK", 1000)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
-"""Tables of typed columns, as pyarrow gives them: Arrow, Feather and Parquet files.
+"""Tables of typed columns, held as pyarrow's: Arrow, Feather, Parquet, JSON Lines and ARFF.
 
-The features are a column of lists, or else all the columns left over. JSON Lines and ARFF are read
-into the same kind of table.
+The features are a column of lists, or else all the columns left over.
 """
 
+import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,9 +18,13 @@ from numpy.typing import NDArray
 from stream.errors import InputError, suggest
 from stream.importers.arrays import Array, ArrayFile, Chunks, check_expansion, chunk_rows, reading
 from stream.importers.interface import INDEX_NAME, InputArray, spare_names, usual_name
+from stream.importers.text import Line, next_lines, text_lines
+from stream.store.columns import as_integer
 
+JSON_BLOCK = 2**22  # Characters.
 # Takes the names of columns and a number of rows. Gives record batches of at most that many.
 Batches = Callable[[list[str], int], Iterator[Any]]
+Nominal = Mapping[str, list[Any]]  # The values that a format declares for a column of categories.
 
 
 def _is_list(kind: Any) -> bool:
@@ -53,12 +58,13 @@ def _widths(column: Any) -> tuple[int, ...]:
     return len(items), *_widths(items)
 
 
-def _array(path: Path, batches: Batches, rows: int, names: list[str]) -> Array:
-    """One column, or several side by side."""
+def _array(path: Path, batches: Batches, rows: int, names: list[str], nominal: Nominal) -> Array:
+    """One column, or several side by side. Those in `nominal` become one-hot."""
 
     def read(batch: Any, first: int) -> NDArray[Any]:
-        columns = [_values(batch.column(n), f"{path}:{n}", first, widths) for n in names]
-        return columns[0] if len(columns) == 1 else np.stack(columns, 1)
+        held = {n: _values(batch.column(n), f"{path}:{n}", first, widths) for n in names}
+        columns = [v[:, None] == nominal[n] if n in nominal else v for n, v in held.items()]
+        return columns[0] if len(columns) == 1 else np.column_stack(columns)
 
     def chunks() -> Chunks:
         first = 0
@@ -82,7 +88,8 @@ def _array(path: Path, batches: Batches, rows: int, names: list[str]) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class _ArrowTable(ArrayFile):
-    side_by_side: Callable[[list[str]], Array]
+    side_by_side: Callable[[list[str], Nominal], Array]
+    nominal: Nominal = field(default_factory=dict)
     free: dict[str, Any] = field(default_factory=dict)  # The types of the columns not yet taken.
     labels: str | None = None  # The column that the format itself says holds them.
 
@@ -110,22 +117,23 @@ class _ArrowTable(ArrayFile):
         names = [name for name in self.free if name not in spare]
         for name in names:
             numbers = types.is_floating, types.is_integer, types.is_boolean
-            if not any(test(self.free[name]) for test in numbers):
+            if name not in self.nominal and not any(test(self.free[name]) for test in numbers):
                 raise InputError(
                     f"Column {name} of {self.path} holds {self.free[name]} values. If it is no "
                     f"feature, name it as in --labels {name} or --ids {name}."
                 )
-        if len(names) < 2:
+        header: list[str] = []
+        for name in names:
+            header += [f"{name}={value}" for value in self.nominal.get(name, ())] or [name]
+        if len(header) < 2:
             raise InputError(
                 f"{self.path} has no features. Give it a column of lists, or several of numbers."
             )
-        joined = ArrayFile(self.path, {"": partial(self.side_by_side, names)})
-        return replace(joined.features(""), header=tuple(names))
+        joined = ArrayFile(self.path, {"": partial(self.side_by_side, names, self.nominal)})
+        return replace(joined.features(""), header=tuple(header))
 
 
-def arrow_table(
-    path: Path, schema: Any, rows: int, batches: Batches, labels: str | None = None
-) -> ArrayFile:
+def _table(path: Path, schema: Any, rows: int, batches: Batches) -> _ArrowTable:
     """The file at `path`, as a part for each column of its `schema`."""
     with reading(path):
         kinds = dict(zip(schema.names, schema.types, strict=True))
@@ -136,15 +144,14 @@ def arrow_table(
     side_by_side = partial(_array, path, batches, rows)
     return _ArrowTable(
         path,
-        {name: partial(side_by_side, [name]) for name in kinds},
+        {name: partial(side_by_side, [name], {}) for name in kinds},
         index=next(iter(indexes), None),
         side_by_side=side_by_side,
         free={name: kind for name, kind in kinds.items() if name not in indexes},
-        labels=labels,
     )
 
 
-def batches_of(tables: Callable[[], Iterable[Any]]) -> Batches:
+def _batches_of(tables: Callable[[], Iterable[Any]]) -> Batches:
     """`Batches` from tables or record batches of any size, with all their columns."""
 
     def batches(names: list[str], rows: int) -> Iterator[Any]:
@@ -174,15 +181,12 @@ def open_arrow(path: Path) -> ArrayFile:
     schema, rows, size = None, 0, 0
     with reading(path):
         for batch in read():
-            schema, rows, size = (
-                batch.schema,
-                rows + len(batch),
-                size + batch.get_total_buffer_size(),
-            )
+            schema, rows = batch.schema, rows + len(batch)
+            size += batch.get_total_buffer_size()
             check_expansion(path, "", size)
     if not rows:
         raise InputError(f"{path} is empty: it has no rows. Check that it was saved whole.")
-    return arrow_table(path, schema, rows, batches_of(read))
+    return _table(path, schema, rows, _batches_of(read))
 
 
 def open_parquet(path: Path) -> ArrayFile:
@@ -198,4 +202,105 @@ def open_parquet(path: Path) -> ArrayFile:
         # Not each column's own record: where that is damaged, pyarrow aborts the process.
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         check_expansion(path, "", sum(group.total_byte_size for group in groups))
-        return arrow_table(path, file.schema_arrow, file.metadata.num_rows, batches)
+        return _table(path, file.schema_arrow, file.metadata.num_rows, batches)
+
+
+def _json_table(block: list[Line], texts: list[str]) -> Any:
+    """The block's table, or pyarrow's reason for having none."""
+    import pyarrow.json
+
+    content = "".join(line for _, line in block).encode() + b"\n"
+    try:
+        return pyarrow.json.read_json(
+            pyarrow.BufferReader(content),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(content)),
+            pyarrow.json.ParseOptions(pyarrow.schema([(key, "string") for key in texts])),
+        )
+    except pyarrow.ArrowInvalid as error:
+        return re.sub(r" in row \d+", "", str(error))
+
+
+def _json_rows(path: Path, block: list[Line], texts: list[str]) -> Any:
+    """The block's rows as a table. The keys in `texts` stay text, even where they spell dates."""
+    import pyarrow
+
+    def fails_by(row: int) -> bool:
+        return isinstance(_json_table(block[: row + 1], texts), str)
+
+    if isinstance(table := _json_table(block, texts), str):
+        number, _ = block[bisect_left(range(len(block)), True, key=fails_by)]
+        raise InputError(
+            f"{path}, line {number} cannot be read ({table}). Write one whole object on each "
+            "line, with finite numbers, and keep each key to one type."
+        )
+    while any(map(pyarrow.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
+def open_jsonl(path: Path) -> ArrayFile:
+    """An object for each row. A nested value is named by its path, as in data.embedding."""
+    import pyarrow
+
+    def blocks() -> Iterator[list[Line]]:
+        return iter(partial(next_lines, text_lines(path, verbatim=True), JSON_BLOCK), [])
+
+    def tables() -> Iterator[Any]:
+        for block in blocks():
+            table = _json_rows(path, block, texts)
+            for key in set(schema.names) - set(table.schema.names):
+                table = table.append_column(key, pyarrow.nulls(len(table)))
+            yield table
+
+    first = next(blocks())
+    rows = sum(map(len, blocks()))
+    if not re.fullmatch(r"\s*\{.*\}\s*", first[0][1]) or (rows == 1 and ".json" in path.suffixes):
+        raise InputError(
+            f"{path} is one JSON document, which is not read. Save it as JSON Lines, with an "
+            "object on each line: in pandas, to_json(orient='records', lines=True)."
+        )
+    with reading(path):
+        schema = _json_rows(path, first, []).schema
+    texts = [f.name for f in schema if f.type in ("string", "timestamp[s]") and "." not in f.name]
+    return _table(path, schema, rows, _batches_of(tables))
+
+
+def _check_arff_rows(path: Path, lines: list[Line]) -> None:
+    """scipy would drop the extra values of a long row, and names no line for a short one."""
+    width = sum(line[:10].lower() == "@attribute" for _, line in lines)
+    for number, line in lines:
+        if line.startswith("{"):
+            raise InputError(f"{path} is sparse ARFF, which is not read. Save it as LIBSVM or CSV.")
+        values = re.sub(r"'[^']*'|\"[^\"]*\"", "text", line).rstrip(", ").count(",") + 1
+        if not line.startswith(("@", "%")) and values not in (1, width):  # 1 has tabs for commas.
+            raise InputError(
+                f"{path}, line {number} has {values} values for {width} attributes. Correct it."
+            )
+
+
+def open_arff(path: Path) -> ArrayFile:
+    """Unless another column is named as the labels, they are the last attribute, as in Weka."""
+    import pyarrow
+    from scipy.io.arff import loadarff
+
+    lines = [(number, line.strip()) for number, line in text_lines(path)]
+    _check_arff_rows(path, lines)
+    columns: dict[str, Any] = {}
+    nominal: dict[str, list[Any]] = {}
+    with reading(path, "Correct it, or save it as CSV."):
+        rows, attributes = loadarff(io.StringIO("\n".join(line for _, line in lines)))
+        for name in attributes:
+            (kind, declared), values = attributes[name], np.asarray(rows[name])
+            if kind == "nominal":  # Integers, if all its values spell one. '?' is a gap.
+                numbers = list(map(as_integer, declared))
+                meanings = dict(
+                    zip(declared, declared if None in numbers else numbers, strict=True)
+                )
+                columns[name] = list(map(meanings.get, values.astype(str).tolist()))
+                if set(numbers) != {0, 1}:  # Such a column is an indicator already.
+                    nominal[name] = list(meanings.values())
+            else:
+                columns[name] = values.astype("M8[s]" if kind == "date" else float)
+        table = pyarrow.table(columns)
+    found = _table(path, table.schema, len(table), _batches_of(lambda: [table]))
+    return replace(found, nominal=nominal, labels=table.schema.names[-1])
