@@ -4,9 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,21 @@ from stream.importers.layout import (
     is_vector,
     readings,
 )
-from stream.importers.text import WHITESPACE, Line, is_workbook, next_lines, records, text_lines
+from stream.importers.text import (
+    WHITESPACE,
+    Line,
+    is_workbook,
+    next_lines,
+    records,
+    text_lines,
+    whole_row,
+)
+from stream.runtime.machine import usable_threads
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 
 CHUNK_CHARACTERS, _MOST_CHUNK_ROWS = 2**24, 2**16
+_MOST_THREADS = 4  # Each holds a chunk, and one thread cuts the lines for all.
 _FEWEST_INDEXED = 8
 _WIDE, _MOST_KEPT = 32, 2**20  # A column of a wide table is kept, up to so many rows.
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
@@ -49,16 +60,6 @@ _SETTLE_MARKS = (
     "feature-store and --decimal point or --decimal comma."
 )
 _Texts = Iterator[tuple[list[str], Place]]
-
-
-class _AsFile(io.TextIOBase):
-    """Lines, as a file that pandas can read."""
-
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self._lines = lines
-
-    def read(self, size: int | None = None) -> str:
-        return "".join(line for _, line in next_lines(self._lines, size or 1))
 
 
 def _first_lines(path: Path) -> list[Line]:
@@ -125,50 +126,46 @@ class DelimitedFile:
         whole = chain.from_iterable(texts for texts, _ in self._texts(0))
         return int(_counts_up(start) and _counts_up(whole))
 
-    def _lines(self, verbatim: bool = False) -> Iterator[Line]:
-        """The lines of data, less those that hold only separators."""
-        first, empty = self.layout.first_line, re.compile(rf'(?:[\s{self.layout.separator}]|"")*+')
-        lines = text_lines(self.path, verbatim)
-        return (line for line in lines if line[0] >= first and not empty.fullmatch(line[1]))
+    def _row_texts(self, verbatim: bool = False) -> Iterator[Line]:
+        """Each row of data that has any value. A quoted field may run over several lines."""
+        layout = self.layout
+        is_empty = re.compile(rf'(?:[\s{layout.separator}]|"")*+').fullmatch
+        lines = dropwhile(lambda line: line[0] < layout.first_line, text_lines(self.path, verbatim))
+        for number, text in lines:
+            if '"' in text and text.count('"') % 2:
+                text = whole_row(self.path, (number, text), lines, layout.separator)
+            if not is_empty(text):
+                yield number, text
 
-    def _row_starts(self) -> Iterator[Line]:
-        """Each row's first line. pandas would pad a short row, cut a long one, and name no line."""
-        lines, separator, width = self._lines(), self.layout.separator, self.layout.width
-        for row, (number, line) in enumerate(lines):
-            bare = (_QUOTED.sub("x", line) if '"' in line else line).rstrip(f"{separator}\n")
-            count = len(bare.split()) if separator == WHITESPACE else bare.count(separator) + 1
-            if count != width or '"' in bare:
-                try:
-                    cut = records(chain([(number, line)], lines), separator, strict=True)
-                    _, fields = next(cut, (number, [""]))
-                except csv.Error:
-                    raise InputError(
-                        f"{self.path}, line {number}: a quote opens and never closes. Correct it."
-                    ) from None
+    @cached_property
+    def _rows(self) -> int:
+        """The number of rows. They are checked here, as pandas pads short ones and cuts long ones."""
+        separator, width = self.layout.separator, self.layout.width
+        start = rf'[ "]*({"|".join(TOTALS)})[ :"]*({re.escape(separator)}|$)'
+        is_total, total, row = re.compile(start, re.IGNORECASE).match, None, -1
+        for row, (number, text) in enumerate(self._row_texts()):
+            bare = (_QUOTED.sub("x", text) if '"' in text else text).rstrip(f"{separator}\n")
+            if width != (
+                len(bare.split()) if separator == WHITESPACE else bare.count(separator) + 1
+            ):
+                _, fields = next(records([(number, text)], separator), (number, [""]))
                 if len(fields) < width or any(fields[width:]):
                     raise InputError(
                         f"{self.path}, row {row} (line {number}) has {len(fields)} fields, but the "
                         f"table has {width}. Correct it, or quote text that holds a separator."
                     )
-            yield number, line
-
-    def _place(self, first: int, row: int) -> str:
-        number, _ = next(islice(self._row_starts(), first + row, None))
-        return f"{self.path}, row {first + row} (line {number})"
-
-    @cached_property
-    def _rows(self) -> int:
-        """The number of rows, which are checked on the way."""
-        start = rf'[ "]*({"|".join(TOTALS)})[ :"]*({re.escape(self.layout.separator)}|$)'
-        is_total, first_total, row = re.compile(start, re.IGNORECASE).match, 0, -1
-        for row, (_, line) in enumerate(self._row_starts()):
-            first_total = first_total or (row + 1 if is_total(line) else 0)
-        if first_total == row + 1 > 2:  # Where it comes earlier too, it is the name of a class.
+            if total is None and is_total(text):
+                total = row
+        if total == row > 1:  # Where it comes earlier too, it is the name of a class.
             raise InputError(f"{self._place(0, row)} is a row of totals. Remove it.")
         return row + 1
 
+    def _place(self, first: int, row: int) -> str:
+        number, _ = next(islice(self._row_texts(), first + row, None))
+        return f"{self.path}, row {first + row} (line {number})"
+
     def first_rows(self, count: int = SAMPLED_ROWS, *, verbatim: bool = True) -> list[list[str]]:
-        rows = records(self._lines(verbatim), self.layout.separator)
+        rows = records(self._row_texts(verbatim), self.layout.separator)
         return [fields for _, fields in islice(rows, min(count, self._rows))]
 
     def _frames(
@@ -177,22 +174,32 @@ class DelimitedFile:
         """Those columns, a chunk of rows at a time. The `options` are for pandas."""
         import pandas
 
-        layout, first = self.layout, 0
-        rows = min(self._rows, _MOST_CHUNK_ROWS, CHUNK_CHARACTERS // layout.row_characters)
-        with reading(self.path, "Check its quotes and separators."):
-            for frame in pandas.read_csv(
-                _AsFile(self._lines(verbatim)),
-                sep=r"\s+" if layout.separator == WHITESPACE else layout.separator,
-                header=None,
-                usecols=columns,
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                low_memory=False,
-                chunksize=max(rows, 1),
-                **options,
-            ):
-                yield frame[columns], partial(self._place, first)
+        def read(chunk: list[Line]) -> Any:
+            with reading(self.path, f"Check the quotes from line {chunk[0][0]} on."):
+                frame = pandas.read_csv(
+                    io.BytesIO("".join(text for _, text in chunk).encode()),
+                    sep=self.layout.separator.replace(WHITESPACE, r"\s+"),
+                    header=None,
+                    usecols=columns,
+                    na_filter=False,
+                    skipinitialspace=True,
+                    skip_blank_lines=False,
+                    low_memory=False,
+                    **options,
+                )
+                if len(frame) != len(chunk):
+                    raise ValueError("some rows run together")
+                return frame[columns]
+
+        rows, first = self._row_texts(verbatim), 0
+        chunks = iter(lambda: next_lines(islice(rows, _MOST_CHUNK_ROWS), CHUNK_CHARACTERS), [])
+        while True:
+            with ThreadPoolExecutor(threads := min(usable_threads(), _MOST_THREADS)) as pool:
+                frames = list(pool.map(read, islice(chunks, threads)))
+            if not frames:
+                return
+            for frame in frames:
+                yield frame, partial(self._place, first)
                 first += len(frame)
 
     def _texts(self, column: int, *, verbatim: bool = False) -> _Texts:

@@ -66,7 +66,6 @@ class Layout:
     header_in_doubt: bool  # It was detected, and its only word may be a class.
     header_like_a_row: bool  # It is in doubt, and its numbers may be values too.
     numbered: bool  # The first row reads 0, 1, 2..., as pandas heads nameless columns.
-    row_characters: int  # In a usual row.
 
 
 def is_vector(field: str) -> bool:
@@ -251,5 +250,4 @@ def find_layout(
         header_in_doubt=in_doubt,
         header_like_a_row=in_doubt and not _numbers_are_names(names, rows),
         numbered=numbered,
-        row_characters=sum(len(field) + 1 for row in rows for field in row) // len(rows),
     )

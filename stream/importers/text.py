@@ -161,21 +161,36 @@ def next_lines(lines: Iterator[Line], characters: int) -> list[Line]:
     return taken
 
 
-def records(lines: Iterable[Line], separator: str, strict: bool = False) -> Iterator[Record]:
-    """The fields of each line that has any, for rows of unequal lengths, which pandas hides.
-
-    A quoted field may run over several lines. With `strict`, a stray quote raises csv.Error, where
-    it would swallow the lines below it.
-    """
+def _cut(texts: Iterable[str], separator: str, strict: bool = False) -> list[str]:
+    """The fields of the first row. It takes only the lines that the row has."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # A field may be a whole vector.
+    if separator == WHITESPACE:
+        texts = (text.replace("\t", " ").strip() + "\n" for text in texts)
+    return next(csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=strict))
+
+
+def records(lines: Iterable[Line], separator: str) -> Iterator[Record]:
+    """The fields of each row that has any, however many they are."""
     remaining = iter(lines)
     for number, line in remaining:
-        text = line.replace("\t", " ").strip() + "\n" if separator == WHITESPACE else line
-        reader = csv.reader(
-            chain([text], (more for _, more in remaining)),
-            delimiter=separator,
-            skipinitialspace=True,
-            strict=strict and line.count('"') % 2 == 1,
-        )
-        if any(fields := list(map(str.strip, next(reader)))):
+        fields = _cut(chain([line], (more for _, more in remaining)), separator)
+        if any(fields := list(map(str.strip, fields))):
             yield number, fields
+
+
+def whole_row(path: Path, first: Line, rest: Iterator[Line], separator: str) -> str:
+    """A line, with those of `rest` that a quoted field runs over. A stray quote is refused."""
+    taken = []
+
+    def texts() -> Iterator[str]:
+        for _, text in chain([first], rest):
+            taken.append(text)
+            yield text
+
+    try:
+        _cut(texts(), separator, strict=True)
+    except csv.Error:
+        raise InputError(
+            f"{path}, line {first[0]}: a quote opens and never closes. Correct it."
+        ) from None
+    return "".join(taken)
