@@ -25,7 +25,8 @@ from extract.sources.source import (
 )
 from extract.sources.trees import Tree
 from stream.errors import InputError, suggest
-from stream.importers.delimited import TOTALS, DelimitedFile
+from stream.importers.cells import TOTALS
+from stream.importers.delimited import DelimitedFile
 from stream.importers.formats import open_input
 from stream.importers.interface import InputArray as Column
 from stream.importers.interface import check_comparable_times

@@ -1,13 +1,10 @@
-"""A table in delimited text or a workbook: its cells, and which columns are features or labels."""
+"""A table in delimited text or a workbook: which columns are features, labels and so on."""
 
 import csv
-import io
-import re
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property, partial
-from itertools import chain, dropwhile, islice
+from functools import partial
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
-from stream.importers.arrays import reading
+from stream.importers.cells import Cells
 from stream.importers.interface import (
     INDEX_NAME,
     NO_HINTS,
@@ -32,34 +29,21 @@ from stream.importers.layout import (
     find_layout,
     is_number,
     is_vector,
-    readings,
 )
 from stream.importers.text import (
-    WHITESPACE,
     Line,
     is_workbook,
     next_lines,
-    records,
     text_lines,
-    whole_row,
 )
-from stream.runtime.machine import usable_threads
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 
-CHUNK_CHARACTERS, _MOST_CHUNK_ROWS = 2**24, 2**16
-_MOST_THREADS = 4  # Each holds a chunk, and one thread cuts the lines for all.
 _FEWEST_INDEXED = 8
 _WIDE, _MOST_KEPT = 32, 2**20  # A column of a wide table is kept, up to so many rows.
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
 _SHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
-TOTALS = ("total", "totals", "grand total", "sum")
-_QUOTED = re.compile(r'"[^"]*"')
-_SETTLE_MARKS = (
-    "Save the numbers with a decimal point and no other marks, or import the file with "
-    "feature-store and --decimal point or --decimal comma."
-)
-_Texts = Iterator[tuple[list[str], Place]]
+_Texts = tuple[list[str], Place]
 
 
 def _first_lines(path: Path) -> list[Line]:
@@ -105,6 +89,7 @@ class DelimitedFile:
         self.layout, self.names = layout, layout.names
         if layout.header_like_a_row:
             raise self._header_or_row()
+        self._cells = Cells(path, layout)
         indexes = self._indexes()
         self.index = str(-layout.width) if indexes else None  # "0" may be a name.
         self.free_columns = list(range(indexes, layout.width))
@@ -126,108 +111,16 @@ class DelimitedFile:
         whole = chain.from_iterable(texts for texts, _ in self._texts(0))
         return int(_counts_up(start) and _counts_up(whole))
 
-    def _row_texts(self, verbatim: bool = False) -> Iterator[Line]:
-        """Each row of data that has any value. A quoted field may run over several lines."""
-        layout = self.layout
-        is_empty = re.compile(rf'(?:[\s{layout.separator}]|"")*+').fullmatch
-        lines = dropwhile(lambda line: line[0] < layout.first_line, text_lines(self.path, verbatim))
-        for number, text in lines:
-            if '"' in text and text.count('"') % 2:
-                text = whole_row(self.path, (number, text), lines, layout.separator)
-            if not is_empty(text):
-                yield number, text
-
-    @cached_property
-    def _rows(self) -> int:
-        """The number of rows. They are checked here, as pandas pads short ones and cuts long ones."""
-        separator, width = self.layout.separator, self.layout.width
-        start = rf'[ "]*({"|".join(TOTALS)})[ :"]*({re.escape(separator)}|$)'
-        is_total, total, row = re.compile(start, re.IGNORECASE).match, None, -1
-        for row, (number, text) in enumerate(self._row_texts()):
-            bare = (_QUOTED.sub("x", text) if '"' in text else text).rstrip(f"{separator}\n")
-            if width != (
-                len(bare.split()) if separator == WHITESPACE else bare.count(separator) + 1
-            ):
-                _, fields = next(records([(number, text)], separator), (number, [""]))
-                if len(fields) < width or any(fields[width:]):
-                    raise InputError(
-                        f"{self.path}, row {row} (line {number}) has {len(fields)} fields, but the "
-                        f"table has {width}. Correct it, or quote text that holds a separator."
-                    )
-            if total is None and is_total(text):
-                total = row
-        if total == row > 1:  # Where it comes earlier too, it is the name of a class.
-            raise InputError(f"{self._place(0, row)} is a row of totals. Remove it.")
-        return row + 1
-
-    def _place(self, first: int, row: int) -> str:
-        number, _ = next(islice(self._row_texts(), first + row, None))
-        return f"{self.path}, row {first + row} (line {number})"
-
     def first_rows(self, count: int = SAMPLED_ROWS, *, verbatim: bool = True) -> list[list[str]]:
-        rows = records(self._row_texts(verbatim), self.layout.separator)
-        return [fields for _, fields in islice(rows, min(count, self._rows))]
+        rows = enumerate(islice(self._cells.rows(verbatim), count))
+        return [list(map(str.strip, self._cells.fields(row, text))) for row, (_, text) in rows]
 
-    def _frames(
-        self, columns: list[int], *, verbatim: bool = False, **options: Any
-    ) -> Iterator[tuple[Any, Place]]:
-        """Those columns, a chunk of rows at a time. The `options` are for pandas."""
-        import pandas
-
-        def read(chunk: list[Line]) -> Any:
-            with reading(self.path, f"Check the quotes from line {chunk[0][0]} on."):
-                frame = pandas.read_csv(
-                    io.BytesIO("".join(text for _, text in chunk).encode()),
-                    sep=self.layout.separator.replace(WHITESPACE, r"\s+"),
-                    header=None,
-                    usecols=columns,
-                    na_filter=False,
-                    skipinitialspace=True,
-                    skip_blank_lines=False,
-                    low_memory=False,
-                    **options,
-                )
-                if len(frame) != len(chunk):
-                    raise ValueError("some rows run together")
-                return frame[columns]
-
-        rows, first = self._row_texts(verbatim), 0
-        chunks = iter(lambda: next_lines(islice(rows, _MOST_CHUNK_ROWS), CHUNK_CHARACTERS), [])
-        while True:
-            with ThreadPoolExecutor(threads := min(usable_threads(), _MOST_THREADS)) as pool:
-                frames = list(pool.map(read, islice(chunks, threads)))
-            if not frames:
-                return
-            for frame in frames:
-                yield frame, partial(self._place, first)
-                first += len(frame)
-
-    def _texts(self, column: int, *, verbatim: bool = False) -> _Texts:
-        """A column's cells, less the spaces around them."""
+    def _texts(self, column: int, *, verbatim: bool = False) -> Iterator[_Texts]:
         doubted = self.names[column] if self.layout.header_in_doubt else None
-        for frame, place in self._frames([column], verbatim=verbatim, dtype=object):
-            texts = list(map(str.strip, frame[column].tolist()))
+        for texts, place in self._cells.texts(column, verbatim):
             if doubted and doubted in texts and not is_number(doubted):
                 raise self._header_or_row()
             yield texts, place
-
-    def _plain(self, text: str) -> str | None:
-        """The text as `float` takes it, if it is a number. None if it may be two, as 1,234 may."""
-        ways, decimal = readings(text), self.layout.decimal
-        if decimal:
-            return ways.get(decimal, text)
-        if self.layout.separator != ";" and "," not in text:  # Nothing hints at decimal commas.
-            return ways.get("point", text)
-        return next(iter(ways.values()), text) if len(set(ways.values())) < 2 else None
-
-    def _plain_numbers(self, texts: list[str], place: Place) -> NDArray[Any]:
-        plain = list(map(self._plain, texts))
-        if None in plain:
-            row = plain.index(None)
-            raise InputError(
-                f"{place(row)}: '{texts[row]}' may be a fraction or thousands. {_SETTLE_MARKS}"
-            )
-        return np.array(plain, object)
 
     def _unnamed(self) -> list[int]:
         """The free columns, less those whose names give them a role."""
@@ -257,7 +150,7 @@ class DelimitedFile:
                 f"{self.path} is 1-D, one value a line, but features must be 2-D. Check that it is "
                 "the features file; if so, give its one column a header line."
             )
-        check_feature_shape(str(self.path), (self._rows, len(columns)), np.dtype(float))
+        check_feature_shape(str(self.path), (self._cells.count, len(columns)), np.dtype(float))
         remedy = (
             "Correct it; or, if that column is no feature, name it as in --labels {0} or --ids {0}."
         )
@@ -286,7 +179,7 @@ class DelimitedFile:
                 yield checked_features(values, place)
 
         first = self.first_rows(1, verbatim=False)[0][column]
-        shape = self._rows, len(read(first, partial(self._place, 0), 0))
+        shape = self._cells.count, len(read(first, partial(self._cells.place, 0), 0))
         label = f"{self.path}:{self.names[column] if self.names else column}"
         check_feature_shape(label, shape, np.dtype(float))
         return InputArray(label, shape, chunks)
@@ -294,32 +187,11 @@ class DelimitedFile:
     def numbers(self, columns: list[int], remedy: str = "Correct it.") -> InputArray:
         """`remedy` is for a field that is no number, and may name its column as {0}."""
 
-        def spelled_out(cells: Any, place: Place) -> NDArray[np.float64]:
-            """A column that pandas left as text: it has marks between thousands, or a fault."""
-            texts, values = [str(cell).strip() for cell in cells], np.empty(len(cells))
-            for row, text in enumerate(self._plain_numbers(texts, place)):
-                try:
-                    values[row] = float(text)
-                except ValueError:
-                    name = self.names[cells.name] if self.names else cells.name
-                    advice = _SETTLE_MARKS if is_number(text) else remedy.format(name)
-                    raise InputError(
-                        f"{place(row)}: '{text[:80]}' in column {name} is not a plain "
-                        f"number. {advice}"
-                    ) from None
-            return values
-
         def chunks() -> Iterator[NDArray[Any]]:
-            # Among semicolons either mark is in doubt, so pandas is given one that no number has.
-            unsure = "\x01" if self.layout.separator == ";" else "."
-            mark = {"point": ".", "comma": ",", None: unsure}[self.layout.decimal]
-            for frame, place in self._frames(columns, decimal=mark):
-                for column in frame.select_dtypes(exclude="number"):
-                    frame[column] = spelled_out(frame[column], place)
-                yield checked_features(frame.to_numpy(np.float64), place)
+            return starmap(checked_features, self._cells.numbers(columns, remedy))
 
         header = tuple(self.names[column] for column in columns) if self.names else ()
-        shape = self._rows, len(columns)
+        shape = self._cells.count, len(columns)
         return InputArray(str(self.path), shape, chunks, header, positions=tuple(columns))
 
     def _index(self, role: str, name: str | None) -> int:
@@ -354,9 +226,9 @@ class DelimitedFile:
         return self.column_at(role, index, f"{self.path}:{name}" if name else str(self.path))
 
     def _integers(self, texts: list[str]) -> dict[str, int | None]:
-        return {text: as_integer(self._plain(text) or "") for text in set(texts)}
+        return {text: as_integer(self._cells.plain(text) or "") for text in set(texts)}
 
-    def _is_whole(self, chunks: _Texts) -> bool:
+    def _is_whole(self, chunks: Iterable[_Texts]) -> bool:
         """Whether a column holds only whole numbers. A gap among them is refused."""
         for texts, place in chunks:
             found = self._integers(texts)
@@ -375,12 +247,13 @@ class DelimitedFile:
         """The role "paths" takes every character as it is written."""
         numeric = role in ("times", "norms")
         read = partial(self._texts, index, verbatim=role == "paths")
-        kept = cache(lambda: list(read()))
+        kept, rows = [], 0
+        for chunk in read() if self.layout.width >= _WIDE else ():
+            if (rows := rows + len(chunk[0])) <= _MOST_KEPT:
+                kept.append(chunk)
 
-        def chunks() -> _Texts:
-            return (
-                iter(kept()) if self.layout.width >= _WIDE and self._rows <= _MOST_KEPT else read()
-            )
+        def chunks() -> Iterable[_Texts]:
+            return kept if 0 < rows <= _MOST_KEPT else read()
 
         def raw() -> Iterator[tuple[NDArray[Any], Place]]:
             whole = not numeric and self._is_whole(chunks())
@@ -388,9 +261,9 @@ class DelimitedFile:
                 if whole:
                     yield np.array(list(map(self._integers(texts).get, texts)), np.int64), place
                 elif numeric:
-                    yield self._plain_numbers(texts, place), place
+                    yield self._cells.plain_numbers(texts, place), place
                 else:
                     yield np.array(texts, object), place
 
         name = self.names[index] if self.names else ""
-        return column_source(label, self._rows, role, raw, name, self._hints)
+        return column_source(label, self._cells.count, role, raw, name, self._hints)

@@ -169,11 +169,18 @@ def _cut(texts: Iterable[str], separator: str, strict: bool = False) -> list[str
     return next(csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=strict))
 
 
+def fields_of(row: str, separator: str, more: Iterable[str] = ()) -> list[str]:
+    """A quoted field that is still open runs on into the lines of `more`."""
+    if '"' in row:
+        return _cut(chain([row], more), separator)
+    return row.split() if separator == WHITESPACE else row.rstrip("\n").split(separator)
+
+
 def records(lines: Iterable[Line], separator: str) -> Iterator[Record]:
     """The fields of each row that has any, however many they are."""
     remaining = iter(lines)
     for number, line in remaining:
-        fields = _cut(chain([line], (more for _, more in remaining)), separator)
+        fields = fields_of(line, separator, (more for _, more in remaining))
         if any(fields := list(map(str.strip, fields))):
             yield number, fields
 

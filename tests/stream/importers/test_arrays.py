@@ -83,7 +83,7 @@ def test_files_numbered_1_2_and_10_come_in_that_order(feature_store):
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr("stream.importers.arrays.CHUNK_VALUES", 2**13)
     monkeypatch.setattr("stream.store.giveaways._SAMPLED_VALUES", 2**13)
-    monkeypatch.setattr("stream.importers.delimited.CHUNK_CHARACTERS", 2**16)
+    monkeypatch.setattr("stream.importers.cells.CHUNK_CHARACTERS", 2**16)
     x, path = np.ones((8000, 128), "f"), tmp_path / f"x.{suffix}"
     savers = {"npy": np.save, "npz": np.savez, "h5": lambda path, x: save_hdf5(path, x=x)}
     savers.get(suffix, lambda path, x: np.savetxt(path, x, "%.1f", ","))(path, x)

@@ -20,22 +20,27 @@ def zipped(content):
     return file.getvalue()
 
 
-CODECS = [
-    *(gzip.compress, bz2.compress, lzma.compress, zipped),
-    *(partial(pyarrow.compress, codec=codec, asbytes=True) for codec in ("zstd", "lz4")),
-]
+CODECS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zip": zipped,
+    "zst": partial(pyarrow.compress, codec="zstd", asbytes=True),
+    "lz4": partial(pyarrow.compress, codec="lz4", asbytes=True),
+}
 
 
-@pytest.mark.parametrize("compress", CODECS)
+@pytest.mark.parametrize("ending", CODECS)
 @pytest.mark.parametrize("save", [np.save, np.savetxt])
-def test_a_compressed_file_is_read_whole_or_refused(feature_store, compress, save):
-    for name, values in (("x", X), ("y", Y)):
+def test_a_compressed_file_is_read_whole_or_refused(feature_store, ending, save):
+    x, y = Path(f"x.{ending}"), Path(f"y.{ending}")
+    for path, values in ((x, X), (y, Y)):
         save(file := io.BytesIO(), values)
-        Path(name).write_bytes(compress(file.getvalue()))
-    feature_store("import", "s", "--features=x", "--labels=y")
+        path.write_bytes(CODECS[ending](file.getvalue()))
+    feature_store("import", "s", "--features", x, "--labels", y)
     assert_imported(X, Y)
-    Path("x").write_bytes(Path("x").read_bytes()[:-30])
-    assert "x cannot be read" in feature_store.error("import", "t", "--features=x", "--labels=y")
+    x.write_bytes(x.read_bytes()[:-30])
+    assert "cannot be read" in feature_store.error("import", "t", "--features", x, "--labels", y)
 
 
 @pytest.mark.parametrize("start", [b"1,2\n3,4\n", b"\x93NUMPY"])

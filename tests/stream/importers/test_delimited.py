@@ -1,9 +1,11 @@
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 
-from stream import open_store
+from stream import import_split, open_store
 
 X = [[0.5, -1.25, 3], [2, 0.125, 4], [1000, 7.5, 5], [0, 0.25, 6]]
 BODY = "0.5,-1.25,3,cat\n2,0.125,4,dog\n1e3,7.5,5,cat\n0,0.25,6,emu\n"
@@ -16,10 +18,10 @@ def each_line(text, change):
     return "".join(change(i, line) + "\n" for i, line in enumerate(text.splitlines()))
 
 
-def imported(feature_store, files, *options):
+def imported(feature_store, files, *options, features="x.csv"):
     for name, content in files.items():
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    feature_store("import", "s", "--features", "x.csv", *options)
+    feature_store("import", "s", "--features", features, *options)
     return open_store("s")["train"]
 
 
@@ -148,7 +150,10 @@ def test_ids_times_and_groups(feature_store):
         ("1,2,3\n4,5,6\n7,8\n1,2,3\n", "1\n2\n3\n4\n", "row 2 (line 3) has 2 fields"),
         ("1,2\n4,5,6\n7,8,9\n1,2,3\n", "1\n2\n3\n4\n", "row 0 (line 1) has 2 fields"),
         ("1,234\t2\n5,678\t3\n", "1\n2\n", "'1,234' may be a fraction or thousands"),
-        ("1,2\n3,4\n", 'label\na\n"b\nc\n', "a quote opens at or after line 2"),
+        ("1,2\n3,4\n", 'label\na\n"b\nc\n', "y.txt, line 3: a quote opens"),
+        ("1,2\n3,4\n", 'label\n"a\nb\n"c\nd\n', "y.txt, line 2: a quote opens"),
+        ("1,2\n3,4,,5\n6,7\n", "1\n2\n3\n", "row 1 (line 2) has 4 fields"),
+        ('a,b\n1.5,2\n3,"1,5"\n', "1\n2\n", "'1,5' in column b is not a plain number"),
         ("a,b\n1,2\n3,4\nTotal,6\n", "1\n2\n3\n", "row 2 (line 4) is a row of totals"),
         ("1,2\n3,4\n5,6\n", "1\n#N/A\n2\n", "'#N/A' is a missing value"),
         ("1,2\n3,4\n", "1\n2\n3\n", "has 3 labels"),
@@ -280,7 +285,7 @@ def test_brackets_in_a_label_are_no_vector(feature_store):
 
 
 def test_a_wide_table_of_many_blocks(feature_store, monkeypatch):
-    monkeypatch.setattr("stream.importers.delimited.CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr("stream.importers.cells.CHUNK_CHARACTERS", 2000)
     x = np.random.default_rng(0).normal(size=(90, 40)).astype("f")
     text = "".join(f"{','.join(map(str, row))},{n % 7}\n" for n, row in enumerate(x))
     train = imported(feature_store, {"x.csv": text}, "--labels=-1", "--shard-rows=32")
@@ -289,3 +294,66 @@ def test_a_wide_table_of_many_blocks(feature_store, monkeypatch):
     Path("x.csv").write_text(text + "\n" + "0," * 39 + "inf,1\n")
     message = feature_store.error("import", "t", "--features=x.csv", "--labels=-1")
     assert "row 90 (line 92): column 39 is infinity" in message
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " "])
+@pytest.mark.parametrize("chunk", [1, 30, 10**6])
+def test_odd_rows_read_alike_in_chunks_of_any_size(feature_store, monkeypatch, separator, chunk):
+    monkeypatch.setattr("stream.importers.cells.CHUNK_CHARACTERS", chunk)
+    rows = [
+        ("-7.25|8|cat", -7.25, "cat"),
+        ('+2|8|"a, b;c"', 2, "a, b;c"),
+        ('"4"|8|"a\nb"\n||', 4, "a\nb"),
+        (' "5"|8| "a ""b"""', 5, 'a "b"'),
+        ('1e-3|8|5"', 0.001, '5"'),
+        (".5|8|NA||", 0.5, "NA"),
+        ('"1 234"|8|é\\', 1234, "é\\"),
+    ]
+    text = "\n".join(["a|b|label", *(row[0] for row in rows)]).replace("|", separator)
+    train = imported(feature_store, {"x.csv": text})
+    np.testing.assert_array_equal(train.features, np.float32([[row[1], 8] for row in rows]))
+    assert train.column("labels").tolist() == [row[2] for row in rows]
+
+
+def test_text_in_another_encoding(feature_store):
+    Path("x.csv").write_text(CLEAN.replace("emu", "bœuf"), "cp1252")
+    command = "import", "s", "--features=x.csv"
+    assert "line 5: this is not UTF-8" in (said := feature_store.error(*command))
+    assert "--encoding cp1252" in said
+    assert "Unknown encoding 'hex'" in feature_store.error(*command, "--encoding=hex")
+    assert imported(feature_store, {}, "--encoding=cp1252").column("labels")[3] == "bœuf"
+    Path("y.txt").write_text("é\nb\né\nb\n", "utf-8-sig")  # Its mark outranks the option.
+    import_split("t", "x.csv", "y.txt", encoding="cp1252")
+    assert open_store("t")["train"].column("labels")[0] == "é"
+    assert "this is not UTF-8" in feature_store.error(*command, "--replace")
+
+
+def save_workbook(name, **sheets):
+    book = openpyxl.Workbook()  # Its first sheet stays empty.
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(name)
+
+
+def test_a_workbook(feature_store):
+    labels = ["NA", "007", "red, fox", 'a\t"b"\nc']
+    rows = [[datetime(1970, 1, 2 + n), *X[n], labels[n]] for n in range(4)]
+    save_workbook("x.xlsx", rows=[["Garden"], [], ["date", "a", "b", "c", "label"], *rows])
+    train = imported(feature_store, {}, features="x.xlsx")
+    assert (train.features[:].tolist(), train.column("labels").tolist()) == (X, labels)
+    assert train.column("times").tolist() == [86_400 * day for day in (1, 2, 3, 4)]
+    save_workbook("y.xlsx", rows=[["a, b"], ["c, d"], ["a, b"], ["e, f"]])
+    train = imported(feature_store, {}, "--labels=y.xlsx", "--replace", features="x.xlsx")
+    assert train.column("labels").tolist() == ["a, b", "c, d", "a, b", "e, f"]
+
+
+def test_faults_in_a_workbook(feature_store):
+    rows, command = [["a", "b", "label"], [1, 2, "x"]], ("import", "s", "--features=x.xlsx")
+    save_workbook("x.xlsx", rows=[*rows, [], [3, "#DIV/0!", "y"], [3, 4, "y"]])
+    assert "x.xlsx, row 1 (line 4): '' in column b" in feature_store.error(*command)
+    save_workbook("x.xlsx", train=rows, test=rows)
+    assert "several sheets (train, test)" in feature_store.error(*command)
+    Path("x.xlsx").write_bytes(Path("x.xlsx").read_bytes()[:-30])
+    assert "x.xlsx cannot be read" in feature_store.error(*command)

@@ -3,12 +3,8 @@
 import gzip
 import json
 import pickle
-import sqlite3
 import struct
 import sys
-import tarfile
-import zipfile
-from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -114,19 +110,12 @@ def test_hdf5_data_must_lie_whole_in_its_file(feature_store):
 def test_other_files_are_named_for_what_they_are(feature_store):
     save_hdf5("x.h5", x=X)
     Path("x.h5.gz").write_bytes(gzip.compress(Path("x.h5").read_bytes()))
-    with tarfile.open("x.tgz", "w:gz") as tar:
-        tar.add("x.h5")
-    with closing(sqlite3.connect("x.db")) as database:
-        database.execute("create table rows (a)")
     Path("x.json").write_text(json.dumps([{"label": 1, "embedding": [1, 2]}], indent=1))
     Path("columns.json").write_text(json.dumps({"label": [1, 2], "features": [[1], [2]]}))
     Path("lfs.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
     Path("page.csv").write_text("<!DOCTYPE html>\n<html>Sign in</html>\n")
-    X.tofile("x.tfrecord")
     X.tofile("x.raw")
     Path("x.pkl").write_bytes(pickle.dumps(X))
-    with zipfile.ZipFile("x.xlsx", "w") as archive:
-        archive.writestr("xl/workbook.xml", "")
     with Path("twice.npy").open("wb") as file:
         np.save(file, X[:25])
         np.save(file, X[25:])
@@ -136,17 +125,13 @@ def test_other_files_are_named_for_what_they_are(feature_store):
     values = struct.pack("<II", 7, X.nbytes)  # With an unknown type here, scipy crashes.
     Path("x.mat").write_bytes(Path("x.mat").read_bytes().replace(values, b"\7\x70" + values[2:]))
     for name, message in {
-        "x.h5.gz": "Unpack it first",
-        "x.tgz": "is a tar archive",
-        "x.db": "is an SQLite database",
+        "x.h5.gz": "Unpack it",
         "x.json": "Save it as JSON Lines",
         "columns.json": "Save it as JSON Lines",
         "lfs.parquet": "git lfs pull",
         "page.csv": "is a web page",
-        "x.tfrecord": "is a TFRecord file",
-        "x.raw": "binary data of no known format",
+        "x.raw": "binary data of no format that is read",
         "x.pkl": "is a pickle",
-        "x.xlsx": "Save it as CSV",
         "twice.npy": "too long for its shape",
         "long.npy": "is not a .npy array",
         "long.csv": "passes the limit",

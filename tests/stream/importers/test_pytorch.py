@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from stream import open_store
 from tests.stream.importers.test_arrays import X, Y, assert_imported
 
 TX, TY = torch.from_numpy(X), torch.from_numpy(Y)
@@ -58,3 +59,22 @@ def test_numpy_arrays_of_text_are_read_and_those_of_objects_are_not(feature_stor
     assert_imported(X, Y.astype(str))
     torch.save({"features": X, "labels": Y.astype(object)}, "d.pt")
     assert "never loaded" in feature_store.error("import", "t", "--features=d.pt")
+
+
+@pytest.mark.parametrize("vectors", [list(TX), list(X), TX.split(1)])
+@pytest.mark.parametrize("key", [int, str, "images/{}.jpg".format])
+def test_a_dict_from_id_to_vector_is_matched_to_its_labels(feature_store, vectors, key):
+    torch.save({key(900 - n): vector for n, vector in enumerate(vectors)}, "d.pth")
+    Path("y.csv").write_text("id,label\n" + "".join(f"{900 - n},{Y[n]}\n" for n in range(50)[::-1]))
+    assert "holds the labels?" in feature_store.error("import", "s", "--features=d.pth")
+    feature_store("import", "s", "--features=d.pth", "--labels=y.csv")
+    assert_imported(X, Y)
+    assert open_store("s")["train"].column("ids")[1] == key(899)
+
+
+def test_a_dict_for_each_class_as_clear_has_them(feature_store):
+    for name, rows in (("1/bus", range(30)), ("2/camera", range(30, 49)), ("10/bus", [49])):
+        Path(name).parent.mkdir()
+        torch.save({str(n): TX[n] for n in rows}, f"{name}.pth")
+    feature_store("import", "s", "--features=*/*.pth", "--labels=stem")
+    assert_imported(X, ["bus"] * 30 + ["camera"] * 19 + ["bus"])

@@ -55,7 +55,7 @@ def test_other_numbers_stay_as_they_are():
 
 
 def test_one_late_date_settles_the_order(monkeypatch):
-    monkeypatch.setattr("stream.importers.delimited.CHUNK_CHARACTERS", 1)
+    monkeypatch.setattr("stream.importers.cells.CHUNK_CHARACTERS", 1)
     assert read(spelled("%d/%m/%Y %H:%M")) == SECONDS
 
 
