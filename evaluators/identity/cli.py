@@ -13,6 +13,7 @@ from evaluators.identity.guard import Guard, check_strangers
 from evaluators.identity.pairs import USUAL_FARS, pairs_of, verification
 from evaluators.identity.report import check_out, hand_over, step_details
 from stream.errors import InputError
+from stream.importers.options import encoding_option
 from stream.importers.pairs import read_pairs
 from stream.runtime.machine import project_version
 from stream.runtime.terminal import Group, reporting
@@ -36,6 +37,7 @@ def _file(name: str, help: str) -> Callable[[Any], Any]:
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 _trained = _file("--trained", "The identities that were trained on, one a line.")
 _guard_and_output = _together(
+    encoding_option,
     _trained,
     click.option(
         "--separate-ids", is_flag=True, help="Training used the same ids for other people."
@@ -272,6 +274,7 @@ def distractors(
 @click.argument("experiment", type=_PATH)
 @_retrieval_options
 @_comparison_options
+@encoding_option
 @_trained
 @click.option(
     "--separate-ids",

@@ -1,6 +1,7 @@
 """.mat files: up to v7 through scipy, and v7.3, which is HDF5 with its axes reversed."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from stream.errors import InputError
 from stream.importers.arrays import Array, ArrayFile, check_expansion, held, reading
 from stream.importers.hdf5 import check_dataset, dataset_array, opened_hdf5
 from stream.importers.sparse import sparse_array
+from stream.runtime.processes import Died, each_alone
 
 _NOT_ARRAYS = ("struct", "object", "function", "function_handle", "opaque", "string")
 
@@ -31,6 +33,14 @@ def _cells(cells: NDArray[Any], content: Any) -> NDArray[Any]:
     return np.fromiter(values, object, cells.size).reshape(cells.shape)
 
 
+def _apart(path: Path, read: Callable[..., Any], **options: Any) -> Any:
+    """Calls one of scipy's readers in a process of its own, since a damaged file can crash them."""
+    [(_, found)] = each_alone([lambda _: read(path, appendmat=False, **options)], 1)
+    if isinstance(found, Died):
+        raise ValueError("a variable is damaged, or too large for the memory")
+    return found
+
+
 def _old_variable(path: Path, name: str, shape: tuple[int, ...], kind: str) -> Array:
     from scipy.io.matlab import loadmat
 
@@ -38,7 +48,7 @@ def _old_variable(path: Path, name: str, shape: tuple[int, ...], kind: str) -> A
         return _refuse(path, name, kind)
     check_expansion(path, name, 4 * math.prod(shape))  # As float32, if it is sparse.
     with reading(path):
-        values = loadmat(path, appendmat=False, variable_names=[name])[name]
+        values = _apart(path, loadmat, variable_names=[name])[name]
         if not isinstance(values, np.ndarray):
             return sparse_array(path, name, values)
         if values.dtype == object:
@@ -98,7 +108,7 @@ def open_matlab(path: Path) -> ArrayFile:
             return ArrayFile(path, {name: partial(_new_variable, path, name) for name in names})
         from scipy.io import whosmat
 
-        found = whosmat(path, appendmat=False)
+        found = _apart(path, whosmat)
         arrays = {variable[0]: partial(_old_variable, path, *variable) for variable in found}
         if len(arrays) < len(found):
             raise ValueError("two variables have one name")

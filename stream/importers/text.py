@@ -110,8 +110,8 @@ def unpacked(path: Path) -> Iterator[io.BufferedReader]:
             yield buffered
 
 
-def _not_text(path: Path, number: int, line: str, encoding: str) -> InputError:
-    if re.search(r"[\0-\x08\x0e-\x1a]", line):
+def _not_text(path: Path, number: int, text: str, encoding: str) -> InputError:
+    if re.search(r"[\0-\x08\x0e-\x1a]", text):
         return InputError(
             f"{path}, line {number}: this is binary data of no format that is read. Unpack it, or "
             "save its rows as .npy, .npz, Parquet, .xlsx or CSV."
@@ -136,7 +136,7 @@ def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
         size, allowed = 0, most_unpacked(path)
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
             if "\ufffd" in line or "\0" in line:
-                raise _not_text(path, number, line, text.encoding)
+                raise _not_text(path, number, line + text.read(256), text.encoding)
             if len(line) > MAX_LINE:
                 raise InputError(
                     f"{path}, line {number} passes the limit of {MAX_LINE:,} characters. "
