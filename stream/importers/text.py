@@ -79,7 +79,7 @@ def is_workbook(path: Path) -> bool:
 
 @lru_cache(maxsize=2)  # A table is gone through several times.
 def _sheet(path: Path, content: bytes) -> bytes:
-    """A workbook's one sheet, as tab-separated text with a byte-order mark."""
+    """A workbook's one sheet of rows, as tab-separated text with a byte-order mark."""
     import pandas
 
     members = zipfile.ZipFile(io.BytesIO(content)).infolist()
@@ -88,7 +88,14 @@ def _sheet(path: Path, content: bytes) -> bytes:
         sheets = pandas.read_excel(
             io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="openpyxl"
         )
-    filled = {name: sheet for name, sheet in sheets.items() if sheet.size}
+    longest = max(map(len, sheets.values()))
+    has_table = any(sheet.shape[1] > 1 for sheet in sheets.values())
+    # Beside a table, a sheet with one shorter column holds notes.
+    filled = {
+        name: sheet
+        for name, sheet in sheets.items()
+        if sheet.size and not (has_table and sheet.shape[1] == 1 and len(sheet) < longest)
+    }
     if len(filled) > 1:
         raise InputError(
             f"{path} has several sheets ({', '.join(filled)}). Save the one with the rows alone."
@@ -123,7 +130,7 @@ def _not_text(path: Path, number: int, text: str, encoding: str) -> InputError:
 
 
 def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
-    """The lines that are not blank, each after its number.
+    """The lines that are neither blank nor a Markdown fence, each after its number.
 
     Unless `verbatim`, characters that look the same are made the same.
     """
@@ -147,7 +154,7 @@ def text_lines(path: Path, verbatim: bool = False) -> Iterator[Line]:
                 check_expansion(path, "", size, "unpack it first")
             if not (verbatim or line.isascii()):
                 line = unicodedata.normalize("NFC", line.translate(_LOOK_ALIKES))
-            if not line.isspace():
+            if not (line.isspace() or line.startswith("```")):
                 yield number, line
 
 

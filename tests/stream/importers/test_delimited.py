@@ -44,6 +44,7 @@ SAVED = {
     "no last newline": CLEAN.strip(),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n") + ",,,\n",
     "quoted": each_line(CLEAN, lambda _, line: '"' + line.replace(",", '","') + '"'),
+    "markdown fence": f"```csv\n{CLEAN}```\n",
     "title": "Garden objects\n\n" + CLEAN,
     "padded title": "Garden objects,,,\n" + CLEAN,
     "excel's hint": "sep=,\n" + CLEAN,
@@ -340,7 +341,8 @@ def save_workbook(name, **sheets):
 def test_a_workbook(feature_store):
     labels = ["NA", "007", "red, fox", 'a\t"b"\nc']
     rows = [[datetime(1970, 1, 2 + n), *X[n], labels[n]] for n in range(4)]
-    save_workbook("x.xlsx", rows=[["Garden"], [], ["date", "a", "b", "c", "label"], *rows])
+    header = ["date", "a", "b", "c", "label"]
+    save_workbook("x.xlsx", notes=[["Read me"]], rows=[["Garden"], [], header, *rows])
     train = imported(feature_store, {}, features="x.xlsx")
     assert (train.features[:].tolist(), train.column("labels").tolist()) == (X, labels)
     assert train.column("times").tolist() == [86_400 * day for day in (1, 2, 3, 4)]
