@@ -20,6 +20,7 @@ from extract.sources.tables import lists_in, open_table
 from extract.sources.trees import Tree, folder_tree, named_from, zip_tree
 from stream.errors import InputError
 from stream.importers.interface import Hints
+from stream.importers.text import is_workbook
 from stream.store.parts import refuse_unfinished
 
 _NO_SOURCES = (".hdf5", ".h5", ".npy", ".pt")
@@ -113,8 +114,10 @@ def _recognised(path: Path, asked: Asked) -> ImageSource | None:
     if folder and Path(folder).is_dir() and not path.exists():
         return _of_folder(Path(folder), stream, asked)
     file = next((p for p in (path, *path.parents) if p.is_file()), None)
-    if file and file.suffix.lower() in (".xlsx", ".ods"):
-        raise InputError(f"{file} is a spreadsheet. Save it as CSV.")
+    if file == path and is_workbook(path):
+        return open_table(path, asked)
+    if file and file.suffix.lower() == ".ods":
+        raise InputError(f"{file} is a spreadsheet that is not read. Save it as .xlsx or CSV.")
     if file and _is_zip(file):
         inside = "".join(f"{part}/" for part in path.relative_to(file).parts)
         return _of_tree(zip_tree(file).below(inside), asked)

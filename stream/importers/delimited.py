@@ -22,20 +22,8 @@ from stream.importers.interface import (
     spare_names,
     usual_name,
 )
-from stream.importers.layout import (
-    SAMPLED_ROWS,
-    VECTOR,
-    IsData,
-    find_layout,
-    is_number,
-    is_vector,
-)
-from stream.importers.text import (
-    Line,
-    is_workbook,
-    next_lines,
-    text_lines,
-)
+from stream.importers.layout import SAMPLED_ROWS, VECTOR, IsData, find_layout, is_number, is_vector
+from stream.importers.text import Line, is_workbook, next_lines, text_lines
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 

@@ -217,7 +217,7 @@ def find_layout(
     if not one_column and any(_OPENS_VECTOR.search(line) for _, line in lines):
         is_data = partial(_is_vector_or, is_data)
     separator = "\t" if tabs else _separator(lines, one_column, is_data)
-    if hints.decimal and one_column and all(is_number(line) for _, line in lines[1:]):
+    if hints.decimal and one_column and all(is_number(line.strip()) for _, line in lines[1:]):
         separator = NO_SEPARATOR
     whole = _sample(lines, separator)
     if not whole:

@@ -1,5 +1,6 @@
 """.mat files: up to v7 through scipy, and v7.3, which is HDF5 with its axes reversed."""
 
+import faulthandler
 import math
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +36,12 @@ def _cells(cells: NDArray[Any], content: Any) -> NDArray[Any]:
 
 def _apart(path: Path, read: Callable[..., Any], **options: Any) -> Any:
     """Calls one of scipy's readers in a process of its own, since a damaged file can crash them."""
-    [(_, found)] = each_alone([lambda _: read(path, appendmat=False, **options)], 1)
+
+    def work(_tell: object) -> Any:
+        faulthandler.disable()  # The message below is all that a crash should print.
+        return read(path, appendmat=False, **options)
+
+    [(_, found)] = each_alone([work], 1)
     if isinstance(found, Died):
         raise ValueError("a variable is damaged, or too large for the memory")
     return found

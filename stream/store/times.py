@@ -24,6 +24,7 @@ _ORDERS = {"day-first": "%d %m %y", "month-first": "%m %d %y", "year-first": "%y
 TIME_FORMATS = (*_ORDERS, "excel", "number")
 _EPOCH_TIMES = 631_152_000, 4_102_444_800  # 1990 and 2100.
 _SERIAL_DATES, _SERIAL_1970 = (32_874, 73_051), 25_569  # The same years, in a spreadsheet.
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ][-+:.\dZ]+")
 _SHORT_DATE = re.compile(r"(?<![\w:/.-])(\d{1,2})([-/.]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?![\d:])")
 _LONG_DATE = re.compile(r"(?<![\w:/.-])(\d{4})[-/.:年] ?(\d{1,2})[-/.:月] ?(\d{1,2})日?(?!\d)")
 _OTHER_DATE = re.compile(r"(?i)jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|^\d{8}[T ]")
@@ -109,6 +110,8 @@ class Clock:
 
     def _plain(self, text: str) -> str:
         """The text as pandas cannot mistake it. It is empty where pandas would guess a part."""
+        if _ISO_TIME.fullmatch(text):
+            return text
         if short := _SHORT_DATE.search(text):
             days = {order: day for order in self.orders if (day := _day(short, order))}
             if len(set(days.values())) > 1:

@@ -7,6 +7,7 @@ import unicodedata
 import zipfile
 
 import numpy as np
+import pandas
 import pytest
 
 from extract.images import Unreadable
@@ -379,3 +380,10 @@ def test_omniglot(real_data):
         for row in rows[::500]:
             wanted = archive.read(f"images_evaluation/{row.id}")
             assert read_bytes(source.root, row.location) == wanted
+
+
+def test_a_workbook_lists_images(tmp_path):
+    listed = {"path": ["a.png", "b.png"], "label": ["café", "007"]}
+    pandas.DataFrame(listed).to_excel(tmp_path / "list.xlsx", index=False)
+    rows = open_source(tmp_path / "list.xlsx", None, {}).rows()
+    assert [(row.id, row.label) for row in rows] == [("a.png", "café"), ("b.png", "007")]

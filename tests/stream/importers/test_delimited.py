@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from datetime import datetime
 from pathlib import Path
 
@@ -359,3 +361,16 @@ def test_faults_in_a_workbook(feature_store):
     assert "several sheets (train, test)" in feature_store.error(*command)
     Path("x.xlsx").write_bytes(Path("x.xlsx").read_bytes()[:-30])
     assert "x.xlsx cannot be read" in feature_store.error(*command)
+
+
+def test_a_lone_column_with_decimal_commas(feature_store):
+    files = {"x.csv": CLEAN.replace(",", ";").replace(".", ","), "n.txt": "1,5\n2,5\n1,25\n3,0\n"}
+    train = imported(feature_store, files, "--norms=n.txt", "--decimal=comma")
+    assert train.column("norms").tolist() == [1.5, 2.5, 1.25, 3]
+
+
+def test_the_libraries_for_tables_are_not_imported_with_a_replay():
+    program = "import sys, evaluators.cli, evaluators.checked; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "stream.importers.cells" in loaded
+    assert not {"pandas", "pyarrow", "openpyxl"} & set(loaded)

@@ -87,6 +87,7 @@ def test_a_spreadsheets_serial_dates(caplog):
         (["2020-01-02 10:00 CST"], "is not a time"),
         (["10:00:00"], "is not a time"),
         (["3 March"], "is not a time"),
+        (["now"], "is not a time"),
         ([1, "nan"], "row 1 .* must be finite"),
     ],
 )
