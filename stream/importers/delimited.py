@@ -1,8 +1,10 @@
-"""A table in delimited text: which of its columns are features, labels, an index and so on."""
+"""A table in delimited text or a workbook: which columns are features, labels and so on."""
 
 import csv
-from collections.abc import Collection, Iterator
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,6 @@ from numpy.typing import NDArray
 
 from stream.errors import InputError, suggest
 from stream.importers.cells import Cells
-from stream.importers.decimals import is_number, is_vector, plain, vector
 from stream.importers.interface import (
     INDEX_NAME,
     NO_HINTS,
@@ -21,17 +22,24 @@ from stream.importers.interface import (
     spare_names,
     usual_name,
 )
-from stream.importers.layout import IsData, find_layout
-from stream.importers.text import line_blocks, text_lines
+from stream.importers.layout import SAMPLED_ROWS, VECTOR, IsData, find_layout, is_number, is_vector
+from stream.importers.text import Line, is_workbook, next_lines, text_lines
 from stream.store.checks import check_feature_shape, checked_features
 from stream.store.columns import Place, as_integer
 
-_SAMPLED_ROWS, _FEWEST_INDEXED = 60, 8
-# A column of a table this wide is kept, up to this many characters, to save reading all the rest.
-_WIDE, _MOST_KEPT = 32, 2**22
+_FEWEST_INDEXED = 8
+_WIDE, _MOST_KEPT = 32, 2**20  # A column of a wide table is kept, up to so many rows.
 _GAPS = ("nan", "na", "n/a", "null", "none", "inf", "-inf", "infinity", "<na>")
 _SHEET_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!")
-TOTALS = ("total", "totals", "grand total", "sum")
+_Texts = tuple[list[str], Place]
+
+
+def _first_lines(path: Path) -> list[Line]:
+    """Those of the sampled rows, and more where a quoted field may run over several lines."""
+    lines = text_lines(path)
+    first = list(islice(lines, SAMPLED_ROWS))
+    is_open = any(line.count('"') % 2 for _, line in first)
+    return first + next_lines(lines, 2**21) if is_open else first
 
 
 def _counts_up(texts: Iterator[str]) -> bool:
@@ -56,10 +64,10 @@ class DelimitedFile:
         is_data: IsData = lambda field: False,
     ) -> None:
         self.path, self._hints = path, hints
-        lines = next(line_blocks(text_lines(path), _SAMPLED_ROWS), [])
+        lines, tabs = _first_lines(path), is_workbook(path)
         try:
             names = {name.lower() for name in wanted if name and not name.lstrip("-").isdigit()}
-            layout = find_layout(lines, hints, names, is_data, one_column=one_column)
+            layout = find_layout(lines, hints, names, is_data, one_column=one_column, tabs=tabs)
         except csv.Error:
             raise InputError(
                 f"{path}: a quote opens in its first lines and never closes."
@@ -70,8 +78,6 @@ class DelimitedFile:
         if layout.header_like_a_row:
             raise self._header_or_row()
         self._cells = Cells(path, layout)
-        self._row_count: int | None = None
-        self._kept: dict[tuple[int, bool], list[str]] = {}  # Each block's cells, joined by NULs.
         indexes = self._indexes()
         self.index = str(-layout.width) if indexes else None  # "0" may be a name.
         self.free_columns = list(range(indexes, layout.width))
@@ -89,47 +95,20 @@ class DelimitedFile:
             return next((c for c, n in enumerate(self.names) if not INDEX_NAME.fullmatch(n)), 0)
         if self.layout.width == 1:
             return 0
-        start = (row[0] for row in self._cells.first_rows(_FEWEST_INDEXED, verbatim=False))
+        start = (row[0] for row in self.first_rows(_FEWEST_INDEXED, verbatim=False))
         whole = chain.from_iterable(texts for texts, _ in self._texts(0))
         return int(_counts_up(start) and _counts_up(whole))
 
-    def first_rows(self) -> list[list[str]]:
-        return list(self._cells.first_rows(_SAMPLED_ROWS, verbatim=True))
+    def first_rows(self, count: int = SAMPLED_ROWS, *, verbatim: bool = True) -> list[list[str]]:
+        rows = enumerate(islice(self._cells.rows(verbatim), count))
+        return [list(map(str.strip, self._cells.fields(row, text))) for row, (_, text) in rows]
 
-    def _texts(self, column: int, *, verbatim: bool = False) -> Iterator[tuple[list[str], Place]]:
-        """A column's cells, a block at a time."""
-        kept = self._kept.get((column, verbatim))
-        blocks = (text.split("\0") for text in kept) if kept else self._read(column, verbatim)
-        first = 0
-        for texts in blocks:
-            yield texts, self._cells.place(first)
-            first += len(texts)
-
-    def _read(self, column: int, verbatim: bool) -> Iterator[list[str]]:
-        """Goes through the file for one column, and on the way counts and checks the rows."""
-        rows, first_total = 0, None
-        kept, room = [], _MOST_KEPT if self.layout.width >= _WIDE else 0
+    def _texts(self, column: int, *, verbatim: bool = False) -> Iterator[_Texts]:
         doubted = self.names[column] if self.layout.header_in_doubt else None
-        for starts, texts in self._cells.texts([0, column], verbatim=verbatim):
+        for texts, place in self._cells.texts(column, verbatim):
             if doubted and doubted in texts and not is_number(doubted):
                 raise self._header_or_row()
-            if first_total is None:
-                totals = (n for n, s in enumerate(starts, rows) if s.strip(" :").lower() in TOTALS)
-                first_total = next(totals, None)
-            if room > 0:
-                kept.append("\0".join(texts))
-                room -= len(kept[-1]) + 1
-            rows += len(texts)
-            yield texts
-        if first_total == rows - 1 > 1:  # Where it comes earlier too, it is the name of a class.
-            raise InputError(f"{self._cells.place()(rows - 1)} is a row of totals. Remove it.")
-        self._row_count = rows
-        if room > 0:
-            self._kept[column, verbatim] = kept
-
-    def _rows(self, column: int = 0) -> int:
-        """The number of rows. If that is not yet known, `column` is read to count them."""
-        return self._row_count or sum(len(texts) for texts, _ in self._texts(column))
+            yield texts, place
 
     def _unnamed(self) -> list[int]:
         """The free columns, less those whose names give them a role."""
@@ -139,7 +118,7 @@ class DelimitedFile:
     def features(self, name: str | None) -> InputArray:
         """A column with a vector in each cell, or else all the columns left over."""
         columns = self._unnamed()
-        row = next(self._cells.first_rows(1, verbatim=False))
+        row = self.first_rows(1, verbatim=False)[0]
         vectors = [c for c in columns if is_vector(row[c])]
         if name is not None and not is_vector(row[self.position(name)]):
             raise InputError(
@@ -159,7 +138,7 @@ class DelimitedFile:
                 f"{self.path} is 1-D, one value a line, but features must be 2-D. Check that it is "
                 "the features file; if so, give its one column a header line."
             )
-        check_feature_shape(str(self.path), (self._rows(), len(columns)), np.dtype(float))
+        check_feature_shape(str(self.path), (self._cells.count, len(columns)), np.dtype(float))
         remedy = (
             "Correct it; or, if that column is no feature, name it as in --labels {0} or --ids {0}."
         )
@@ -167,15 +146,13 @@ class DelimitedFile:
 
     def _vectors(self, column: int) -> InputArray:
         def read(text: str, place: Place, row: int) -> list[float]:
-            try:
-                return vector(text)
-            except ValueError:
-                remedy = "Correct it."
-                if "..." in text:
-                    remedy = "It was cut short when it was printed: save it with tolist()."
-                raise InputError(
-                    f"{place(row)}: '{text[:60]}' is not a list of numbers. {remedy}"
-                ) from None
+            if match := VECTOR.fullmatch(text):
+                with suppress(ValueError):
+                    return list(map(float, match[1].split("," if "," in match[1] else None)))
+            remedy = "Correct it."
+            if "..." in text:
+                remedy = "It was cut short when it was printed: save it with tolist()."
+            raise InputError(f"{place(row)}: '{text[:60]}' is not a list of numbers. {remedy}")
 
         def chunks() -> Iterator[NDArray[Any]]:
             for texts, place in self._texts(column):
@@ -189,8 +166,8 @@ class DelimitedFile:
                     values[row] = numbers
                 yield checked_features(values, place)
 
-        first = next(self._cells.first_rows(1, verbatim=False))[column]
-        shape = self._rows(), len(read(first, self._cells.place(), 0))
+        first = self.first_rows(1, verbatim=False)[0][column]
+        shape = self._cells.count, len(read(first, partial(self._cells.place, 0), 0))
         label = f"{self.path}:{self.names[column] if self.names else column}"
         check_feature_shape(label, shape, np.dtype(float))
         return InputArray(label, shape, chunks)
@@ -199,13 +176,10 @@ class DelimitedFile:
         """`remedy` is for a field that is no number, and may name its column as {0}."""
 
         def chunks() -> Iterator[NDArray[Any]]:
-            first = 0
-            for values in self._cells.numbers(columns, remedy):
-                yield checked_features(values, self._cells.place(first))
-                first += len(values)
+            return starmap(checked_features, self._cells.numbers(columns, remedy))
 
         header = tuple(self.names[column] for column in columns) if self.names else ()
-        shape = self._rows(), len(columns)
+        shape = self._cells.count, len(columns)
         return InputArray(str(self.path), shape, chunks, header, positions=tuple(columns))
 
     def _index(self, role: str, name: str | None) -> int:
@@ -240,11 +214,11 @@ class DelimitedFile:
         return self.column_at(role, index, f"{self.path}:{name}" if name else str(self.path))
 
     def _integers(self, texts: list[str]) -> dict[str, int | None]:
-        return {text: as_integer(plain(text, self.layout.decimal)) for text in set(texts)}
+        return {text: as_integer(self._cells.plain(text) or "") for text in set(texts)}
 
-    def _is_whole(self, role: str, index: int, verbatim: bool) -> bool:
+    def _is_whole(self, chunks: Iterable[_Texts]) -> bool:
         """Whether a column holds only whole numbers. A gap among them is refused."""
-        for texts, place in self._texts(index, verbatim=verbatim):
+        for texts, place in chunks:
             found = self._integers(texts)
             gaps = [text for text in found if text.lower() in _GAPS or text in _SHEET_ERRORS]
             if gaps and any(number is not None for number in found.values()):
@@ -259,18 +233,25 @@ class DelimitedFile:
 
     def column_at(self, role: str, index: int, label: str) -> InputArray:
         """The role "paths" takes every character as it is written."""
-        verbatim, numeric = role == "paths", role in ("times", "norms")
+        numeric = role in ("times", "norms")
+        read = partial(self._texts, index, verbatim=role == "paths")
+        kept, rows = [], 0
+        for chunk in read() if self.layout.width >= _WIDE else ():
+            if (rows := rows + len(chunk[0])) <= _MOST_KEPT:
+                kept.append(chunk)
+
+        def chunks() -> Iterable[_Texts]:
+            return kept if 0 < rows <= _MOST_KEPT else read()
 
         def raw() -> Iterator[tuple[NDArray[Any], Place]]:
-            whole = not numeric and self._is_whole(role, index, verbatim)
-            for texts, place in self._texts(index, verbatim=verbatim):
+            whole = not numeric and self._is_whole(chunks())
+            for texts, place in chunks():
                 if whole:
                     yield np.array(list(map(self._integers(texts).get, texts)), np.int64), place
                 elif numeric:
-                    self._cells.check_marks(texts, 1, place)
-                    yield np.array([plain(t, self.layout.decimal) for t in texts], object), place
+                    yield self._cells.plain_numbers(texts, place), place
                 else:
                     yield np.array(texts, object), place
 
         name = self.names[index] if self.names else ""
-        return column_source(label, self._rows(index), role, raw, name, self._hints)
+        return column_source(label, self._cells.count, role, raw, name, self._hints)

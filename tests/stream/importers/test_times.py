@@ -55,7 +55,7 @@ def test_other_numbers_stay_as_they_are():
 
 
 def test_one_late_date_settles_the_order(monkeypatch):
-    monkeypatch.setattr("stream.importers.text.BLOCK_CHARACTERS", 1)
+    monkeypatch.setattr("stream.importers.cells.CHUNK_CHARACTERS", 1)
     assert read(spelled("%d/%m/%Y %H:%M")) == SECONDS
 
 
@@ -87,6 +87,7 @@ def test_a_spreadsheets_serial_dates(caplog):
         (["2020-01-02 10:00 CST"], "is not a time"),
         (["10:00:00"], "is not a time"),
         (["3 March"], "is not a time"),
+        (["now"], "is not a time"),
         ([1, "nan"], "row 1 .* must be finite"),
     ],
 )
