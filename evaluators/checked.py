@@ -26,6 +26,7 @@ from evaluators.run_folder import check_run_folder
 from evaluators.tuning import Ground, row_size, tuning_ground
 from stream import Store, open_store
 from stream.errors import InputError
+from stream.importers.text import text_encoding
 from stream.neighbours import engines
 from stream.neighbours.settings import Search
 from stream.orders import Order, arrange, order_spec
@@ -137,7 +138,8 @@ def check_replay(given: object, asked: Options) -> Checked:
     store = _opened(given)
     machine, stored_rows = checked_machine(store, asked), len(store["train"])
     store, labels, left_out = scorable(store, asked, machine.scratch)
-    spec = order_spec(asked.order, store, stored_rows)
+    with text_encoding(asked.encoding):
+        spec = order_spec(asked.order, store, stored_rows)
     options = settled(store, asked, spec)
 
     size = row_size(store, options) if options.tune else None
@@ -164,9 +166,10 @@ def check_replay(given: object, asked: Options) -> Checked:
         bursts = audit_labels(first, batch, delays)
         if (auto := near_future_delay(bursts)) not in delays:
             delays.insert(options.delays.index(AUTO), auto)
-    imported = dict(
-        read_predictions(os.fspath(p), first, labels, delays[0]) for p in options.predictions
-    )
+    with text_encoding(options.encoding):
+        imported = dict(
+            read_predictions(os.fspath(p), first, labels, delays[0]) for p in options.predictions
+        )
     kinds = sorted({head.offline for head in heads if head.tuned})
     if options.tune_on is not None and not kinds:
         raise InputError("--tune-on says where to tune, and no head has values to try. Add --tune.")

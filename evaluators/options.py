@@ -122,6 +122,8 @@ class Options:
         "Also score other code's predictions, such as ACM's .npy files", each="predictions")
     predictions_order: str | None = _option("trials", None, _choice(("stored", "replayed")), None,
         "Under --order, the order of the rows in --predictions that have no ids")
+    encoding: str | None = _option("trials", None, _TEXT, "NAME",
+        "Of the text in --predictions or an --order file, such as cp1252. By default UTF-8")
     warm_start: bool = _option("rule", False, SWITCH, None,
         "Learn the pretrain split before row 0")
     rows: int | None = _option("rule", None, _whole(1), "N",

@@ -13,7 +13,7 @@ from extract import Settings, extract_features
 from extract.api import MAX_FAILURES
 from extract.settings import DECODERS, DTYPES, INTERPOLATIONS, PAPER_BACKBONE, POOLINGS, PRECISIONS
 from stream import open_store
-from stream.importers.options import time_format_option
+from stream.importers.options import encoding_option, time_format_option
 from stream.runtime.machine import project_version
 from stream.runtime.terminal import Command, part_of, printable, reporting
 
@@ -83,6 +83,7 @@ def _show(store: Path) -> None:
     help="The column or JSON key with the path, label, time, group or split.",
 )
 @time_format_option
+@encoding_option
 @click.option("--shuffle", is_flag=True, help="Shuffle the rows even if the source has an order.")
 @click.option(
     "--pretrain-share",

@@ -12,6 +12,7 @@ import click
 from extract.cli import size_of
 from extract.continual.api import train_continual
 from extract.continual.options import OPTIMISERS, PRECISIONS, PRESETS, SCHEDULES, TRAIN, USUAL_SEEDS
+from stream.importers.options import encoding_option
 from stream.runtime.machine import project_version
 from stream.runtime.terminal import Command, part_of, printable, reporting
 
@@ -70,6 +71,7 @@ def _by_name(*names: str, metavar: str, help: str) -> Callable[[F], F]:
 )
 @click.option("--steps", type=int, help="Disjoint steps of identities.  [default: 5]")
 @click.option("--split", metavar="FILE", help="The steps' identities, as lines '0: [12, 57]'.")
+@encoding_option
 @click.option("--seeds", default=USUAL_SEEDS, help="How many, counting from 0.")
 @click.option(
     "--preset",
