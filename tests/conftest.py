@@ -69,7 +69,7 @@ def short_epochs(monkeypatch):
     """So that a few thousand rows go through lists, several epochs, batches and blocks."""
     from stream.neighbours.approx.search import Lengths
 
-    lengths = Lengths(exact=512, lists=0.25, thrifty=False)
+    lengths = Lengths(exact=512, lists=1, thrifty=False)
     monkeypatch.setattr("stream.neighbours.approx.search.LENGTHS", lengths)
     monkeypatch.setattr("stream.neighbours.graph.BLOCK_ROWS", 700)
 

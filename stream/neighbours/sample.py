@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from stream.neighbours.cache import Block
 from stream.neighbours.graph import Graphs
-from stream.neighbours.interface import Advance, HeldRows, Horizons, Queries, horizons_at, joined_blocks, recalls
+from stream.neighbours.interface import (
+    Advance,
+    HeldRows,
+    Horizons,
+    Queries,
+    horizons_at,
+    joined_blocks,
+    recalls,
+)
 from stream.rows import spread_rows, taken
 from stream.runtime.compiler import work_clock
 from stream.runtime.hashing import digest_of

@@ -30,9 +30,10 @@ from stream.neighbours.exact.frame import SHORTEST, Frame, frame_around, placed
 from stream.neighbours.exact.operands import weights_of
 from stream.runtime.compiler import compiled_in_place
 
-import os
 WIDEST_LEAD, _STEP = 256, 16
-_LEAD_VARIANCE = float(os.environ.get("V", 0.88))
+# Shares of the squared distance between near rows. A screen's depends on log2 of the rows.
+_LEAD_HOLDS, _SCREEN_HOLDS = 0.82, ((19, 21, 23), (0.83, 0.74, 0.68))
+_STEPS = 256
 _FURTHEST = 1e30  # The half of a row that is too long for float32.
 
 
@@ -89,7 +90,8 @@ def fine_words(dim: int) -> int:
 
 
 def _direction_length(dim: int) -> float:
-    return float(2**24 / (LARGEST * dim**0.5) - dim**0.5)
+    """No longer than needed, so that another LAPACK's last bits seldom move a direction."""
+    return float(min(2**24 / (LARGEST * dim**0.5) - dim**0.5, 4096))
 
 
 def _fine(values: NDArray[np.float32], frame: Frame) -> tuple[Records, NDArray[np.float32]]:
@@ -104,6 +106,27 @@ def _fine(values: NDArray[np.float32], frame: Frame) -> tuple[Records, NDArray[n
     return records, rows
 
 
+def _leading(codes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(n, d) -> principal directions. Wide rows are narrowed first, since the cost is cubic."""
+    if (dim := codes.shape[1]) <= 3 * WIDEST_LEAD:
+        return np.linalg.eigh(codes.T @ codes).eigenvectors[:, : -WIDEST_LEAD - 1 : -1]
+    guess = np.random.default_rng(0).integers(-1, 2, (dim, 2 * WIDEST_LEAD)).astype(np.float64)
+    span = np.linalg.qr(codes.T @ (codes @ guess)).Q
+    return np.asarray(span @ _leading(codes @ span))
+
+
+def _steps(fine: Records, codes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """From some rows to their nearest others, all as long, with squares that add up to 1."""
+    scales, halves = fine.view(np.float32)[:, [SCALE, HALF]].T.astype(np.float64)
+    some = np.arange(0, len(codes), -(-len(codes) // _STEPS))
+    gaps = halves - np.outer(scales[some], scales) * (codes[some] @ codes.T)
+    gaps[np.arange(len(some)), some] = np.inf
+    nearest = gaps.argmin(axis=1)
+    steps = codes[some] * scales[some, None] - codes[nearest] * scales[nearest, None]
+    steps = steps[steps.any(axis=1)]
+    return np.asarray(steps / np.linalg.norm(steps, axis=1, keepdims=True) / len(steps) ** 0.5)
+
+
 @dataclass(frozen=True, eq=False)
 class Coder:
     frame: Frame
@@ -114,24 +137,27 @@ class Coder:
     def fitted(cls, sample: NDArray[np.float32], cosine: bool, rows: int) -> "Coder":
         """For lists of about so many rows. The more there are, the fewer pass a narrow screen."""
         frame = frame_around(sample, weights_of(sample, cosine), cosine)
-        codes, dim = _fine(sample, frame)[1].astype(np.float64), sample.shape[1]
-        variances, directions = (a[..., ::-1] for a in np.linalg.eigh(codes.T @ codes))
+        fine, codes = _fine(sample, frame)
+        whole, dim = codes.astype(np.float64), sample.shape[1]
+        directions = _leading(whole)
+        held = np.square(_steps(fine, whole) @ directions).sum(axis=0).cumsum()
 
         def holding(share: float) -> int:
-            needed = 1 + int(variances.cumsum().searchsorted(share * variances.sum()))
-            return min(round_up(max(needed, min(dim, 2 * _STEP)), _STEP), WIDEST_LEAD)
+            needed = max(1 + int(held.searchsorted(share)), 2 * _STEP)
+            return round_up(min(needed, len(held)), _STEP)
 
-        screen = int(os.environ.get("H", 0)) or holding(float(np.interp(np.log2(rows), (19, 21, 23), (0.89, 0.83, 0.78))))
-        width = max(screen, holding(_LEAD_VARIANCE))
+        screen = holding(float(np.interp(np.log2(rows), *_SCREEN_HOLDS)))
+        width = max(screen, holding(_LEAD_HOLDS))
         directions = np.pad(directions[:, :width], ((0, 0), (0, max(0, width - dim))))
         signs = np.sign(directions[abs(directions).argmax(axis=0), np.arange(width)])
-        # Coarser than they could be, so that another LAPACK's last bits seldom move one.
-        length = min(_direction_length(dim), 4096)
-        return cls(frame, np.rint(directions * signs * length).astype(np.float32), TERMS + screen // 4)
+        length = _direction_length(dim)
+        return cls(
+            frame, np.rint(directions * signs * length).astype(np.float32), TERMS + screen // 4
+        )
 
     @property
     def lead_words(self) -> int:
-        return TERMS + self.directions.shape[1] // 4
+        return TERMS + len(self.directions.T) // 4
 
     def screens(self, leads: Records) -> Records:
         screens = leads[:, : self.screen_words].copy()
@@ -145,5 +171,5 @@ class Coder:
         """Rows (n, d) -> their leads and their fine codes."""
         fine, codes = _fine(values, self.frame)
         leading = codes @ self.directions
-        leading *= fine.view(np.float32)[:, [SCALE]] / min(_direction_length(values.shape[1]), 4096)
+        leading *= fine.view(np.float32)[:, [SCALE]] / _direction_length(values.shape[1])
         return as_leads(leading), fine

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.codes import Coder, as_leads, fine_words, values_of
+from stream.neighbours.approx.codes import WIDEST_LEAD, Coder, as_leads, fine_words, values_of
 from stream.neighbours.approx.tile import (
     BLOCK,
     HALF,
@@ -31,22 +31,19 @@ from stream.neighbours.approx.tile import (
     tile_by_lane,
 )
 from stream.neighbours.budget import Budget
-from stream.neighbours.exact.codes import aligned_zeros
+from stream.neighbours.exact.codes import aligned_zeros, round_up
 from stream.neighbours.exact.register_tile import QUERIES
-from stream.rows import CHECKPOINT_ROWS, View, spread_rows, taken
+from stream.rows import CHECKPOINT_ROWS, View, spread_rows
 from stream.runtime.compiler import compiled, compiled_bare
 from stream.runtime.scratch import Scratch
 
-import os
-E = lambda n, v: type(v)(os.environ.get(n, v))
 NO_ROW = np.int32(2**31 - 1)
 _INFINITE = np.float32(np.inf).view(np.int32)
 _MOST_STAGES = 64
-_ROWS_PER_CELL, _MOST_CELLS, _CELL_ROUNDS = E("CELL", 8192), E("CELLS", 128), 4
-_TRAINING_PER_LIST, _ROUNDS = E("PER", 48), E("ROUNDS", 3)
-_PLACED_AMONG, _LEAST_PLACED_AMONG = E("PLACED", 1 / 5), 384  # Of a cell's lists.
-_NEAR = E("NEAR", 1 / 16)
-_SIZE = E("SIZE", 1.0)
+_ROWS_PER_CELL, _MOST_CELLS, _CELL_ROUNDS = 8192, 128, 4
+_TRAINING_PER_LIST, _ROUNDS = 48, 3
+_PLACED_AMONG, _LEAST_PLACED_AMONG = 1 / 5, 384  # Of a cell's lists.
+_NEAR, _LEAST_NEAR = 1 / 16, 64
 
 
 class Places(NamedTuple):
@@ -66,7 +63,7 @@ class Lists(NamedTuple):
     fine: Records  # Of the same rows.
 
 
-def gaps_between(left: Records, right: Records) -> NDArray[np.float64]:
+def _gaps_between(left: Records, right: Records) -> NDArray[np.float64]:
     """(n, m) for leads, with the same bits on every CPU, since their products are exact."""
     a, b = (side[:, TERMS:].view(np.int8).astype(np.float32) for side in (left, right))
     x, y = (side[:, :TERMS].view(np.float32).astype(np.float64) for side in (left, right))
@@ -113,7 +110,9 @@ def _place(
             size = min(QUERIES, orders.shape[1] - first)
             for member in range(QUERIES):
                 room.who[member] = orders[cell, first + min(member, size - 1)]
-            tile_by_lane(tile, centres, room.who, blocks, best, room.gaps, room.bits, size, 0, count)
+            tile_by_lane(
+                tile, centres, room.who, blocks, best, room.gaps, room.bits, size, 0, count
+            )
             for at in range(hits_of(room, size, count)):
                 member, place, gap = hit(room, at)
                 if gap < best[place]:
@@ -177,13 +176,13 @@ class _Centres:
         count = min(len(lists), max(_LEAST_PLACED_AMONG, int(_PLACED_AMONG * len(lists))))
 
         def outwards(part: slice) -> NDArray[np.int32]:
-            gaps = gaps_between(cells[part], lists).clip(0).astype(np.float32)
+            gaps = _gaps_between(cells[part], lists).clip(0).astype(np.float32)
             keys = gaps.view(np.uint32).astype(np.uint64) << np.uint64(32)
             keys |= np.arange(len(lists), dtype=np.uint64)
             return np.sort(keys, axis=1)[:, :count].astype(np.int32)
 
         self.outwards = np.concatenate(list(_each(pool, outwards, len(cells), 16)))
-        self.step = max(1024, 128 * len(cells))  # Rows that fill the tile in every cell.
+        self.step = max(1024, 64 * len(cells))  # Rows that fill the tile in every cell.
 
     def places(self, leads: Records) -> Places:
         every = np.arange(len(self.cells), dtype=np.int32)[None]
@@ -204,45 +203,47 @@ def _k_means(
     means = values_of(sample[:: -(-len(sample) // count)])
     for _ in range(rounds):
         now = _Centres(tile, cells, as_leads(means), pool)
-        found = _each(pool, lambda part, now=now: now.places(sample[part]), len(sample), now.step)  # type: ignore[misc]
+        found = pool.map(now.places, np.split(sample, range(now.step, len(sample), now.step)))
         means = _means(sample, np.concatenate([places.lists for places in found]), means)
     return _Centres(tile, cells, as_leads(means), pool)
 
 
-def bytes_per_row(dim: int, lead_words: int) -> int:
-    return 4 * (2 * lead_words + fine_words(dim)) + 20
+def bytes_per_row(dim: int) -> int:
+    """At most, in an `Index`."""
+    lead_words = TERMS + min(WIDEST_LEAD, round_up(dim, BLOCK)) // 4
+    return (4 * (2 * lead_words + fine_words(dim)) + 20) * 9 // 8
 
 
 class Index:
-    """The rows before `stop`, in lists that were fitted on those before `fitted`."""
+    """The rows before `stop`, in about `count` lists that were fitted on those before `fitted`."""
 
     def __init__(
         self, tile: GapTile, memory: View, coder: Coder, fitted: int, stop: int, seed: int,
-        place: Budget, size: int,
+        place: Budget, count: int,
     ) -> None:  # fmt: skip
         self.coder, self._memory, self._pool = coder, memory, place.pool
         self._scratch = scratch = Scratch(place.scratch.folder, place.index_bytes)
         self.leads: Records = scratch.empty((stop, coder.lead_words), np.int32)
         self._by_rows(self._encode, CHECKPOINT_ROWS // 4)
 
-        count = max(1, int(fitted ** (2 / 3) / size * _SIZE))
-        rows = spread_rows(np.random.default_rng([seed, fitted]), 0, fitted, _TRAINING_PER_LIST * count)
-        sample = np.take(self.leads, rows, axis=0, out=scratch.empty((len(rows), coder.lead_words), np.int32), mode="clip")
-        cells = int(np.clip(fitted // _ROWS_PER_CELL, 1, _MOST_CELLS))
-        few = sample[:: max(1, len(sample) // (64 * cells))].copy()
-        coarse = _k_means(tile, few[:1], few, cells, _CELL_ROUNDS, place.pool).lists
-        self.centres = centres = _k_means(tile, coarse, sample, count, _ROUNDS, place.pool)
-        del sample
-
+        self.centres = centres = self._fitted(tile, fitted, count, seed)
         self.places = Places(*(scratch.empty((stop,), kind) for kind in ("i4", "i4", "f4")))
         self._by_rows(self._place, centres.step)
-        near = min(centres.outwards.shape[1], max(64, int(_NEAR * len(centres.lists))))
+        near = min(centres.outwards.shape[1], max(_LEAST_NEAR, int(_NEAR * len(centres.lists))))
         self.lists = Lists(centres.lists, centres.orders(near), near, *self._filled())
         # Ranges of lists. Where the memory does not hold them all, a batch takes its near lists
         # first, and then one range at a time, so that those are read from disk once.
         parts = -(-(self.lists.blocks.nbytes + self.lists.fine.nbytes) // place.index_bytes)
         edges = np.linspace(0, len(centres.lists), min(parts, _MOST_STAGES) + 1).astype(int)
         self.stages = [(0, 0)] * (parts > 1) + list(pairwise(edges.tolist()))
+
+    def _fitted(self, tile: GapTile, rows: int, count: int, seed: int) -> _Centres:
+        rng = np.random.default_rng([seed, rows])
+        sample = self.leads[spread_rows(rng, 0, rows, _TRAINING_PER_LIST * count)]
+        cells = int(np.clip(rows // _ROWS_PER_CELL, 1, _MOST_CELLS))
+        few = sample[:: max(1, len(sample) // (_TRAINING_PER_LIST * cells))].copy()
+        coarse = _k_means(tile, few[:1], few, cells, _CELL_ROUNDS, self._pool).lists
+        return _k_means(tile, coarse, sample, count, _ROUNDS, self._pool)
 
     def _by_rows(self, work: Callable[[slice], None], step: int) -> None:
         list(_each(self._pool, work, len(self.leads), step))

@@ -68,7 +68,7 @@ class Task(NamedTuple):
     fine: Records
     searches: NDArray[Any]  # (n, delays) of SEARCH. One with a limit of 0 is left out.
     shortlists: NDArray[np.uint64]  # (n * delays, length): keys, the worst first
-    counting: bool  # Whether to count `pairs`.
+    counting: bool = False  # Whether to count `pairs`.
 
 
 class _Work(NamedTuple):
@@ -145,7 +145,7 @@ def _count(blocks: Blocks, searches: NDArray[Any], centre: np.float32) -> None:
 
 @compiled
 def _visit(
-    tile: GapTile, lists: Lists, which: int, task: Task, work: _Work, centre: int, count: int
+    tile: GapTile, lists: Lists, which: Any, task: Task, work: _Work, centre: int, count: int
 ) -> None:
     """Take the first `count` visitors of one of the few centres through its list, `which`."""
     base, room, last = lists.firsts[which], work.room, np.uint64(task.searches.shape[1] - 1)
@@ -155,7 +155,9 @@ def _visit(
         final, size = np.uint64(count - 1), smaller(QUERIES, count - np.int64(first))
         for member in range(np.uint64(QUERIES)):
             room.who[member] = visitors[smaller(first + member, final)]
-            prefetch_row(task.screens, visitors[smaller(first + member + np.uint64(QUERIES), final)])
+            prefetch_row(
+                task.screens, visitors[smaller(first + member + np.uint64(QUERIES), final)]
+            )
         horizon = task.searches[np.uint32(room.who[QUERIES - 1]), last].horizon
         while seen < np.uint64(len(blocks)) and blocks[seen, NUMBER, 0] < horizon:
             seen += np.uint64(1)
@@ -163,11 +165,11 @@ def _visit(
             if work.waits[0] >= _WAITING or task.counting:
                 _settle(tile, lists.fine, task, work)
             searching = start == 0  # Among many copies, searches soon end.
-            for member in range(size if start or task.counting else 0):
-                searching |= work.bars[room.who[member]] > _NEVER
+            for i in range(size if start or task.counting else 0):
+                searching |= work.bars[room.who[i]] > _NEVER
                 if task.counting:
-                    some, at = blocks[start : start + SPAN], first + np.uint64(member)
-                    _count(some, task.searches[room.who[member]], centres[at])
+                    some, own = blocks[start : start + SPAN], centres[np.int64(first) + i]
+                    _count(some, task.searches[room.who[i]], own)
             if not searching:
                 break
             span, waits = smaller(SPAN, np.int64(seen) - start), np.uint64(work.waits[0])
@@ -252,14 +254,16 @@ def scan(tile: GapTile, lists: Lists, task: Task, rest: tuple[int, int], *, near
     """With `near`, search the queries' own and near lists. Then the others numbered in `rest`."""
     count, most = len(task.cells), _WAITING + QUERIES * SPAN * BLOCK
     work = _Work(
-        Room.empty(),
-        *np.zeros((2, count + BLOCK), np.float32),
-        np.zeros(most, _PAIR),
-        np.zeros(1, np.int64),
-        np.zeros(most, np.float32),
-        aligned_zeros((-(-count // BLOCK), task.leads.shape[1], BLOCK), np.int32),
-        *(np.empty((_CENTRES_AT_ONCE, count + 1), kind) for kind in (np.int32, np.float32)),
-        np.zeros(_CENTRES_AT_ONCE, np.int64),
+        room=Room.empty(),
+        reaches=np.zeros(count + BLOCK, np.float32),
+        bars=np.zeros(count, np.float32),
+        waiting=np.zeros(most, _PAIR),
+        waits=np.zeros(1, np.int64),
+        fine=np.zeros(most, np.float32),
+        blocks=aligned_zeros((-(-count // BLOCK), task.leads.shape[1], BLOCK), np.int32),
+        visitors=np.empty((_CENTRES_AT_ONCE, count + 1), np.int32),
+        gaps=np.empty((_CENTRES_AT_ONCE, count + 1), np.float32),
+        counts=np.zeros(_CENTRES_AT_ONCE, np.int64),
     )
     _catch_up(tile, lists.fine, task, work)
     if near:

@@ -23,13 +23,11 @@ from numpy.typing import NDArray
 from stream.rows import spread_rows
 from stream.runtime.compiler import compiled
 
-import os
-E = lambda n, v: type(v)(os.environ.get(n, v))
 _AIM = 0.85  # Of the misses allowed. The rest is left for chance.
-_SCREENED = E("SCREENED", 0.25)  # The screen's part of the aim.
+_SCREENED = 0.25  # The screen's part of the aim.
 _MISSES_SEEN, _FEWEST, _MOST = 300, 512, 4096  # By an epoch's checks, and their number.
 _CLOSEST = 16  # Checks are at least so far apart, on average.
-_GAIN = E("GAIN", 0.05)
+_GAIN = 0.05
 _LARGEST_SHARE, _LARGEST_CORRECTION = 100.0, 0.25
 _SCALED_BY, _COSTED_BY = 16, 64  # So many of the last checks.
 Floats = NDArray[np.float64]
@@ -94,8 +92,8 @@ class Steering:
         def steered(needs: Floats, part: float, scales: Floats, most: float) -> Floats:
             aim = _AIM * self._allowed * part
             first = np.quantile(needs[:lead], max(1 - aim, 0), method="higher")
-            first = min(first if np.isfinite(first) else scales[0], most)
-            return _steered(needs, aim * ones, first, scales, most * ones)
+            effort = min(float(first if np.isfinite(first) else scales[0]), most)
+            return _steered(needs, aim * ones, effort, scales, most * ones)
 
         self.reckoned = Efforts(
             steered(needs.margins, 1 - _SCREENED, self._scales, 1e30),
@@ -117,6 +115,6 @@ class Steering:
         exact[: self._lead] = True
         debt = (aim - self._allowed) * self._lead  # Some credit, or chance would set it off.
         for check, missed in enumerate(misses[self._lead :].tolist(), self._lead):
-            debt += (0 if exact[check] else missed) - self._allowed
+            debt += -self._allowed / 2 if exact[check] else missed - self._allowed
             exact[check + 1] |= debt > 0
         return Efforts(np.where(exact, np.inf, margins), shares)

@@ -203,7 +203,7 @@ def hits_of(room: Room, size: int, count: int) -> int:
 
 
 @compiled_bare
-def hit(room: Room, at: int) -> tuple[np.uint64, np.uint64, np.float32]:
+def hit(room: Room, at: Any) -> tuple[Any, Any, np.float32]:
     """One of the hits: its member, its row as counted from the first block, and its gap."""
     pair, lanes = np.uint64(room.hits[np.uint64(at)]), np.uint64(BLOCK)
     block = np.uint64(np.uint32(pair * np.uint64(43691)) >> np.uint32(22))  # pair // 96

@@ -65,7 +65,8 @@ class FlatExact:
     ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """The squares and rows (n, length) that each query finds before its cut, nearest first."""
         squares = np.full((len(queries), length), np.inf, np.float32)
-        rows, index = np.full(squares.shape, -1), faiss.IndexFlatL2(queries.shape[1])
+        rows = np.full(squares.shape, -1)
+        index: faiss.Index = faiss.IndexFlatL2(queries.shape[1])
         index = faiss.index_cpu_to_all_gpus(index) if on_gpu(length) else index
         size = max(1, _VOLUME_VALUES // queries.shape[1] // STEP) * STEP
 

@@ -58,10 +58,10 @@ def fine_gaps(left, right):
     return (l_halves[:, None] + r_halves - scaled).clip(0)
 
 
-def indexed(tile, x=X, length=0.5):
+def indexed(tile, x=X, count=100):
     with ThreadPoolExecutor(2) as pool:
-        coder = Coder.fitted(x[:1000], cosine=False)
-        return Index(tile, HeldRows(x), coder, 2000, len(x), 0, Budget(pool, 2), length)
+        coder = Coder.fitted(x[:1000], False, 1000)
+        return Index(tile, HeldRows(x), coder, 2000, len(x), 0, Budget(pool, 2), count)
 
 
 @compiled
@@ -87,12 +87,15 @@ def test_a_tile_gives_the_pairs_below_their_limits_even_for_the_longest_codes(ti
         room, plain = Room.empty(), tile_gaps(leads[:size], leads[:rows])
         room.who[:] = np.arange(6).clip(max=size - 1)
         limits, found = np.quantile(plain, 0.8, axis=1).astype("f"), np.full(plain.shape, np.inf)
-        assert _one_tile(tile, leads, blocks, limits, room, size, found) == products(leads, leads)[0, 1]
+        assert (
+            _one_tile(tile, leads, blocks, limits, room, size, found)
+            == products(leads, leads)[0, 1]
+        )
         np.testing.assert_array_equal(found, np.where(plain < limits[:, None], plain, np.inf))
 
 
 def test_codes_keep_gaps_and_do_not_depend_on_the_rows_beside_them():
-    coder = Coder.fitted(X[:1000], cosine=False)
+    coder = Coder.fitted(X[:1000], False, 1000)
     leads, fine = coder(X)
     true = ((X[:50, None] - X[50:]) ** 2).sum(axis=2) / 2 * coder.frame.zoom**2
     np.testing.assert_allclose(fine_gaps(fine[:50], fine[50:]), true, rtol=0.02)
@@ -103,7 +106,7 @@ def test_codes_keep_gaps_and_do_not_depend_on_the_rows_beside_them():
 
 
 def test_every_row_is_in_the_list_of_its_nearest_centre_in_time_order():
-    index = indexed(TILES[0], length=2)  # So few lists that a row tries them all.
+    index = indexed(TILES[0])
     lists, (leads, fine) = index.lists, index.coder(X)
     plain = tile_gaps(lists.centres, leads)
     np.testing.assert_array_equal(index.places.lists, plain.argmin(axis=0))
@@ -117,48 +120,64 @@ def test_every_row_is_in_the_list_of_its_nearest_centre_in_time_order():
     assert (np.sort(lists.orders, axis=1) == np.arange(len(lists.centres))).all()
 
 
-def plain_search(index, q, horizon, reach, share, length):
+def plain_search(index, q, horizon, margin, share, length):
     """The loop at the top of `scan.py`."""
     (leads, fine), (cells, homes, own) = index.coder(X), index.places
+    screens, half, third = index.coder.screens(leads), np.float32(1 / 2), np.float32(1 / 3)
     to_centres = tile_gaps(index.lists.centres, leads[[q]])[:, 0]
-    screened, gaps = tile_gaps(leads[[q]], leads)[0], fine_gaps(fine[[q]], fine)[0]
+    screened, gaps = tile_gaps(screens[[q]], screens)[0], fine_gaps(fine[[q]], fine)[0]
     best, limit = [], NO_LIMIT
     for which in dict.fromkeys([homes[q], *index.lists.orders[cells[q]]]):
-        if which == homes[q] or to_centres[which] < own[q] + reach * limit:
-            for row in np.flatnonzero(homes[:horizon] == which):
-                if screened[row] < share * limit and gaps[row] < limit:
-                    best = sorted([*best, (gaps[row], row)])[:length]
-                    limit = best[-1][0] if len(best) == length else limit
+        for row in np.flatnonzero(homes[:horizon] == which):
+            reach = own[q] * half + max(own[q], limit) * third + margin
+            near = which == homes[q] or to_centres[which] < reach
+            if near and screened[row] < share * limit and gaps[row] < limit:
+                best = sorted([*best, (gaps[row], row)])[:length]
+                limit = best[-1][0] if len(best) == length else limit
     return [row for _, row in best]
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: type(tile).__name__)
-@pytest.mark.parametrize("length", [0.1, 20], ids=["short lists", "long lists"])
-def test_a_scan_is_its_plain_loop_in_one_stage_or_in_several(tile, length, monkeypatch):
+@pytest.mark.parametrize("count", [600, 3], ids=["short lists", "long lists"])
+def test_a_scan_is_its_plain_loop_in_one_stage_or_in_several(tile, count, monkeypatch):
     monkeypatch.setattr("stream.neighbours.approx.lists._ROWS_PER_CELL", 500)
-    index, rng = indexed(tile, length=length), np.random.default_rng(1)
+    index, rng = indexed(tile, count=count), np.random.default_rng(1)
     queries = np.argsort(index.places.cells, kind="stable")
     searches = np.zeros((len(X), 2), SEARCH)
     searches["own"], searches["limit"] = index.places.gaps[queries, None], NO_LIMIT
     searches["horizon"] = (queries[:, None] - [300, 0]).clip(0)
-    searches["reach"], searches["share"] = rng.uniform(0.1, 1.1, (2, *searches.shape))
+    searches["margin"] = rng.uniform(-0.1, 0.3, searches.shape)
+    searches["share"] = rng.uniform(0.5, 1.1, searches.shape)
     count, found = len(index.lists.centres), []
     for stages in [(0, count)], [(0, 0), (0, count // 2), (count // 2, count)]:
-        heaps, homes = np.full((2 * len(X), 5), NO_NEIGHBOUR), index.places.lists[queries]
-        coded = index.coder(read_only(X[queries]))
-        task = Task(index.places.cells[queries], homes, *coded, searches.copy(), heaps, False)
+        keys, homes = np.full((2 * len(X), 5), NO_NEIGHBOUR), index.places.lists[queries]
+        leads, fine = index.coder(read_only(X[queries]))
+        coded = leads, index.coder.screens(leads), fine
+        task = Task(index.places.cells[queries], homes, *coded, searches.copy(), keys)
         for stage, rest in enumerate(stages):
             scan(tile, index.lists, task, rest, near=not stage)
-        found.append(np.sort(heaps, axis=1).astype(np.int32).reshape(len(X), 2, -1))
+        found.append(np.sort(keys, axis=1).astype(np.int32).reshape(len(X), 2, -1))
     np.testing.assert_array_equal(*found)
     for at in range(0, len(X), 97):
         for rows, search in zip(found[0][at], searches[at], strict=True):
-            how = search["horizon"], search["reach"], search["share"], 5
+            how = search["horizon"], search["margin"], search["share"], 5
             assert rows[rows >= 0].tolist() == plain_search(index, queries[at], *how)
 
 
-@pytest.mark.parametrize("dim", [3, 48, 768])
+def test_screens_are_as_wide_as_near_rows_differ_and_not_as_clusters_do():
+    rng = np.random.default_rng(0)
+    clusters = 5 * rng.normal(size=(10, 128))[rng.integers(10, size=2000)] + rng.normal(
+        size=(2000, 128)
+    )
+    for x, least, most in (clusters, 96, 128), (manifold(rng, 2000, 900, inner=12), 32, 32):
+        coder = Coder.fitted(read_only(x.astype("f")), False, 10**5)
+        assert least <= 4 * (coder.screen_words - TERMS) <= most
+
+
+@pytest.mark.parametrize("dim", [3, 48, 1000])
 def test_the_disk_reserved_holds_the_lists(dim):
-    index = indexed(TILES[0], read_only(np.random.default_rng(0).normal(size=(8000, dim)).astype("f")), 2)
+    index = indexed(
+        TILES[0], read_only(np.random.default_rng(0).normal(size=(8000, dim)).astype("f"))
+    )
     arrays = index.leads, *index.places, index.lists.blocks, index.lists.fine
     assert sum(own.nbytes for own in arrays) <= working_bytes(8000, dim, Budget(None, 1, 1000))

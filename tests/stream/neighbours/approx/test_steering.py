@@ -8,7 +8,7 @@ import pytest
 from scripts.benchmarks import hard_streams
 from stream import from_arrays
 from stream.neighbours.approx.search import Lengths
-from stream.neighbours.approx.steering import Steering, checked_queries
+from stream.neighbours.approx.steering import Efforts, Steering, checked_queries
 from stream.neighbours.budget import Budget, thread_pool
 from stream.neighbours.graph import Wanted
 from stream.neighbours.interface import joined_blocks, recalls
@@ -31,7 +31,7 @@ MOVING = {  # A stream's maker, and its delay.
 
 @pytest.fixture(autouse=True)
 def _an_eighth_of_the_lengths(monkeypatch):
-    lengths = Lengths(exact=4096, lists=0.5, thrifty=False)
+    lengths = Lengths(exact=4096, lists=1, thrifty=False)
     monkeypatch.setattr("stream.neighbours.approx.search.LENGTHS", lengths)
 
 
@@ -54,11 +54,18 @@ def test_a_steady_stream_gets_little_more_than_it_asks_for(wanted):
 
 def test_efforts_follow_a_sudden_change_and_come_back():
     scales = np.repeat([1, 3, 1], 2000)[:, None]
-    reaches, shares = scales * np.random.default_rng(0).random((2, 6000, 16))
-    efforts = Steering(reaches, shares, 200, 0.9).reckoned
-    missed = (reaches >= efforts.reaches[:-1, None]) | (shares >= efforts.shares[:-1, None])
+    margins, shares = scales * np.random.default_rng(0).random((2, 6000, 16))
+    efforts = Steering(Efforts(margins, shares), scales[:, 0] / 2, 200, 0.9).reckoned
+    missed = (margins > efforts.margins[:-1, None]) | (shares > efforts.shares[:-1, None])
     np.testing.assert_allclose(missed.reshape(3, -1).mean(axis=1), 0.085, atol=0.015)
-    np.testing.assert_allclose(efforts.reaches[[1999, 3999, 5999]], [0.94, 2.8, 0.94], rtol=0.1)
+    np.testing.assert_allclose(efforts.margins[[1999, 3999, 5999]], [0.94, 2.8, 0.94], rtol=0.1)
+
+
+def test_misses_that_no_margin_mends_are_made_up_for_by_exact_searches():
+    needs = Efforts(*np.random.default_rng(0).random((2, 3000, 16)))
+    steering, misses = Steering(needs, np.ones(3000), 200, 0.98), np.full(3000, 0.1)
+    listed = np.isfinite(steering.corrected(misses, np.zeros(3000)).margins[200:])
+    assert listed.mean() == pytest.approx(0.02 / (0.1 - 0.013), abs=0.03)
 
 
 def test_test_rows_unlike_the_stream_reach_the_recall():
@@ -104,4 +111,6 @@ class TestRaisedEffort:
 def test_checked_queries_do_not_depend_on_the_end_and_thin_out():
     whole = checked_queries([0], 20, range(900, 1000), 0, 8000)
     assert np.histogram(whole, [900, 1000, 2000, 4000, 8000])[0].tolist() == [10, 20, 20, 20]
-    assert checked_queries([0], 20, range(900, 1000), 0, 2500).tolist() == whole[whole < 2500].tolist()
+    assert (
+        checked_queries([0], 20, range(900, 1000), 0, 2500).tolist() == whole[whole < 2500].tolist()
+    )
