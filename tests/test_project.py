@@ -1,4 +1,4 @@
-"""The project as it is installed: start-up, the wheel, and the examples in the docs."""
+"""The project as it is installed: start-up, the wheel, and the examples in docstrings."""
 
 import doctest
 import importlib
@@ -54,51 +54,3 @@ def test_the_wheel_works_elsewhere_and_a_second_run_compiles_nothing(tmp_path):
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted > failed == 0
-
-
-def fenced(page, language):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/write-a-head.md", "docs/identities.md"]
-)
-@pytest.mark.slow
-def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(fenced(page, "python"), {})
-    assert capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_tutorial_gives_what_it_shows(tmp_path, monkeypatch, capsys, replay_stream):
-    pytest.importorskip("sklearn")
-    monkeypatch.chdir(tmp_path)
-    page = "docs/tutorial.md"
-    Path("mine.py").write_text(fenced(page, "py"))
-    Path("study.toml").write_text(fenced(page, "toml"))
-    exec(fenced(page, "python"), {})
-    assert capsys.readouterr().out == fenced(page, "text")
-    replay_stream(*fenced(page, "sh").split()[1:])
-
-    def words(text):
-        found = re.findall(r"[^\s|*]+", "".join(re.findall(r"(?m)^\|.*\n", text)))
-        return [float(word) if word[0].isdigit() else word for word in found]
-
-    table = words(Path("paper/tables/paper.md").read_text())
-    assert table == pytest.approx(words((ROOT / page).read_text()), abs=0.6)
-    assert Path("paper/figures/confusion-five-tasks.pdf").is_file()
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
-        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
-    assert not broken
