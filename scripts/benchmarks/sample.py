@@ -30,7 +30,7 @@ Array = NDArray[Any]
 
 
 class ClassMeans:
-    """As in docs/write-a-head.md."""
+    """A mergeable learner, as a user would write it."""
 
     mergeable, sums = True, np.zeros((0, datasets.DIM))
 

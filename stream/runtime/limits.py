@@ -1,4 +1,4 @@
-"""The sizes past which input is refused, all well above real use. See docs/files.md."""
+"""The sizes past which input is refused, all well above real use. See docs/reference.md."""
 
 from stream.errors import InputError
 

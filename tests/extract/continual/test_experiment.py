@@ -178,8 +178,8 @@ def test_weights_and_checkpoints_of_another_format_are_refused(train, monkeypatc
 
 
 def test_the_loss_in_the_docs(train):
-    page = (Path(__file__).parents[3] / "docs/train-continual.md").read_text()
-    Path("mine.py").write_text(page.split("```python")[1].split("```")[0])
+    page = (Path(__file__).parents[3] / "docs/identities.md").read_text()
+    Path("mine.py").write_text(page.split("```python")[-1].split("```")[0])
     train("seen", "x", *USUAL, "--method=mine.py:KeepDirection:weight=3", "--method=finetune")
     ours_1, ours_2, plain_1, plain_2 = embedded("x").values()
     assert ours_1 == plain_1
