@@ -131,9 +131,8 @@ class Join:
             alone = replace(graphs, each=[graph])
             if self.gaps(alone) or (recall := cached_recall(self, alone)) is None:
                 continue
-            found = (
-                f"An earlier version cached {graph.name}-k{self.k}, at a recall of {recall:.4f}."
-            )
+            name = f"{graph.name}-k{self.k}"
+            found = f"An earlier version cached {name}, at a recall of {recall:.4f}."
             if recall >= self.search.recall:
                 log.warning("%s It is used; `feature-store clear-cache` would remove it.", found)
                 return replace(graph, earlier=True)

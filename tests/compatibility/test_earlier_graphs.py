@@ -15,10 +15,9 @@ from evaluators import replay
 from stream import from_arrays, open_store
 from stream.errors import InputError
 from stream.neighbours import join
-from stream.neighbours.approx import steering
 from stream.neighbours.graph import GraphKeys
-from tests.compatibility.making import RELEASES, REPLAY
-from tests.stream.neighbours.joining import manifold
+from tests.compatibility.making import LONG, RELEASES, REPLAY
+from tests.stream.neighbours.joining import manifold, steer_to
 
 ROWS = 3000
 NAME = "train-batch1-delay0-approx0.98-seed0-cosine"
@@ -39,6 +38,18 @@ def test_the_released_graphs_are_used_and_the_run_says_so(replay_stream, tmp_pat
     assert "earlier_graphs" not in replay(open_store(store), "knn", search="exact").search
 
 
+def test_a_released_graph_that_misses_neighbours_gives_the_released_run(replay_stream, tmp_path):
+    store = shutil.copytree(RELEASES / "6ece7f3" / "long", tmp_path / "long")
+    replay_stream(store, *LONG, "--out", tmp_path, "--no-report")
+    now, then = (
+        json.loads((folder / "summary.json").read_text())
+        for folder in (tmp_path, RELEASES / "6ece7f3" / "long-run")
+    )
+    assert now["search"]["cached"]
+    assert now["search"]["recall"] == then["search"]["recall"] < 0.98
+    assert now["results"][0]["a_T"] == then["results"][0]["a_T"]
+
+
 def run(cache, length=ROWS, **options):
     """Each delay's predictions, and what the run says of its search."""
     store = from_arrays(X[:length], Y[:length])
@@ -46,11 +57,11 @@ def run(cache, length=ROWS, **options):
     return [result.online.tolist() for result in done.results], done.search
 
 
-def cache_by_another_method(cache, aim, monkeypatch):
-    """Five blocks under method 1's keys, with this share of the misses allowed."""
+def cache_by_another_method(cache, recall, monkeypatch):
+    """Five blocks under method 1's keys, at about this recall."""
     with monkeypatch.context() as patch:
         patch.setattr(join, "GraphKeys", partial(GraphKeys, version=1))
-        patch.setattr(steering, "_AIM", aim)
+        steer_to(recall, patch)
         predictions = run(cache)[0]
     assert len(blocks(cache)) == 5
     assert predictions != run(False)[0]
@@ -59,12 +70,12 @@ def cache_by_another_method(cache, aim, monkeypatch):
 
 @pytest.fixture
 def earlier(short_epochs, tmp_path, monkeypatch):
-    return cache_by_another_method(tmp_path, 0.4, monkeypatch)
+    return cache_by_another_method(tmp_path, 0.993, monkeypatch)
 
 
 @pytest.mark.usefixtures("short_epochs")
 def test_a_graph_that_fails_its_audit_is_searched_again(tmp_path, monkeypatch):
-    cache_by_another_method(tmp_path, 5, monkeypatch)
+    cache_by_another_method(tmp_path, 0.9, monkeypatch)
     predictions, facts = run(tmp_path)
     assert predictions == run(False)[0]
     assert facts["recall"] >= 0.98

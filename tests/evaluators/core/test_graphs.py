@@ -19,7 +19,7 @@ from stream.neighbours.budget import Budget
 from stream.neighbours.interface import recalls
 from stream.runtime.scratch import Scratch
 from tests import reference
-from tests.stream.neighbours.joining import graphs, manifold
+from tests.stream.neighbours.joining import graphs, manifold, steer_to
 from tests.streams import named, stored
 
 pytestmark = pytest.mark.usefixtures("short_epochs")
@@ -94,7 +94,7 @@ def test_the_interval_of_a_change_covers_it():
 
 
 def test_a_missed_recall_is_warned_of(store, replay_stream, monkeypatch):
-    monkeypatch.setattr("stream.neighbours.approx.steering._AIM", 10)
+    steer_to(0.8, monkeypatch)
     monkeypatch.setattr(engines, "AFFORDABLE", 1000)
     result = replay_stream(store.path, "--out=run", "--no-report")
     assert "--search auto takes approx" in result.stderr

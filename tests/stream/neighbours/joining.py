@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from stream import from_arrays
+from stream.neighbours.approx import search
+from stream.neighbours.approx.steering import Steering
 from stream.neighbours.budget import Budget
 from stream.neighbours.interface import joined_blocks
 from stream.neighbours.join import Join
@@ -38,6 +40,11 @@ def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=Non
             wholes = map(joined_blocks, zip(*blocks, strict=True))
             found |= zip(one.wanted.delays or [None], wholes, strict=True)
     return [found[delay] for delay in [*delays, *[None] * (test is not None)]]
+
+
+def steer_to(recall, monkeypatch):
+    """The approximate join then aims at this recall, whatever it is asked for."""
+    monkeypatch.setattr(search, "Steering", lambda *given: Steering(*given[:-1], recall))
 
 
 def assert_same(ours, theirs):

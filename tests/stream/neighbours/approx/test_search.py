@@ -115,8 +115,8 @@ def test_streams_that_break_partitions_keep_their_recall_throughout(change):
     rng = np.random.default_rng(1)
     change(rng, x := manifold(rng, 20_000, 16, inner=4))
     (found,), (exact,) = approx(x, metric="euclidean"), graphs(x, metric="euclidean")
-    assert recall(found, exact) >= 0.975
-    assert min(recall(found, exact, slice(at, at + 1000)) for at in range(0, len(x), 1000)) > 0.94
+    assert recall(found, exact) >= 0.98
+    assert min(recall(found, exact, slice(at, at + 2000)) for at in range(0, len(x), 2000)) > 0.95
 
 
 def test_where_lists_would_cost_as_much_the_search_is_exact(monkeypatch):
@@ -128,7 +128,8 @@ def test_where_lists_would_cost_as_much_the_search_is_exact(monkeypatch):
 
 @pytest.mark.parametrize("k", [1, 40])
 def test_few_and_many_neighbours(k):
-    assert 0.89 <= recall(approx(X, k, recall=0.9)[0], graphs(X, k)[0], slice(2048, None)) < 0.99
+    x = manifold(np.random.default_rng(0), 16_000, 48, inner=10)
+    assert 0.89 <= recall(approx(x, k, recall=0.9)[0], graphs(x, k)[0], slice(2048, None)) < 0.95
 
 
 def test_faiss_gives_the_same_graph():
