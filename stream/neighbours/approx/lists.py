@@ -224,7 +224,7 @@ class Index:
         self.coder, self._memory, self._pool = coder, memory, place.pool
         self._scratch = scratch = Scratch(place.scratch.folder, place.index_bytes)
         self.leads: Records = scratch.empty((stop, coder.lead_words), np.int32)
-        self._by_rows(self._encode, CHECKPOINT_ROWS // 4)
+        self._by_rows(self._encode, CHECKPOINT_ROWS)
 
         self.centres = centres = self._fitted(tile, fitted, count, seed)
         self.places = Places(*(scratch.empty((stop,), kind) for kind in ("i4", "i4", "f4")))
@@ -273,6 +273,6 @@ class Index:
         def to_blocks(part: slice) -> None:
             _to_blocks(blocks, firsts[part.start :], sizes[part])
 
-        self._by_rows(fill, CHECKPOINT_ROWS // 4)
+        self._by_rows(fill, CHECKPOINT_ROWS)
         list(_each(self._pool, to_blocks, len(sizes), 256))
         return firsts, blocks, fine
