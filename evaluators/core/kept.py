@@ -1,4 +1,7 @@
-"""Results and checkpoints on disk, each under the key of its trial."""
+"""Results and checkpoints on disk, each under the key of its trial.
+
+A kill just after a result is kept leaves its checkpoint behind, until the user removes it.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """Face benchmarks: LFW's pairs.txt, MegaFace's JSON lists, and insightface's .bin pair files.
 
+LFW's images are name/name_0001.jpg: beside pairs.txt, one folder down, or below --images.
+
 A .bin file is a pickle of (encoded images, same flags), which may build lists, numbers and bytes.
 The few names that such files use for bytes and numpy arrays get inert stand-ins, and any other name
 is refused, so nothing that the file names is run.

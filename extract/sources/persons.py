@@ -1,4 +1,8 @@
-"""Re-identification sets, whose file names hold the identity and the camera."""
+"""Re-identification sets, whose file names hold the identity and the camera.
+
+VeRi's are like 0002_c002_00030600_0.jpg, and LTCC's like pid_clothes_camera_frame.png. Names that
+end in .jpg.jpg are read, and other folders, such as Market's gt_bbox, are passed over.
+"""
 
 import posixpath
 import re

@@ -1,7 +1,8 @@
 """Samples, in which an image shares its name with the files that describe it.
 
 WebDataset packs them in tars, and img2dataset's `files` leaves them in folders. Tars of other
-images are a tree of folders like any other.
+images are a tree of folders like any other. A tar that is named as a shard, such as 003.tar, is no
+class, and tars inside a tar are not read.
 """
 
 import json

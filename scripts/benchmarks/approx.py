@@ -96,7 +96,7 @@ def _compare(store: Store, delay: int, libraries: list[str], quick: bool) -> Non
 @click.command(help=__doc__)
 @click.option("--data", type=click.Choice(datasets.NAMES), multiple=True, default=["deep"])
 @click.option("--against", type=click.Choice(PARTS), multiple=True, default=PARTS)
-@click.option("--rows", type=click.IntRange(100_000, 1_080_000), default=1_000_000)
+@click.option("--rows", type=click.IntRange(100_000), default=1_000_000)
 @click.option("--delay", "delays", type=click.IntRange(0, 10_000), multiple=True, default=(0, 16))
 @click.option("--quick", is_flag=True, help="Time each peer at one place in the stream only.")
 @datasets.CIFAR_OPTION

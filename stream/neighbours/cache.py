@@ -4,7 +4,7 @@ A block is `<name>.<key>.k<width>.graph`: a 32-byte header (magic, format, rows,
 and the search's pace), then int32 neighbours and float32 distances, each (rows, width), all
 little-endian. The name is for people. The key stands for the contents, so blocks from any run can
 share a folder, and a block that fails its check is simply computed again. Every format starts with
-the magic and its number.
+the magic and its number. Blocks are not synced, since the checksum catches a torn one.
 """
 
 import re

@@ -1,7 +1,8 @@
 """Units of work on the workers of a Dask scheduler, which share a file system with the command.
 
 A unit is a small description of work. It reads its features from files and writes what is large
-to files, so the scheduler carries little. Paths must be absolute, and a unit may run twice.
+to files, so the scheduler carries little. Paths must be absolute, and a unit may run twice. The
+command trusts what its scheduler sends.
 """
 
 import logging
