@@ -1,14 +1,18 @@
 """Rows as the records that `tile` multiplies. Each row has three.
 
-Its *fine* code is the whole row, centred and rounded. Its *lead* is that code's leading principal
-components, and its *screen* is the first of those. Leads place rows in lists, screens pick out the
-few rows of a list that may be near, and fine codes rank those.
+Its *fine* code is the whole row, centred and rounded. Its *screen* is that code's first principal
+components, and its *lead* has some more. Leads place rows in lists, screens pick out the few rows
+of a list that may be near, and fine codes rank those.
+
+In a long stream, a lead's strong columns are damped. Lists then follow the clusters, and not the
+noise within them, which on 9M synthetic rows spares a third of the pairs.
 
 A code must not depend on which rows share its matrix product. So the directions are integers too,
 short enough that every partial sum fits float32's 24 bits, and any BLAS gives the exact product.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +37,7 @@ from stream.runtime.compiler import compiled_in_place
 WIDEST_LEAD, _STEP = 256, 16
 # Shares of the squared distance between near rows. A screen's depends on log2 of the rows.
 _LEAD_HOLDS, _SCREEN_HOLDS = 0.82, ((19, 21, 23), (0.83, 0.74, 0.68))
+_DAMPING = (20, 22), (0, 0.25)  # So does the power of its deviation that divides a column.
 _STEPS = 256
 _FURTHEST = 1e30  # The half of a row that is too long for float32.
 
@@ -49,36 +54,27 @@ def _round(
         if longest:
             step = larger(step, np.sqrt(dot(rows, r, rows, r)) / longest)
         scale, inverse = np.float32(step), np.float32(1 / step)
+        total = squared = np.int32(0)
         for i in range(len(row)):
             row[i] = level = np.rint(row[i] * inverse)
-            code[4 * TERMS + i] = np.int32(level)
-        records[r, SCALE] = bits_of(scale)
+            code[4 * TERMS + i] = whole = np.int32(level)
+            total, squared = np.int32(total + whole), np.int32(squared + np.int32(whole * whole))
+        half = scale * scale * np.float32(squared) * np.float32(0.5)
+        records[r, SCALE], records[r, HALF] = bits_of(scale), bits_of(half)
+        records[r, START] = -LARGEST * total
 
 
 def _rounded(rows: NDArray[np.float32], words: int, longest: float) -> Records:
     """The records of rows (n, d), which are overwritten with their codes."""
     records = np.zeros((len(rows), words), np.int32)
     _round(rows, longest, records, records.view(np.int8))
-    _set_terms(records, records.view(np.int8))
     return records
 
 
-def as_leads(rows: NDArray[np.float32]) -> Records:
-    """Rounding lengthens a code by at most sqrt(width) / 2."""
+def as_short(rows: NDArray[np.float32]) -> Records:
+    """Rows (n, width) as leads or screens. Rounding lengthens a code by at most sqrt(width) / 2."""
     width = rows.shape[1]
     return _rounded(rows.copy(), TERMS + width // 4, LONGEST - 0.1 - width**0.5 / 2)
-
-
-@compiled_in_place
-def _set_terms(records: Records, octets: NDArray[np.int8]) -> None:
-    for r in range(len(records)):
-        code, scale = octets[r, 4 * TERMS :], float_of(records[r, SCALE])
-        total = squared = np.int32(0)
-        for i in range(len(code)):
-            level = np.int32(code[i])
-            total, squared = np.int32(total + level), np.int32(squared + np.int32(level * level))
-        records[r, HALF] = bits_of(scale * scale * np.float32(squared) * np.float32(0.5))
-        records[r, START] = -LARGEST * total
 
 
 def values_of(leads: Records) -> NDArray[np.float32]:
@@ -130,16 +126,16 @@ def _steps(fine: Records, codes: NDArray[np.float64]) -> NDArray[np.float64]:
 @dataclass(frozen=True, eq=False)
 class Coder:
     frame: Frame
-    directions: NDArray[np.float32]  # (d, the leads' width)
-    screen_words: int
+    directions: NDArray[np.float32]  # (d, a lead's width)
+    factors: NDArray[np.float32]  # Of a lead's columns.
+    screen: int  # Its width.
 
     @classmethod
     def fitted(cls, sample: NDArray[np.float32], cosine: bool, rows: int) -> "Coder":
         """For lists of about so many rows. The more there are, the fewer pass a narrow screen."""
         frame = frame_around(sample, weights_of(sample, cosine), cosine)
         fine, codes = _fine(sample, frame)
-        whole, dim = codes.astype(np.float64), sample.shape[1]
-        directions = _leading(whole)
+        directions = _leading(whole := codes.astype(np.float64))
         held = np.square(_steps(fine, whole) @ directions).sum(axis=0).cumsum()
 
         def holding(share: float) -> int:
@@ -148,28 +144,30 @@ class Coder:
 
         screen = holding(float(np.interp(np.log2(rows), *_SCREEN_HOLDS)))
         width = max(screen, holding(_LEAD_HOLDS))
-        directions = np.pad(directions[:, :width], ((0, 0), (0, max(0, width - dim))))
+        directions = np.pad(directions[:, :width], ((0, 0), (0, max(0, width - len(held)))))
         signs = np.sign(directions[abs(directions).argmax(axis=0), np.arange(width)])
-        length = _direction_length(dim)
-        return cls(
-            frame, np.rint(directions * signs * length).astype(np.float32), TERMS + screen // 4
-        )
+        directions = np.rint(directions * signs * _direction_length(len(directions))).astype("f4")
+        variances = np.square(codes[::8] @ directions, dtype=np.float64).sum(axis=0) + 1
+        variances = variances.clip(variances.max() / 4096)
+        damping = variances ** -np.interp(np.log2(rows), *_DAMPING)
+        factors = np.sqrt(damping * variances.sum() / (damping * variances).sum())
+        return cls(frame, directions, (np.rint(256 * factors) / 256).astype(np.float32), screen)
 
-    @property
-    def lead_words(self) -> int:
-        return TERMS + len(self.directions.T) // 4
-
-    def screens(self, leads: Records) -> Records:
-        screens = leads[:, : self.screen_words].copy()
-        _set_terms(screens, screens.view(np.int8))
-        return screens
-
-    def fine(self, values: NDArray[np.float32]) -> Records:
-        return _fine(values, self.frame)[0]
-
-    def __call__(self, values: NDArray[np.float32]) -> tuple[Records, Records]:
-        """Rows (n, d) -> their leads and their fine codes."""
+    def _projected(self, values: NDArray[np.float32], width: int) -> tuple[NDArray[Any], Records]:
         fine, codes = _fine(values, self.frame)
-        leading = codes @ self.directions
+        leading = codes @ self.directions[:, :width]
         leading *= fine.view(np.float32)[:, [SCALE]] / _direction_length(values.shape[1])
-        return as_leads(leading), fine
+        return leading, fine
+
+    def leads(self, values: NDArray[np.float32]) -> Records:
+        return as_short(self._projected(values, len(self.factors))[0] * self.factors)
+
+    def listed(self, values: NDArray[np.float32]) -> tuple[Records, Records]:
+        """Rows (n, d) -> their screens and their fine codes."""
+        leading, fine = self._projected(values, self.screen)
+        return as_short(leading), fine
+
+    def __call__(self, values: NDArray[np.float32]) -> tuple[Records, Records, Records]:
+        """Rows (n, d) -> their leads, screens and fine codes."""
+        leading, fine = self._projected(values, len(self.factors))
+        return as_short(leading * self.factors), as_short(leading[:, : self.screen]), fine

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream.neighbours.approx.codes import WIDEST_LEAD, Coder, as_leads, fine_words, values_of
+from stream.neighbours.approx.codes import WIDEST_LEAD, Coder, as_short, fine_words, values_of
 from stream.neighbours.approx.tile import (
     BLOCK,
     HALF,
@@ -32,8 +32,9 @@ from stream.neighbours.approx.tile import (
 )
 from stream.neighbours.budget import Budget
 from stream.neighbours.exact.codes import aligned_zeros, round_up
+from stream.neighbours.exact.join import spans
 from stream.neighbours.exact.register_tile import QUERIES
-from stream.rows import CHECKPOINT_ROWS, View, spread_rows
+from stream.rows import CHECKPOINT_ROWS, View, spread_rows, taken
 from stream.runtime.compiler import compiled, compiled_bare
 from stream.runtime.scratch import Scratch
 
@@ -41,8 +42,8 @@ NO_ROW = np.int32(2**31 - 1)
 _INFINITE = np.float32(np.inf).view(np.int32)
 _MOST_STAGES = 64
 _ROWS_PER_CELL, _MOST_CELLS, _CELL_ROUNDS = 8192, 128, 4
-_TRAINING_PER_LIST, _ROUNDS = 48, 3
-_PLACED_AMONG, _LEAST_PLACED_AMONG = 1 / 5, 384  # Of a cell's lists.
+_TRAINING_PER_LIST, _ROUNDS = 48, 6
+_PLACED_AMONG, _LEAST_PLACED_AMONG = 0.4, 384  # Of a cell's lists.
 _NEAR, _LEAST_NEAR = 1 / 16, 64
 
 
@@ -202,16 +203,16 @@ def _k_means(
     """At most `count` centres, starting from evenly spaced rows of the sample."""
     means = values_of(sample[:: -(-len(sample) // count)])
     for _ in range(rounds):
-        now = _Centres(tile, cells, as_leads(means), pool)
+        now = _Centres(tile, cells, as_short(means), pool)
         found = pool.map(now.places, np.split(sample, range(now.step, len(sample), now.step)))
         means = _means(sample, np.concatenate([places.lists for places in found]), means)
-    return _Centres(tile, cells, as_leads(means), pool)
+    return _Centres(tile, cells, as_short(means), pool)
 
 
 def bytes_per_row(dim: int) -> int:
     """At most, in an `Index`."""
-    lead_words = TERMS + min(WIDEST_LEAD, round_up(dim, BLOCK)) // 4
-    return (4 * (2 * lead_words + fine_words(dim)) + 20) * 9 // 8
+    screen_words = TERMS + min(WIDEST_LEAD, round_up(dim, BLOCK)) // 4
+    return (4 * (screen_words + fine_words(dim)) + 20) * 9 // 8
 
 
 class Index:
@@ -221,14 +222,11 @@ class Index:
         self, tile: GapTile, memory: View, coder: Coder, fitted: int, stop: int, seed: int,
         place: Budget, count: int,
     ) -> None:  # fmt: skip
-        self.coder, self._memory, self._pool = coder, memory, place.pool
+        self.coder, self.memory, self.pool = coder, memory, place.pool
         self._scratch = scratch = Scratch(place.scratch.folder, place.index_bytes)
-        self.leads: Records = scratch.empty((stop, coder.lead_words), np.int32)
-        self._by_rows(self._encode, CHECKPOINT_ROWS)
-
         self.centres = centres = self._fitted(tile, fitted, count, seed)
         self.places = Places(*(scratch.empty((stop,), kind) for kind in ("i4", "i4", "f4")))
-        self._by_rows(self._place, centres.step)
+        self._by_rows(self._place, round_up(centres.step, CHECKPOINT_ROWS))
         near = min(centres.outwards.shape[1], max(_LEAST_NEAR, int(_NEAR * len(centres.lists))))
         self.lists = Lists(centres.lists, centres.orders(near), near, *self._filled())
         # Ranges of lists. Where the memory does not hold them all, a batch takes its near lists
@@ -239,24 +237,29 @@ class Index:
 
     def _fitted(self, tile: GapTile, rows: int, count: int, seed: int) -> _Centres:
         rng = np.random.default_rng([seed, rows])
-        sample = self.leads[spread_rows(rng, 0, rows, _TRAINING_PER_LIST * count)]
+        chosen = spread_rows(rng, 0, rows, _TRAINING_PER_LIST * count)
+        sample = np.empty((len(chosen), TERMS + len(self.coder.factors) // 4), np.int32)
+
+        def encode(part: slice) -> None:
+            sample[part] = self.coder.leads(taken(self.memory, chosen[part]))
+
+        list(_each(self.pool, encode, len(chosen), CHECKPOINT_ROWS))
         cells = int(np.clip(rows // _ROWS_PER_CELL, 1, _MOST_CELLS))
         few = sample[:: max(1, len(sample) // (_TRAINING_PER_LIST * cells))].copy()
-        coarse = _k_means(tile, few[:1], few, cells, _CELL_ROUNDS, self._pool).lists
-        return _k_means(tile, coarse, sample, count, _ROUNDS, self._pool)
+        coarse = _k_means(tile, few[:1], few, cells, _CELL_ROUNDS, self.pool).lists
+        return _k_means(tile, coarse, sample, count, _ROUNDS, self.pool)
 
     def _by_rows(self, work: Callable[[slice], None], step: int) -> None:
-        list(_each(self._pool, work, len(self.leads), step))
-
-    def _encode(self, part: slice) -> None:
-        self.leads[part] = self.coder(self._memory.read(part.start, part.stop))[0]
+        list(_each(self.pool, work, len(self.places.lists), step))
 
     def _place(self, part: slice) -> None:
-        for whole, own in zip(self.places, self.centres.places(self.leads[part]), strict=True):
+        pieces = spans(part.start, part.stop, CHECKPOINT_ROWS)
+        leads = np.concatenate([self.coder.leads(self.memory.read(*span)) for span in pieces])
+        for whole, own in zip(self.places, self.centres.places(leads), strict=True):
             whole[part] = own
 
     def _filled(self) -> tuple[NDArray[np.int64], Blocks, Records]:
-        homes, words, empty = self.places.lists, self.coder.screen_words, self._scratch.empty
+        homes, words, empty = self.places.lists, TERMS + self.coder.screen // 4, self._scratch.empty
         sizes = np.bincount(homes, minlength=len(self.centres.lists))
         firsts = np.append(0, (-(-sizes // BLOCK)).cumsum())
         count, slots = int(firsts[-1]), empty((len(homes),), np.int64)
@@ -265,8 +268,8 @@ class Index:
         fine = empty((count * BLOCK, fine_words(len(self.coder.directions))), np.int32)
 
         def fill(part: slice) -> None:
-            fine[slots[part]] = self.coder.fine(self._memory.read(part.start, part.stop))
-            screens = self.coder.screens(self.leads[part])
+            values = self.memory.read(part.start, part.stop)
+            screens, fine[slots[part]] = self.coder.listed(values)
             screens[:, NUMBER] = np.arange(part.start, part.stop)
             blocks.reshape(-1, words)[slots[part]] = screens
 
@@ -274,5 +277,5 @@ class Index:
             _to_blocks(blocks, firsts[part.start :], sizes[part])
 
         self._by_rows(fill, CHECKPOINT_ROWS)
-        list(_each(self._pool, to_blocks, len(sizes), 256))
+        list(_each(self.pool, to_blocks, len(sizes), 256))
         return firsts, blocks, fine

@@ -5,7 +5,7 @@ lead to its own list's centre. The result is this loop's:
 
     for each list, its own first and then the others in its cell's order:
         for each row of the list before its horizon:
-            if the list is its own, or gap(lead, centre) < own / 2 + max(own, limit) / 3 + margin:
+            if it is its own list, or gap(lead, centre) < (2 own + max(own, limit)) / 3 + margin:
                 if gap(screen, row's screen) < share * limit:
                     offer the row to the shortlist, at the gap of their fine codes
 
@@ -86,7 +86,7 @@ class _Work(NamedTuple):
 
 @inlined
 def _reach(search: Any) -> np.float32:
-    base = search.own * np.float32(1 / 2) + larger(search.own, search.limit) * np.float32(1 / 3)
+    base = (search.own + search.own + larger(search.own, search.limit)) * np.float32(1 / 3)
     return np.float32(base + search.margin) if search.limit > 0 else _NEVER
 
 

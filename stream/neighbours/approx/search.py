@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,7 +61,6 @@ class _Asked:
     """Ascending queries."""
 
     values: NDArray[np.float32]
-    leads: Records
     places: Places
     horizons: list[Int64s]
 
@@ -80,13 +78,17 @@ def _needs(index: Index, asked: _Asked, k: int, true: Block) -> tuple[Efforts, N
 
     `true` is as long as a shortlist.
     """
-    coder, centres = index.coder, index.lists.centres
+    coder, centres, rows = index.coder, index.lists.centres, true.rows[:, :k]
     limits = unrounded_gaps(true.distances[:, -1:], coder.frame).clip(max=NO_LIMIT)
-    rows, leads, own_lists = true.rows[:, :k], asked.leads[:, None], asked.places.lists[:, None]
-    own, lists = _paired_gaps(leads, centres[own_lists]), index.places.lists[rows]
-    margins = _paired_gaps(leads, centres[lists]) - own / 2 - np.maximum(own, limits) / 3
-    screens = coder.screens(index.leads[rows.ravel()]).reshape(*rows.shape, -1)
-    shares = _paired_gaps(coder.screens(asked.leads)[:, None], screens) / limits.clip(1e-30)
+    own, own_lists = asked.places.gaps[:, None].astype(float), asked.places.lists[:, None]
+    lists = index.places.lists[rows]
+    distinct, places = np.unique(rows.ravel().clip(0).astype(np.int64), return_inverse=True)
+    parts = np.split(distinct, range(2048, len(distinct), 2048))
+    theirs = index.pool.map(lambda part: coder.listed(taken(index.memory, part))[0], parts)
+    leads, screens = (codes[:, None] for codes in coder(asked.values)[:2])
+    margins = _paired_gaps(leads, centres[lists]) - (2 * own + np.maximum(own, limits)) / 3
+    screened = _paired_gaps(screens, np.concatenate(list(theirs))[places.reshape(rows.shape)])
+    shares = screened / limits.clip(1e-30)
     unneeded = (rows < 0) | (limits <= coder.frame.grain)  # Copies fill a shortlist at once.
     margins[unneeded | (lists == own_lists)] = shares[unneeded] = -np.inf
     return Efforts(margins, shares), (own + np.where(limits < NO_LIMIT, limits, 0))[:, 0]
@@ -98,8 +100,7 @@ def _task(index: Index, asked: _Asked, efforts: list[Efforts], length: int, part
         own["own"], own["horizon"] = asked.places.gaps[part], horizons[part]
         own["margin"], own["share"] = margins[part], shares[part]
         own["limit"] = np.where(own["margin"] < np.inf, NO_LIMIT, 0)
-    leads, values = asked.leads.take(part, axis=0), asked.values.take(part, axis=0)
-    codes = leads, index.coder.screens(leads), index.coder.fine(read_only(values))
+    codes = index.coder(read_only(asked.values.take(part, axis=0)))
     shortlists = np.full((searches.size, length), NO_NEIGHBOUR)
     return Task(asked.places.cells[part], asked.places.lists[part], *codes, searches, shortlists)
 
@@ -161,15 +162,13 @@ class ApproxJoin:
             rows = queries.first + which
             some = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
             places = Places._make(own[some] for own in index.places)
-            return _Asked(values, index.leads[some], places, horizons)
+            return _Asked(values, places, horizons)
 
-        def placed(span: tuple[int, int]) -> tuple[NDArray[Any], ...]:
-            leads = index.coder(values[slice(*span)])[0]
-            return leads, *index.centres.places(leads)
+        def placed(span: tuple[int, int]) -> Places:
+            return index.centres.places(index.coder.leads(values[slice(*span)]))
 
         parts = self._place.pool.map(placed, spans(0, len(values), 4096))
-        leads, *rest = map(np.concatenate, zip(*parts, strict=True))
-        return _Asked(values, leads, Places(*rest), horizons)
+        return _Asked(values, Places._make(map(np.concatenate, zip(*parts, strict=True))), horizons)
 
     def _in_lists(
         self, index: Index, asked: _Asked, efforts: list[Efforts], advance: Advance | None = None
@@ -216,7 +215,7 @@ class ApproxJoin:
         which = checked_queries([self._wanted.seed, epoch, 1], count, lead, first, stop)
         asked = self._asked(index, queries, which, taken(queries.view, first + which))
         truths = ExactJoin(self._exact.cpu, self._length).scattered(asked.values, asked.horizons)
-        needs = self._place.pool.map(partial(_needs, index, asked, k), truths)
+        needs = (_needs(index, asked, k, true) for true in truths)
         steerings = [Steering(*own, int(which.searchsorted(lead.stop)), recall) for own in needs]
         found, done = self._in_lists(index, asked, [s.reckoned.at(slice(-1)) for s in steerings])
         efforts = []

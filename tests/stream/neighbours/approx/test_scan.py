@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stream.kernels.canonical import NO_NEIGHBOUR
-from stream.neighbours.approx.codes import Coder, as_leads, values_of
+from stream.neighbours.approx.codes import Coder, as_short, values_of
 from stream.neighbours.approx.lists import NO_ROW, Index, pack
 from stream.neighbours.approx.scan import NO_LIMIT, SEARCH, Task, scan
 from stream.neighbours.approx.search import working_bytes
@@ -60,7 +60,7 @@ def fine_gaps(left, right):
 
 def indexed(tile, x=X, count=100):
     with ThreadPoolExecutor(2) as pool:
-        coder = Coder.fitted(x[:1000], False, 1000)
+        coder = Coder.fitted(x[:1000], False, 2**22)
         return Index(tile, HeldRows(x), coder, 2000, len(x), 0, Budget(pool, 2), count)
 
 
@@ -80,7 +80,7 @@ def test_a_tile_gives_the_pairs_below_their_limits_even_for_the_longest_codes(ti
     x = rng.normal(size=(200, 64)) * (rng.random((200, 64)) < rng.random((200, 1)))
     x[:6] = np.sign(x[6:9].repeat(2, axis=0)) * np.array([1, -1] * 3)[:, None]
     x[9:15], x[15], x[16] = x[:6], 0, np.eye(64)[0]
-    leads = as_leads(x.astype("f"))
+    leads = as_short(x.astype("f"))
     for size, rows in (1, 1), (2, 17), (3, 64), (4, 81), (5, 130), (6, 200):
         blocks = np.zeros((-(-rows // BLOCK), leads.shape[1], BLOCK), np.int32)
         pack(leads, np.arange(rows, dtype=np.int32), blocks)
@@ -96,18 +96,26 @@ def test_a_tile_gives_the_pairs_below_their_limits_even_for_the_longest_codes(ti
 
 def test_codes_keep_gaps_and_do_not_depend_on_the_rows_beside_them():
     coder = Coder.fitted(X[:1000], False, 1000)
-    leads, fine = coder(X)
+    leads, screens, fine = coder(X)
     true = ((X[:50, None] - X[50:]) ** 2).sum(axis=2) / 2 * coder.frame.zoom**2
     np.testing.assert_allclose(fine_gaps(fine[:50], fine[50:]), true, rtol=0.02)
-    np.testing.assert_allclose(tile_gaps(leads[:50], leads[50:]), true, rtol=0.1)
+    np.testing.assert_allclose(tile_gaps(screens[:50], screens[50:]), true, rtol=0.1)
     for part in slice(7, 8), slice(100, 133):
-        for own, whole in zip(coder(X[part]), (leads, fine), strict=True):
+        for own, whole in zip(coder(X[part]), (leads, screens, fine), strict=True):
             np.testing.assert_array_equal(own, whole[part])
+    for own, whole in zip((coder.leads(X), *coder.listed(X)), (leads, screens, fine), strict=True):
+        np.testing.assert_array_equal(own, whole)
+
+
+def test_a_long_streams_leads_are_damped_and_as_long_as_before():
+    plain, damped = (values_of(Coder.fitted(X, False, n).leads(X)).var(axis=0) for n in (1, 2**22))
+    assert damped.sum() == pytest.approx(plain.sum(), rel=0.03)
+    assert damped[0] / damped[10] == pytest.approx((plain[0] / plain[10]) ** 0.75, rel=0.05)
 
 
 def test_every_row_is_in_the_list_of_its_nearest_centre_in_time_order():
     index = indexed(TILES[0])
-    lists, (leads, fine) = index.lists, index.coder(X)
+    lists, (leads, _, fine) = index.lists, index.coder(X)
     plain = tile_gaps(lists.centres, leads)
     np.testing.assert_array_equal(index.places.lists, plain.argmin(axis=0))
     np.testing.assert_array_equal(index.places.gaps, plain.min(axis=0))
@@ -122,14 +130,13 @@ def test_every_row_is_in_the_list_of_its_nearest_centre_in_time_order():
 
 def plain_search(index, q, horizon, margin, share, length):
     """The loop at the top of `scan.py`."""
-    (leads, fine), (cells, homes, own) = index.coder(X), index.places
-    screens, half, third = index.coder.screens(leads), np.float32(1 / 2), np.float32(1 / 3)
+    (leads, screens, fine), (cells, homes, own) = index.coder(X), index.places
     to_centres = tile_gaps(index.lists.centres, leads[[q]])[:, 0]
     screened, gaps = tile_gaps(screens[[q]], screens)[0], fine_gaps(fine[[q]], fine)[0]
     best, limit = [], NO_LIMIT
     for which in dict.fromkeys([homes[q], *index.lists.orders[cells[q]]]):
         for row in np.flatnonzero(homes[:horizon] == which):
-            reach = own[q] * half + max(own[q], limit) * third + margin
+            reach = (2 * own[q] + max(own[q], limit)) * np.float32(1 / 3) + margin
             near = which == homes[q] or to_centres[which] < reach
             if near and screened[row] < share * limit and gaps[row] < limit:
                 best = sorted([*best, (gaps[row], row)])[:length]
@@ -151,8 +158,7 @@ def test_a_scan_is_its_plain_loop_in_one_stage_or_in_several(tile, count, monkey
     count, found = len(index.lists.centres), []
     for stages in [(0, count)], [(0, 0), (0, count // 2), (count // 2, count)]:
         keys, homes = np.full((2 * len(X), 5), NO_NEIGHBOUR), index.places.lists[queries]
-        leads, fine = index.coder(read_only(X[queries]))
-        coded = leads, index.coder.screens(leads), fine
+        coded = index.coder(read_only(X[queries]))
         task = Task(index.places.cells[queries], homes, *coded, searches.copy(), keys)
         for stage, rest in enumerate(stages):
             scan(tile, index.lists, task, rest, near=not stage)
@@ -171,13 +177,13 @@ def test_screens_are_as_wide_as_near_rows_differ_and_not_as_clusters_do():
     )
     for x, least, most in (clusters, 96, 128), (manifold(rng, 2000, 900, inner=12), 32, 32):
         coder = Coder.fitted(read_only(x.astype("f")), False, 10**5)
-        assert least <= 4 * (coder.screen_words - TERMS) <= most
+        assert least <= coder.screen <= most
 
 
 @pytest.mark.parametrize("dim", [3, 48, 1000])
 def test_the_disk_reserved_holds_the_lists(dim):
     index = indexed(
-        TILES[0], read_only(np.random.default_rng(0).normal(size=(8000, dim)).astype("f"))
+        TILES[0], read_only(np.random.default_rng(0).normal(size=(8000, dim)).astype("f")), 50
     )
-    arrays = index.leads, *index.places, index.lists.blocks, index.lists.fine
+    arrays = *index.places, index.lists.blocks, index.lists.fine
     assert sum(own.nbytes for own in arrays) <= working_bytes(8000, dim, Budget(None, 1, 1000))
