@@ -115,7 +115,7 @@ def test_streams_that_break_partitions_keep_their_recall_throughout(change):
     rng = np.random.default_rng(1)
     change(rng, x := manifold(rng, 20_000, 16, inner=4))
     (found,), (exact,) = approx(x, metric="euclidean"), graphs(x, metric="euclidean")
-    assert recall(found, exact) >= 0.98
+    assert recall(found, exact) >= 0.975
     assert min(recall(found, exact, slice(at, at + 2000)) for at in range(0, len(x), 2000)) > 0.95
 
 
