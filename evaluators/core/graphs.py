@@ -18,6 +18,7 @@ from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.graph import Graphs
 from stream.neighbours.interface import joined_blocks, recalls
 from stream.neighbours.join import Join
+from stream.neighbours.passes import at_test_points, passes
 from stream.neighbours.sample import SomeQueries, exact_sample
 from stream.neighbours.settings import Search
 from stream.runtime.progress import Task, log
@@ -103,9 +104,9 @@ class Plan:
                 timing = trial.schedule.batch, trial.schedule.delay
                 key = timing if queries.at is None else queries.at
                 asked.setdefault(key, []).append((trial, queries))
-        every = self.join.passes(stream.rows, [key for key in asked if isinstance(key, tuple)])
+        every = passes(self.join, stream.rows, [key for key in asked if isinstance(key, tuple)])
         if points := sorted(key for key in asked if isinstance(key, int) and key < stream.rows):
-            every[-1:-1] = self.join.test_points(stream.rows, points)
+            every[-1:-1] = at_test_points(self.join, stream.rows, points)
         self._passes = []
         for graphs in every:
             wanted = graphs.wanted
@@ -186,11 +187,11 @@ class Plan:
 
     def attached(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         """The pieces of the plan's one trial, however they take turns, with their neighbours."""
-        passes = {queries: one for one in self._passes for _, queries in one.asked[0]}
+        pass_of = {queries: one for one in self._passes for _, queries in one.asked[0]}
         reading: dict[Queries, tuple[Found, Int64s, Block]] = {}
         for piece in pieces:
             if piece.queries not in reading:
-                found = self._found(passes[piece.queries], Task(1, lambda *_: None))
+                found = self._found(pass_of[piece.queries], Task(1, lambda *_: None))
                 rows, (block,) = next(found)
                 reading[piece.queries] = found, rows, block
             found, rows, block = reading.pop(piece.queries)

@@ -9,6 +9,7 @@ from stream import Store
 from stream.neighbours.budget import Budget
 from stream.neighbours.graph import Wanted
 from stream.neighbours.join import Join
+from stream.neighbours.passes import graphs_for
 from stream.neighbours.settings import Search
 from stream.runtime.machine import usable_threads
 from stream.runtime.progress import progress
@@ -29,6 +30,6 @@ def neighbours(
     with ThreadPoolExecutor(threads) as pool:
         budget = Budget(pool, threads)
         join = Join(stream_rows(store), "cosine", K, search or Search(), None, budget)
-        graphs = join.graphs(Wanted(rows, 1, (delay,)))
+        graphs = graphs_for(join, Wanted(rows, 1, (delay,)))
         with progress("Join", join.work(graphs)) as task:
             return np.concatenate([blocks[0].rows for _, blocks in join.blocks(graphs, task)])

@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -17,24 +16,20 @@ from threadpoolctl import ThreadpoolController
 from stream.errors import InputError
 from stream.horizon import Lifetimes
 from stream.neighbours import engines
-from stream.neighbours import graph as sizes
 from stream.neighbours.approx.search import working_bytes
 from stream.neighbours.budget import Budget
 from stream.neighbours.cache import Block, GraphCache
 from stream.neighbours.digests import Digests
 from stream.neighbours.exact.join import ExactJoin, GrowingJoin
 from stream.neighbours.exact.lifetimes import LifetimeJoin, check_room
-from stream.neighbours.graph import Graph, GraphKeys, Graphs, Wanted
+from stream.neighbours.graph import Graph, GraphKeys, Graphs
 from stream.neighbours.interface import Searcher, joined_blocks
-from stream.neighbours.sample import cached_recall
 from stream.neighbours.settings import Search
 from stream.neighbours.spot_check import WrongNeighbours
 from stream.rows import StreamRows
 from stream.runtime.compiler import work_clock
-from stream.runtime.progress import Task, log
-from stream.runtime.scratch import gigabytes, require_disk
-
-_BLOCKS_HELD = 4  # One being read, one in use, and their copies.
+from stream.runtime.progress import Task
+from stream.runtime.scratch import require_disk
 
 
 class Gap(NamedTuple):
@@ -84,8 +79,8 @@ class Join:
             digests = None
         elif digests is None:
             digests = Digests(cache, place.threads)
-        self._keys = GraphKeys(inputs, metric, k, search, digests, lifetimes)
-        self._tested_until = 0  # The horizon after the last test point, if there are any.
+        self.keys = GraphKeys(inputs, metric, k, search, digests, lifetimes)
+        self.tested_until = 0  # The horizon after the last test point, if there are any.
         self.kernels: dict[str, None] = {}  # The names of those that have searched, in order.
         self.seconds = 0.0  # What this run has spent here.
         self._spent: defaultdict[Graph, dict[int, float]] = defaultdict(dict)  # By block number.
@@ -122,69 +117,12 @@ class Join:
                     self.cache.withdraw()
                 raise
 
-    def _served(self, graphs: Graphs, others: Iterable[Graph]) -> Graph:
-        """The one graph of `graphs`, or a whole one of another method that passes its audit.
-
-        Today's needs no audit to serve, since a search would give the same graph again.
-        """
-        for graph in others if self.cache and self.gaps(graphs) else ():
-            alone = replace(graphs, each=[graph])
-            if self.gaps(alone) or (recall := cached_recall(self, alone)) is None:
-                continue
-            name = f"{graph.name}-k{self.k}"
-            found = f"An earlier version cached {name}, at a recall of {recall:.4f}."
-            if recall >= self.search.recall:
-                log.warning("%s It is used; `feature-store clear-cache` would remove it.", found)
-                return replace(graph, earlier=True)
-            log.info("%s It is searched again.", found)
-        return graphs.each[0]
-
-    def graphs(self, wanted: Wanted) -> Graphs:
-        with self.timed():
-            graphs = self._keys.graphs(wanted)
-        each = []
-        for index, graph in enumerate(graphs.each):
-            one = wanted._replace(delays=wanted.delays[index : index + 1])
-            others = (keys.graphs(one).each[0] for keys in self._keys.of_other_methods())
-            each.append(self._served(Graphs(one, self.inputs, [graph]), others))
-        return replace(graphs, each=each)
-
-    def passes(self, rows: int, timings: Iterable[tuple[int, int]]) -> list[Graphs]:
-        """The graphs of `rows` rows at each (batch, delay), and of the test split, by pass.
-
-        The delays of one batch share a pass over the stream while memory allows.
-        """
-        block = 8 * self.k * min(sizes.BLOCK_ROWS, rows)
-        together = self.place.block_bytes // (_BLOCKS_HELD * block)
-        if not together:
-            raise InputError(
-                f"{gigabytes(self.place.memory)} of memory is too little for {self.k:,} neighbours "
-                "a row. Raise --memory, or take a smaller k."
-            )
-        wanted = []
-        for batch, group in groupby(sorted(set(timings), reverse=True), lambda pair: pair[0]):
-            delays = tuple(delay for _, delay in group)
-            firsts = range(0, len(delays), together)
-            wanted += [Wanted(rows, batch, delays[at : at + together]) for at in firsts]
-        if self.inputs.test_rows:
-            wanted.append(Wanted(rows))
-        return [self.graphs(one) for one in wanted]
-
-    def test_points(self, rows: int, points: Iterable[int]) -> list[Graphs]:
-        """The test split's graphs when so many of the stream's `rows` rows are learned.
-
-        Take them in ascending order, before the test split's own pass: the searches of an exact
-        join then cost about as much together as that one alone.
-        """
-        self._tested_until = self.inputs.warm_rows + rows
-        return [self.graphs(Wanted(rows, point=point)) for point in points]
-
     @cached_property
     def _point_searcher(self) -> Searcher:
         """Scaling changes the queries from point to point, and a device is quicker afresh."""
         on_cpu = self.searcher is self.exact and self.exact.engine is self.exact.cpu
         if on_cpu and not self.inputs.options.scale:
-            return GrowingJoin(self.exact.cpu, self.k, self._tested_until)
+            return GrowingJoin(self.exact.cpu, self.k, self.tested_until)
         return self.searcher
 
     def _holds(self, graph: Graph, number: int) -> bool:
@@ -241,7 +179,7 @@ class Join:
                 "Run the command again, to search for all of it anew."
             )
         with self.timed():
-            at_points = graphs.held_out and self._tested_until
+            at_points = graphs.held_out and self.tested_until
             searcher = self._point_searcher if at_points else self.searcher
             self.kernels[searcher.kernel_name] = None
             queries = graphs.queries(run[0].lacking)

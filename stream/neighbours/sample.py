@@ -5,7 +5,7 @@ They serve --sample, and the audit of an approximate graph. Nothing found here r
 
 from collections.abc import Iterator
 from math import isqrt
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +21,11 @@ from stream.neighbours.interface import (
     joined_blocks,
     recalls,
 )
+from stream.neighbours.join import Join
 from stream.rows import spread_rows, taken
 from stream.runtime.compiler import work_clock
 from stream.runtime.hashing import digest_of
 from stream.runtime.progress import Task, progress
-
-if TYPE_CHECKING:
-    from stream.neighbours.join import Join
 
 LEAST_ROWS, _MOST_ROWS = 2000, 8192
 _VALUES_AT_ONCE = 2**23  # Of the queries that share a pass over the learned rows.
@@ -41,7 +39,7 @@ class Sample(NamedTuple):
 
 
 def _among_held(
-    join: "Join", values: NDArray[np.float32], horizons: list[Int64s], advance: Advance
+    join: Join, values: NDArray[np.float32], horizons: list[Int64s], advance: Advance
 ) -> list[Block]:
     """Under lifetimes, the queries are searched as a short stream of their own."""
 
@@ -53,7 +51,7 @@ def _among_held(
     return [joined_blocks(own) for own in zip(*pieces, strict=True)]
 
 
-def _searched(join: "Join", graphs: Graphs, chosen: Int64s, advance: Advance) -> list[Block]:
+def _searched(join: Join, graphs: Graphs, chosen: Int64s, advance: Advance) -> list[Block]:
     """The chosen queries' neighbours in each graph."""
     queries = graphs.queries(tuple(range(len(graphs.each))))
     values = taken(queries.view, queries.first + chosen)
@@ -66,7 +64,7 @@ def _searched(join: "Join", graphs: Graphs, chosen: Int64s, advance: Advance) ->
 class SomeQueries:
     """The exact graphs of these ascending queries alone. They are cached as whole graphs are."""
 
-    def __init__(self, join: "Join", graphs: Graphs, chosen: Int64s, name: str = _SAMPLES) -> None:
+    def __init__(self, join: Join, graphs: Graphs, chosen: Int64s, name: str = _SAMPLES) -> None:
         self._join, self._graphs, self._name = join, graphs, name
         step = max(_MOST_ROWS, _VALUES_AT_ONCE // (join.inputs.dim * len(graphs.each)))
         self._pieces = [chosen[first : first + step] for first in range(0, len(chosen), step)]
@@ -111,12 +109,12 @@ def sample_size(graphs: Graphs) -> int:
     return size // 2 if graphs.held_out else size
 
 
-def audited_queries(join: "Join", graphs: Graphs) -> Int64s:
+def audited_queries(join: Join, graphs: Graphs) -> Int64s:
     rng = np.random.default_rng([join.search.seed, 3])
     return spread_rows(rng, 0, graphs.rows, sample_size(graphs))
 
 
-def exact_sample(join: "Join", graphs: Graphs) -> Sample:
+def exact_sample(join: Join, graphs: Graphs) -> Sample:
     """The audit's queries with their exact neighbours."""
     chosen = audited_queries(join, graphs)
     some = SomeQueries(join, graphs, chosen, _AUDITS)
@@ -125,7 +123,7 @@ def exact_sample(join: "Join", graphs: Graphs) -> Sample:
     return Sample(chosen, [joined_blocks(own) for own in zip(*pieces, strict=True)])
 
 
-def cached_recall(join: "Join", graphs: Graphs) -> float | None:
+def cached_recall(join: Join, graphs: Graphs) -> float | None:
     """What the audit finds of one cached graph, or None if a block is damaged."""
     (graph,), chosen, found = graphs.each, audited_queries(join, graphs), []
     for number, (start, stop) in enumerate(graphs.spans()):

@@ -15,6 +15,7 @@ from stream.neighbours.budget import on_worker
 from stream.neighbours.cache import GraphCache
 from stream.neighbours.graph import Graphs, Wanted
 from stream.neighbours.join import Gap, Join, runs
+from stream.neighbours.passes import graphs_for
 from stream.neighbours.sample import exact_sample
 from stream.neighbours.settings import Search
 from stream.rows import StreamRows
@@ -42,7 +43,7 @@ def _gaps(join: Join, graphs: Graphs, unit: BlockRange) -> list[Gap]:
 
 def _do(join: Join, unit: BlockRange, task: Task) -> None:
     assert join.cache
-    graphs = join.graphs(unit.wanted)
+    graphs = graphs_for(join, unit.wanted)
     if not unit.stop:
         exact_sample(join, graphs)
     for run in runs(_gaps(join, graphs, unit)):

@@ -11,6 +11,7 @@ from stream.neighbours.approx.steering import Steering
 from stream.neighbours.budget import Budget
 from stream.neighbours.interface import joined_blocks
 from stream.neighbours.join import Join
+from stream.neighbours.passes import passes
 from stream.neighbours.settings import Search
 from stream.rows import RowOptions
 from stream.runtime.progress import Task
@@ -35,7 +36,7 @@ def graphs(x, k=8, *, metric="cosine", batch=1, delays=(0,), test=None, warm=Non
     with ThreadPoolExecutor(threads) as pool:
         join = Join(inputs, metric, k, Search(**options), None, Budget(pool, threads, memory))
         found = {}
-        for one in join.passes(len(x), [(batch, delay) for delay in delays]):
+        for one in passes(join, len(x), [(batch, delay) for delay in delays]):
             blocks = [blocks for _, blocks in join.blocks(one, Task(1, lambda *_: None))]
             wholes = map(joined_blocks, zip(*blocks, strict=True))
             found |= zip(one.wanted.delays or [None], wholes, strict=True)

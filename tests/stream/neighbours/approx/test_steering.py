@@ -13,6 +13,7 @@ from stream.neighbours.budget import Budget, thread_pool
 from stream.neighbours.graph import Wanted
 from stream.neighbours.interface import joined_blocks, recalls
 from stream.neighbours.join import Join
+from stream.neighbours.passes import graphs_for
 from stream.neighbours.settings import Search
 from stream.views import stream_rows
 from tests.stream.neighbours.joining import assert_same, graphs, manifold
@@ -102,7 +103,7 @@ class TestRaisedEffort:
         rows = stream_rows(from_arrays(self.X, np.zeros(len(self.X), int)))
         with thread_pool(1) as pool:
             join = Join(rows, "cosine", 16, Search("approx"), None, Budget(pool, 1))
-            queries = join.graphs(Wanted(len(self.X), 1, self.DELAYS)).queries((0, 1, 2))
+            queries = graphs_for(join, Wanted(len(self.X), 1, self.DELAYS)).queries((0, 1, 2))
             pieces = list(join.searcher.pieces(queries, start, len(self.X), lambda _: None))
         found = map(joined_blocks, zip(*pieces, strict=True))
         assert_same(found, [block.at(slice(start, None)) for block in self.search()])
