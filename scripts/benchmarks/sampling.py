@@ -38,6 +38,7 @@ _libc = ctypes.CDLL(None)
 _libc.signal.argtypes = ctypes.c_int, ctypes.c_void_p
 _raise: Any = types.ExternalFunction("raise", types.int32(types.int32))
 _holds_gil = types.ExternalFunction("PyGILState_Check", types.int32())
+_errno_address = types.ExternalFunction("__errno_location", types.int64())
 
 
 @intrinsic
@@ -70,6 +71,7 @@ def _handler(files: NDArray[np.int32], ticks: NDArray[np.int32]) -> Any:
 
     def on_tick(_signal: int) -> None:
         runnable, entry = 0, first_file
+        errno = _add(_errno_address(), 0)  # A failed read would change it under a waiting lock.
         while _add(entry, 0):  # Adding 0 reads.
             runnable += _byte_of(_add(entry, 0), _add(entry + 4, 0)) == _RUNNABLE
             entry += 8
@@ -77,6 +79,7 @@ def _handler(files: NDArray[np.int32], ticks: NDArray[np.int32]) -> Any:
         _add(first_tick + 8 * runnable + 4 * gil, 1)
         if runnable == 1 or gil:
             _raise(_TRACE)
+        _add(_errno_address(), errno - _add(_errno_address(), 0))
 
     return numba.cfunc("void(int32)")(on_tick)
 

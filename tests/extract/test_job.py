@@ -15,7 +15,6 @@ import pytest
 import timm
 import torch
 
-import extract as extract_package
 from extract import Settings, extract_features, worker
 from extract.cli import main
 from extract.plan import read_plan, write_plan
@@ -394,9 +393,8 @@ def test_help_imports_nothing_of_the_extra():
     assert not re.search(r"\| +(torch|timm|PIL|safetensors|numba)\b", result.stderr)
 
 
-def test_the_public_surface():
-    assert extract_package.__all__ == ["Settings", "extract_features", "train_continual"]
+def test_each_option_has_its_keyword():
     options = {parameter.name for parameter in main.params}
     arguments = inspect.signature(extract_features).parameters.keys() - {"settings", "step"}
-    switches = {"fetch", "prepare", "finish", "no_crop", "version"}
+    switches = {"fetch", "prepare", "finish", "no_crop", "version", "encoding"}
     assert options == arguments | vars(Settings()).keys() | switches

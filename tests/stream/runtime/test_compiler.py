@@ -77,7 +77,8 @@ from evaluators.heads.row_steps import Descent, step_through
 for dim, classes in (12, 7), (21, 40), (100, 13):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(63, dim)).astype("f"), np.arange(63) % classes
-    model = Descent(np.zeros((classes, dim), "f"), np.zeros(classes, "f"), 0, 0.1, 1.0, False)
+    weights, biases = np.zeros((classes, dim), "f"), np.zeros(classes, "f")
+    model = Descent(weights, biases, True, 0, np.full(63, 0.1, "f"), 1.0, False)
     step_through(model, x, y, x[:0], y[:0], None)
     print(model.weights.tobytes().hex())
 """
