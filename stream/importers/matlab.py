@@ -3,6 +3,7 @@
 import faulthandler
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,20 @@ def _cells(cells: NDArray[Any], content: Any) -> NDArray[Any]:
 
 
 def _apart(path: Path, read: Callable[..., Any], **options: Any) -> Any:
-    """Calls one of scipy's readers in a process of its own, since a damaged file can crash them."""
+    """Calls one of scipy's readers in a process of its own, since a damaged file can crash them.
+
+    They read outside their tables, so whether they crash, and what they raise, is down to chance.
+    """
 
     def work(_tell: object) -> Any:
         faulthandler.disable()  # The message below is all that a crash should print.
-        return read(path, appendmat=False, **options)
+        with suppress(Exception):
+            return read(path, appendmat=False, **options)
+        return None
 
     [(_, found)] = each_alone([work], 1)
-    if isinstance(found, Died):
-        raise ValueError("a variable is damaged, or too large for the memory")
+    if found is None or isinstance(found, Died):
+        raise ValueError("a variable is damaged, cut short, or too large for the memory")
     return found
 
 

@@ -121,9 +121,6 @@ def test_other_files_are_named_for_what_they_are(feature_store):
         np.save(file, X[25:])
     Path("long.npy").write_bytes(b"\x93NUMPY\2\0\xff\xff\xff\xff{")
     Path("long.csv").write_text("1" * (2**24 + 1))
-    scipy.io.savemat("x.mat", {"features": X, "labels": Y})
-    values = struct.pack("<II", 7, X.nbytes)  # With an unknown type here, scipy crashes.
-    Path("x.mat").write_bytes(Path("x.mat").read_bytes().replace(values, b"\7\x70" + values[2:]))
     for name, message in {
         "x.h5.gz": "Unpack it",
         "x.json": "Save it as JSON Lines",
@@ -135,6 +132,15 @@ def test_other_files_are_named_for_what_they_are(feature_store):
         "twice.npy": "too long for its shape",
         "long.npy": "is not a .npy array",
         "long.csv": "passes the limit",
-        "x.mat": "a variable is damaged",
     }.items():
         assert message in feature_store.error("import", "s", "--features", name)
+
+
+def test_a_damaged_mat_file_gets_one_message_however_scipy_fails(feature_store):
+    """Types 0 and 1 make it crash and raise. Far past its table, it does either by chance."""
+    scipy.io.savemat("x.mat", {"features": X, "labels": Y})
+    whole, tag = Path("x.mat").read_bytes(), struct.Struct("<II")
+    retyped = (whole.replace(tag.pack(7, X.nbytes), tag.pack(n, X.nbytes)) for n in (0, 1, 0x7007))
+    for content in (*retyped, whole[:140]):
+        Path("x.mat").write_bytes(content)
+        assert "a variable is damaged" in feature_store.error("import", "s", "--features", "x.mat")
