@@ -43,8 +43,10 @@ def _apart(path: Path, read: Callable[..., Any], **options: Any) -> Any:
 
     def work(_tell: object) -> Any:
         faulthandler.disable()  # The message below is all that a crash should print.
-        with suppress(Exception):
-            return read(path, appendmat=False, **options)
+        with suppress(Exception), path.open("rb") as file:
+            found = read(file, **options)
+            if file.tell() <= path.stat().st_size:  # Or it has skipped a variable that is cut.
+                return found
         return None
 
     [(_, found)] = each_alone([work], 1)

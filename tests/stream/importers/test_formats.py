@@ -141,6 +141,6 @@ def test_a_damaged_mat_file_gets_one_message_however_scipy_fails(feature_store):
     scipy.io.savemat("x.mat", {"features": X, "labels": Y})
     whole, tag = Path("x.mat").read_bytes(), struct.Struct("<II")
     retyped = (whole.replace(tag.pack(7, X.nbytes), tag.pack(n, X.nbytes)) for n in (0, 1, 0x7007))
-    for content in (*retyped, whole[:140]):
+    for content in (*retyped, whole[:140], whole[:900]):
         Path("x.mat").write_bytes(content)
         assert "a variable is damaged" in feature_store.error("import", "s", "--features", "x.mat")
